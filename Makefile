@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+READY := $(VENV)/.ready
+MAZE_DATA := runs/data/pointmaze-large
+
+.PHONY: setup demo test lint format pins
+
+setup: $(READY)
+
+$(UV):
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "uv>=0.9"
+
+# Without compiled bytecode, TensorFlow's first import takes about 20 s.
+$(READY): pyproject.toml requirements.txt | $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.txt -e .
+	touch $@
+
+$(MAZE_DATA).hdf5: | $(READY)
+	$(BIN)/python -m train.record $@ --env pointmaze-large-v0
+
+demo: $(READY) $(MAZE_DATA).hdf5
+	$(BIN)/trackway convert $(MAZE_DATA).hdf5 $(MAZE_DATA) --val-fraction 0.05
+	$(BIN)/python -m train.bc --config configs/bc/pointmaze.py --path runs --name demo
+	$(BIN)/python -m train.evaluate runs/demo --episodes 100
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+pins: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make pins" --extra all --group dev pyproject.toml -o requirements.txt

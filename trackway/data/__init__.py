@@ -1,0 +1,1 @@
+"""Stored datasets and the batches drawn from them. NumPy, numba and OpenCV only."""

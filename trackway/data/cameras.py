@@ -1,0 +1,154 @@
+"""Fills a batch's images: only the frames that were drawn, on every core."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trackway.data import augment, images, mixing
+from trackway.data.config import DataConfig
+from trackway.data.episodes import Episodes
+from trackway.data.samples import Batch
+from trackway.data.structure import Structure
+from trackway.errors import TrackwayError
+from trackway.machine import usable_cores
+
+_MAX_THREADS = 16  # Past this, the Python between OpenCV's calls is what limits.
+_ROWS_PER_JOB = 8
+
+
+class Request(NamedTuple):
+    """The frames that one dataset owes to a batch."""
+
+    dataset: str
+    source: Episodes
+    rows: np.ndarray  # [b] places in the batch
+    episodes: np.ndarray  # [b]
+    steps: dict[str, np.ndarray]  # part of the batch -> [b, K]
+
+
+class _Look(NamedTuple):
+    crops: np.ndarray  # [B, 4]
+    colours: Any  # [B, 3, 4], or a None for each row
+
+
+def delivered_size(config: DataConfig, structure: Structure, camera: str) -> tuple[int, int]:
+    """The size of frames that the accelerator will crop: the largest that any dataset stores."""
+    stored = [
+        layout.cameras[camera].stored.shape[:2]
+        for layout in structure.layouts.values()
+        if camera in layout.cameras
+    ]
+    if any(-1 in size for size in stored):
+        height, width = config.images[camera]
+        scale = config.augment.scale_range[0]
+        return round(height / scale), round(width / scale)
+    return max(size[0] for size in stored), max(size[1] for size in stored)
+
+
+class Cameras:
+    def __init__(self, config: DataConfig, structure: Structure) -> None:
+        self._config = config
+        self._structure = structure
+        self.cache = images.FrameCache(config.image_cache_bytes)
+
+    def fill(self, batch: Batch, requests: Sequence[Request], keys: np.ndarray | None) -> None:
+        """Add images to `batch`. `keys` [B] fix the augmentation; None gives centre crops."""
+        config = self._config
+        count = len(batch["step_id"])
+        deferred = config.augment.on_device and keys is not None
+        jobs = []
+        for camera, size in config.images.items():
+            looks = {part: self._look(camera, part, keys, count) for part in requests[0].steps}
+            if deferred:
+                size = delivered_size(config, self._structure, camera)
+                for part, look in looks.items():
+                    batch[part].setdefault("augment", {})[camera] = self._for_device(look, size)
+                whole = _Look(augment.centre_crops(1.0, count), [None] * count)
+                looks = dict.fromkeys(looks, whole)
+            outputs = {
+                part: np.empty((count, steps.shape[1], *size, 3), np.uint8)
+                for part, steps in requests[0].steps.items()
+            }
+            present = np.zeros(count, bool)
+            for request in requests:
+                if camera in self._structure.layouts[request.dataset].cameras:
+                    present[request.rows] = True
+                    jobs += [
+                        (request, slice(start, start + _ROWS_PER_JOB), camera, looks, outputs)
+                        for start in range(0, len(request.rows), _ROWS_PER_JOB)
+                    ]
+            for part, output in outputs.items():
+                output[~present] = 0
+                batch[part].setdefault("image", {})[camera] = (
+                    output[:, 0] if part == "goal" else output
+                )
+                if self._structure.is_padded:
+                    batch[part].setdefault("image_mask", {})[camera] = present
+        # A pool for each batch costs little beside decoding, and survives a fork.
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
+            list(pool.map(lambda job: self._fill_rows(*job), jobs))
+
+    def _look(self, camera: str, part: str, keys: np.ndarray | None, count: int) -> _Look:
+        settings, goal = self._config.augment, self._config.goal
+        if keys is None:
+            return _Look(augment.centre_crops(settings.centre_scale, count), [None] * count)
+        apart = part == "goal" and goal is not None and not goal.aligned
+        camera_keys = mixing.fold(keys, np.array([mixing.make_key(camera, apart)]))
+        draws = mixing.uniform(camera_keys[:, None], np.arange(augment.DRAWS))
+        colours = (
+            augment.colour_matrices(settings, draws) if settings.changes_colour else [None] * count
+        )
+        return _Look(augment.random_crops(settings, draws), colours)
+
+    def _for_device(self, look: _Look, size: tuple[int, int]) -> Batch:
+        box = {"box": augment.pixel_boxes(look.crops, size)}
+        return box | {"colour": look.colours} if self._config.augment.changes_colour else box
+
+    def _fill_rows(
+        self,
+        request: Request,
+        chosen: slice,
+        camera: str,
+        looks: Mapping[str, _Look],
+        outputs: Mapping[str, np.ndarray],
+    ) -> None:
+        key = self._structure.layouts[request.dataset].cameras[camera].key
+        rows, episodes = request.rows[chosen], request.episodes[chosen]
+        decoded: dict[tuple[int, int], np.ndarray] = {}
+        for part, all_steps in request.steps.items():
+            steps, look = all_steps[chosen], looks[part]
+            owners = np.repeat(episodes, steps.shape[1])
+            encoded = request.source.frames(key, owners, steps.ravel())
+            boxes: dict[tuple[int, ...], list[list[int]]] = {}
+            for index, place in enumerate(
+                zip(owners.tolist(), steps.ravel().tolist(), strict=True)
+            ):
+                if place not in decoded:
+                    decoded[place] = self._decode(request, key, place, encoded[index])
+                frame = decoded[place]
+                if frame.shape not in boxes:
+                    boxes[frame.shape] = augment.pixel_boxes(
+                        look.crops[rows], frame.shape[:2]
+                    ).tolist()
+                sample, slot = divmod(index, steps.shape[1])
+                row = rows[sample]
+                images.crop_into(
+                    outputs[part][row, slot], frame, boxes[frame.shape][sample], look.colours[row]
+                )
+
+    def _decode(
+        self, request: Request, key: str, place: tuple[int, int], encoded: np.ndarray
+    ) -> np.ndarray:
+        name = (request.source.fingerprint, key, *place)
+        frame = self.cache.get(name)
+        if frame is None:
+            frame = images.decode(encoded)
+            if frame is None:
+                raise TrackwayError(
+                    f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
+                    f"{place[1]}: {key} is not an image. Add that episode to `exclude`."
+                )
+            self.cache.offer(name, frame)
+        return frame

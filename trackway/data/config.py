@@ -1,0 +1,157 @@
+"""The loader's settings. docs/loading.md describes each one."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field as Limits
+
+from trackway.config import Config
+from trackway.data.normalization import Mode
+from trackway.errors import TrackwayError
+
+Rotation = Literal["euler", "quaternion", "quaternion_wxyz", "axis_angle", "rot6d"]
+Kind = Literal["vector", "angle", Rotation]
+Encoding = Literal["sincos", Rotation]
+Feed = Literal["indexed", "device", "stream"]
+
+
+def _ascending(pair: Any) -> Any:
+    if isinstance(pair, list) and len(pair) == 2 and float(pair[0]) > float(pair[1]):
+        raise ValueError(f"{pair} runs backwards. Give [low, high].")
+    return pair
+
+
+def _ranged(**limits: float) -> Any:
+    number = Annotated[float, Limits(**limits)]  # type: ignore[call-overload]
+    return Annotated[tuple[number, number], BeforeValidator(_ascending)]
+
+
+@dataclass(frozen=True)
+class Source(Config):
+    """Where one dataset keeps a declared field, and what the stored numbers mean."""
+
+    key: str  # a stored field, optionally with columns: "state[0:3]", "action[6,13]"
+    kind: Kind = "vector"
+    degrees: bool = False
+    gripper: tuple[float, float] | None = None  # stored (open, closed), which become 0 and 1
+
+    def __post_init__(self) -> None:
+        if self.gripper and (self.kind != "vector" or self.gripper[0] == self.gripper[1]):
+            raise TrackwayError("`gripper` needs two different values, and no `kind`.")
+        if self.degrees and self.kind not in ("angle", "euler"):
+            raise TrackwayError("`degrees` needs the kind 'angle' or 'euler'.")
+
+
+@dataclass(frozen=True)
+class Declared(Config):
+    """How the model sees a field, whichever dataset it comes from."""
+
+    encoding: Encoding | None = None
+    relative_to: str | None = None  # actions only: the state field to subtract
+
+
+Sources = dict[
+    str, Annotated[Source, BeforeValidator(lambda v: {"key": v} if isinstance(v, str) else v)]
+]
+Declarations = Annotated[
+    dict[str, Declared],
+    BeforeValidator(lambda v: {name: {} for name in v} if isinstance(v, list) else v),
+]
+
+
+@dataclass(frozen=True)
+class DatasetConfig(Config):
+    path: str
+    weight: NonNegativeFloat = 1.0
+    split: str = "train"
+    val_split: str | None = None  # by default "val", where there is one
+    state: Sources = field(default_factory=dict)
+    action: Sources = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
+    language: str | None = None
+    last_action: Literal["recorded", "real", "filler"] = "recorded"
+    min_length: PositiveInt = 1
+    exclude: tuple[int, ...] | str = ()
+    filter: Callable[[dict[str, Any]], Any] | None = None
+    transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class GoalConfig(Config):
+    source: Literal["future", "recorded"] = "future"
+    fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
+    horizon: PositiveInt | None = None
+    images: bool = True
+    aligned: bool = True  # a goal image shares its history's crop and colour
+
+
+ScaleRange = _ranged(gt=0, le=1)
+FactorRange = _ranged(ge=0)
+RatioRange = _ranged(gt=0)
+
+
+@dataclass(frozen=True)
+class AugmentConfig(Config):
+    scale_range: ScaleRange = (1.0, 1.0)  # type: ignore[valid-type]
+    aspect_ratio_range: RatioRange = (1.0, 1.0)  # type: ignore[valid-type]
+    brightness: Annotated[float, Limits(ge=0, le=1)] = 0.0
+    contrast_range: FactorRange = (1.0, 1.0)  # type: ignore[valid-type]
+    saturation_range: FactorRange = (1.0, 1.0)  # type: ignore[valid-type]
+    hue: Annotated[float, Limits(ge=0, le=0.5)] = 0.0
+    on_device: bool = False
+
+    @property
+    def changes_colour(self) -> bool:
+        factors = {*self.contrast_range, *self.saturation_range}
+        return bool(self.brightness or self.hue or factors != {1.0})
+
+    @property
+    def centre_scale(self) -> float:
+        return sum(self.scale_range) / 2
+
+
+@dataclass(frozen=True)
+class DataConfig(Config):
+    datasets: dict[str, DatasetConfig] = field(default_factory=dict)
+    weight_by_size: bool = False
+    batch_size: PositiveInt = 256
+    seed: int = 0
+    n_obs: PositiveInt = 1
+    n_action: PositiveInt = 1
+    scales: tuple[PositiveInt, ...] = ()
+    state: Declarations | None = None
+    action: Declarations | None = None
+    delta_fields: tuple[str, ...] | None = None
+    normalize: Mode | dict[str, Mode] = "gaussian"
+    goal: GoalConfig | None = None
+    language: bool = False
+    transitions: bool = False
+    images: dict[str, tuple[PositiveInt, PositiveInt]] = field(default_factory=dict)
+    augment: AugmentConfig = AugmentConfig()
+    image_cache_bytes: NonNegativeInt = 0
+    feed: Feed = "indexed"
+    shuffle_bytes: PositiveInt = 256 << 20
+
+    def __post_init__(self) -> None:
+        if len(set(self.scales)) < len(self.scales):
+            raise TrackwayError(f"`scales` repeats a value: {list(self.scales)}. Give each once.")
+
+    def active_datasets(self) -> dict[str, DatasetConfig]:
+        """Those with a positive weight, by sorted name."""
+        active = {name: d for name, d in sorted(self.datasets.items()) if d.weight > 0}
+        if not active:
+            raise TrackwayError("No dataset has a positive weight. Name one under `datasets`.")
+        return active
+
+    def dataset_id(self, name: str) -> int:
+        """A weight of zero leaves the other datasets' ids as they were."""
+        return sorted(self.datasets).index(name)
+
+
+def dataset_name(path: str) -> str:
+    """A dataset's default name: its folder's, skipping a version folder."""
+    *parents, name = path.rstrip("/").split("/")
+    return parents[-1] if parents and re.fullmatch(r"\d+\.\d+\.\d+", name) else name

@@ -1,0 +1,104 @@
+"""What every feed knows of a mixture: its structure, statistics and shares."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trackway.data.codec import Codec
+from trackway.data.config import DataConfig, DatasetConfig
+from trackway.data.mixing import Mixer
+from trackway.data.schema import MANIFEST_FILE, MANIFEST_VERSION
+from trackway.data.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
+from trackway.data.structure import Structure
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, check_version, read_json
+
+
+class Mixture:
+    def __init__(
+        self,
+        config: DataConfig,
+        structure: Structure,
+        statistics: dict[str, Statistics],
+        sizes: dict[str, int],
+        fingerprints: dict[str, str],
+    ) -> None:
+        self.config = config
+        self.structure = structure
+        self.statistics = statistics
+        self.sizes = sizes  # samples in each dataset's training split
+        self.fingerprints = fingerprints  # of each dataset's selected training episodes
+        self.names = list(sizes)
+        self.codecs = {
+            name: Codec(structure, name, statistics[name], config.scales) for name in sizes
+        }
+        weights = {
+            name: config.datasets[name].weight * (size if config.weight_by_size else 1)
+            for name, size in sizes.items()
+        }
+        self.mixer = Mixer(sizes, weights, config.seed)
+        self.shares = self.mixer.shares
+
+    def process_rows(self, process_index: int, process_count: int) -> slice:
+        """The rows of each global batch that one process makes."""
+        size = self.config.batch_size
+        if not 0 <= process_index < process_count:
+            raise TrackwayError(
+                f"Process {process_index} of {process_count} does not exist. Count from 0."
+            )
+        if size % process_count:
+            raise TrackwayError(
+                f"batch_size {size} does not divide across {process_count} processes. "
+                f"Use a multiple of {process_count}."
+            )
+        share = size // process_count
+        return slice(process_index * share, (process_index + 1) * share)
+
+
+def choose_splits(name: str, config: DatasetConfig, available: Iterable[str]) -> dict[str, str]:
+    """Map "train", and "val" where there is one, to the dataset's own splits."""
+    available = list(available)
+    chosen = {"train": config.split}
+    usual = next((s for s in ("val", "validation") if s in available and s != config.split), None)
+    if val_split := config.val_split or usual:
+        chosen["val"] = val_split
+    for split in chosen.values():
+        if split not in available:
+            raise TrackwayError(
+                f"Dataset '{name}' has no split '{split}'. Set `split` or `val_split` to one of: "
+                f"{', '.join(available)}."
+            )
+    return chosen
+
+
+def refuse_empty(name: str, size: int) -> None:
+    if size == 0:
+        raise TrackwayError(
+            f"Dataset '{name}' has no training samples left. "
+            "Loosen its `filter`, `exclude` or `min_length`, or give it weight 0."
+        )
+
+
+def stored_statistics(folder: AnyPath, content: str | None) -> Statistics:
+    """The converter's statistics, unless `content` shows that they describe other episodes."""
+    stored = _own_file(folder / STATISTICS_FILE, STATISTICS_VERSION)
+    return stored.get("fields", {}) if content in (None, stored.get("fingerprint")) else {}
+
+
+def stored_delta_fields(folders: Iterable[AnyPath]) -> list[str]:
+    """The fields whose deltas the datasets store, if they agree."""
+    manifests = [read_manifest(folder) for folder in folders]
+    choices = {tuple(m.get("delta_fields", ())) for m in manifests}
+    return list(choices.pop()) if len(choices) == 1 else []
+
+
+def read_manifest(folder: AnyPath) -> Mapping[str, Any]:
+    """Empty for a dataset that another tool wrote."""
+    return _own_file(folder / MANIFEST_FILE, MANIFEST_VERSION)
+
+
+def _own_file(path: AnyPath, version: int) -> Mapping[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    if "format_version" not in content:
+        return {}
+    check_version(path, content["format_version"], version)
+    return content

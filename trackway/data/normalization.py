@@ -1,0 +1,93 @@
+"""The one definition of normalisation, shared by the loader and the policy."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numba
+import numpy as np
+
+from trackway.errors import TrackwayError
+
+Mode = Literal["none", "gaussian", "bounds", "bounds_5std", "quantile"]
+
+# A dimension that barely moved in training would turn a small nudge into a huge input.
+_INPUT_LIMIT = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalizer:
+    """Maps x to clip((x - centre) / spread, low, high) in each of D dimensions.
+
+    The arithmetic is float64, so a small signal on a large offset survives. A constant dimension
+    has no spread: it becomes 0, or -1 under bounds, and comes back as the constant.
+    """
+
+    table: np.ndarray  # [4, D], or [4, K, D] with a row per scale: centre, spread, low, high
+
+    @classmethod
+    def fit(cls, statistics: Mapping[str, Any], mode: Mode, is_input: bool = False) -> "Normalizer":
+        mean, std, low, high = (np.array(statistics[key]) for key in ("mean", "std", "min", "max"))
+        # No values: every episode is shorter than a delta scale, so all its deltas are masked.
+        if mode == "none" or statistics["count"] == 0:
+            return cls(np.repeat([[0.0], [1.0], [-np.inf], [np.inf]], len(mean), axis=1))
+        if mode == "gaussian":
+            limit = np.full_like(mean, np.inf)
+            if is_input:
+                reach = np.maximum(high - mean, mean - low) / np.where(std > 0, std, 1)
+                limit = np.maximum(reach, _INPUT_LIMIT)
+            return cls(np.stack([mean, std, -limit, limit]))
+        if mode == "bounds_5std":
+            low, high = np.maximum(low, mean - 5 * std), np.minimum(high, mean + 5 * std)
+        elif mode == "quantile":
+            if "quantiles" not in statistics:
+                raise TrackwayError("A field this wide has no quantiles. Normalise it another way.")
+            first, last = (np.array(statistics["quantiles"][key]) for key in ("0.01", "0.99"))
+            # Quantiles would erase a signal that is present on under 1% of steps.
+            low, high = np.where(first < last, first, low), np.where(first < last, last, high)
+        ceiling = np.where(low < high, 1.0, -1.0)
+        return cls(np.stack([(low + high) / 2, (high - low) / 2, -np.ones_like(low), ceiling]))
+
+    @classmethod
+    def stack(cls, parts: Sequence["Normalizer"]) -> "Normalizer":
+        return cls(np.stack([part.table for part in parts], axis=1))
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[-1]
+
+    @functools.cached_property
+    def _forward(self) -> np.ndarray:
+        table = self.table.copy()
+        np.divide(1, table[1], out=table[1], where=table[1] > 0)
+        return table
+
+    def normalize(self, values: Any, xp: Any = np) -> Any:
+        """Floats [..., D] to normalised float32."""
+        if xp is not np:
+            centre, gain, low, high = self._forward
+            return xp.astype(
+                xp.minimum(xp.maximum((values - centre) * gain, low), high), xp.float32
+            )
+        table = self._forward.reshape(4, -1)
+        rows = np.ascontiguousarray(values).reshape(-1, table.shape[1])
+        return _normalize(rows, table).reshape(values.shape)
+
+    def unnormalize(self, values: np.ndarray) -> np.ndarray:
+        """Normalised [..., D] to float64 in the dataset's units."""
+        centre, spread, low, high = self.table
+        return np.clip(values, low, high) * spread + centre
+
+
+@numba.njit(cache=True, nogil=True)
+def _normalize(rows: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """One pass with no temporaries. NumPy is several times slower on rows this short."""
+    centre, gain, low, high = table[0], table[1], table[2], table[3]
+    out = np.empty(rows.shape, np.float32)
+    for row in range(len(rows)):
+        for column in range(len(gain)):
+            value = (rows[row, column] - centre[column]) * gain[column]
+            value = low[column] if value < low[column] else value
+            out[row, column] = high[column] if value > high[column] else value
+    return out

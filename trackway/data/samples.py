@@ -1,0 +1,94 @@
+"""What a sample is. Every feed builds the numeric part of its batches here."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trackway.data import windows
+from trackway.data.codec import Codec, Read
+from trackway.data.config import DataConfig
+from trackway.data.schema import Schema
+
+Batch = dict[str, Any]
+
+
+class Drawn(NamedTuple):
+    """B steps of one dataset, each with its episode's bounds."""
+
+    read: Read
+    step: Any
+    last: Any  # the last observation
+    last_action: Any  # the last real action
+    terminal: Any  # whether the episode terminated; needed for transitions alone
+    goal_draw: Any  # uniform in [0, 1); needed for future goals alone
+
+
+def sample_counts(
+    config: DataConfig, schema: Schema, length: Any, has_filler: Any, terminal: Any
+) -> Any:
+    """How many of an episode's first steps are samples. The flags are integers.
+
+    A filler is never one. Neither is a transition that was cut off before its next observation.
+    """
+    if config.transitions:
+        return length - 1 + (1 - has_filler) * terminal
+    return length - has_filler if schema.has_actions else length
+
+
+def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple[Batch, Batch]:
+    """Return the numeric batch, and the steps [B, K] whose images each part of it needs."""
+    read, step, last, last_action, terminal, goal_draw = drawn
+    structure, now = codec.structure, step[:, None]
+    padded = structure.is_padded
+
+    def per_sample(mask: np.ndarray) -> Any:
+        return (now >= 0) & mask
+
+    def observation(steps: Any) -> Batch:
+        state = {"state": codec.state(read, steps, xp)}
+        return state | {"state_mask": per_sample(codec.state_mask)} if padded else state
+
+    frames = {"observation": windows.history(step, config.n_obs, xp)}
+    batch: Batch = {"observation": observation(frames["observation"])}
+
+    last_target = last_action
+    if config.goal:
+        goal_step = step
+        if config.goal.source == "future":
+            goal_step = windows.future_goal(step, last, config.goal.horizon, goal_draw, xp)
+            # Actions from the goal on do not lead to it.
+            last_target = xp.minimum(last_action, xp.maximum(goal_step - 1, step))
+            if config.goal.images:
+                frames["goal"] = goal_step[:, None]
+        goal_state = codec.state(read, goal_step[:, None], xp, goal=True)
+        batch["goal"] = {"state": goal_state[:, 0], "step_id": goal_step}
+        if padded:
+            batch["goal"]["state_mask"] = per_sample(codec.goal_mask)
+
+    if structure.action:
+        steps, real = windows.ahead(step, np.arange(config.n_action), last_target, xp)
+        batch["action"] = codec.action(read, steps, now, xp)
+        batch["action_mask"] = xp.repeat(real[:, :, None], len(codec.action_mask), axis=2)
+        if padded:
+            batch["action_mask"] &= codec.action_mask
+
+    if config.scales:
+        steps, batch["delta_mask"] = windows.ahead(step, config.scales, last, xp)
+        batch["delta"] = codec.delta(read, steps, now, xp)
+        if padded:
+            batch["delta_state_mask"] = per_sample(codec.delta_mask)
+
+    if config.transitions:
+        frames["next_observation"] = windows.history(xp.minimum(step + 1, last), config.n_obs, xp)
+        batch["next_observation"] = observation(frames["next_observation"])
+        batch["reward"] = xp.astype(read("reward", now)[:, 0, 0], xp.float32)
+        batch["terminated"] = terminal & (step >= last_action)
+        batch["truncated"] = ~terminal & (step + 1 >= last)
+    return batch, frames
+
+
+def mark_valid(batch: Batch, valid: np.ndarray) -> Batch:
+    """Empty the masks of rows that only fill up a validation batch."""
+    for key in batch.keys() & {"action_mask", "delta_mask"}:
+        batch[key] = batch[key] & valid.reshape(-1, *[1] * (batch[key].ndim - 1))
+    return batch | {"valid": valid}

@@ -1,0 +1,91 @@
+"""Settings at the command line: a file of differences, then `--config.key=value` overrides."""
+
+import argparse
+import ast
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ml_collections import ConfigDict
+
+from trackway.config import plain
+from trackway.errors import TrackwayError
+from trackway.files import read_json, shipped_folder
+
+_PREFIX = "--config."
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Take `--config.key=value` and `--config.key value` out of a command line."""
+    rest, overrides = [], {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(_PREFIX):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(_PREFIX).partition("=")
+        text = value if equals else next(remaining, None)
+        if text is None or text.startswith("--"):
+            raise TrackwayError(f"{argument} has no value. Write {argument}=VALUE.")
+        overrides[key] = _literal(text)
+    return rest, overrides
+
+
+def read_config(name: str | None) -> dict[str, Any]:
+    """Read a JSON file, or a Python file's `get_config()`. Shipped presets are found anywhere."""
+    if name is None:
+        return {}
+    path = Path(name).expanduser()
+    if not path.exists() and path.parts[:1] == ("configs",):
+        path = shipped_folder("configs").joinpath(*path.parts[1:])
+    if not path.is_file():
+        raise TrackwayError(f"The config file {name} does not exist. Check the path.")
+    if path.suffix == ".json":
+        return read_json(path)
+    get_config = runpy.run_path(str(path)).get("get_config") if path.suffix == ".py" else None
+    values = plain(get_config()) if get_config else None
+    if not isinstance(values, dict):
+        raise TrackwayError(f"{name} must be JSON, or Python whose get_config() returns a dict.")
+    return values
+
+
+def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Set dotted keys. Whether a key exists is for the dataclass to judge, when it is parsed."""
+    config = ConfigDict(dict(values), type_safe=False, allow_dotted_keys=True)
+    for key, value in overrides.items():
+        node = config
+        while "." in key and key not in node.keys():
+            # A dataset's or a camera's name may itself hold dots.
+            fits = [name for name in node.keys() if key.startswith(f"{name}.")]
+            name = max(fits, key=len, default=key.split(".")[0])
+            if not isinstance(node.get(name), ConfigDict):
+                node[name] = ConfigDict(type_safe=False, allow_dotted_keys=True)
+            node, key = node[name], key.removeprefix(f"{name}.")
+        node[key] = value
+    return plain(config)
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in ("true", "false", "null"):
+        return {"true": True, "false": False, "null": None}[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text
