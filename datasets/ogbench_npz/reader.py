@@ -1,0 +1,63 @@
+"""OGBench npz: T + 1 rows for each episode, with `terminals` marking the last and nothing more."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from pipelines.sources import BadSource, Entry, flat
+from pipelines.sources.npz import Member, open_npz
+from trackway.files import AnyPath
+
+_REQUIRED = {"observations", "actions", "terminals"}
+_MADE_BY_THE_LOADER = {"valids", "masks", "next_observations", "rewards"}
+
+
+class OgbenchReader(flat.FlatReader):
+    patterns = ("*.npz",)
+
+    @classmethod
+    def companions(cls, path: AnyPath) -> list[AnyPath]:
+        return [path.with_name(f"{path.stem}-val.npz")]
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, Member]:
+        return open_npz(self.path, self.resources)
+
+    def recognises(self) -> bool:
+        names = self._arrays.keys()
+        # With `valids` it is the loader's output, which `describe` refuses with the reason.
+        ordinary = {"rewards", "next_observations", "timeouts", "episode_terminals"}
+        return names >= _REQUIRED and ("valids" in names or not names & ordinary)
+
+    def describe(self) -> flat.Table:
+        arrays = self._arrays
+        if missing := _REQUIRED - arrays.keys():
+            raise BadSource(
+                "OGBench files have it, and this does not. Choose another format", min(missing)
+            )
+        if made := _MADE_BY_THE_LOADER & arrays.keys():
+            raise BadSource(
+                "OGBench's loader makes it, and moves `terminals` too, so this is its output saved "
+                "again. Convert the original file",
+                min(made),
+            )
+        rows = arrays["actions"].shape[0]
+        boundaries = flat.read_flags(arrays, "terminals", rows)
+        if (boundaries[1:] & boundaries[:-1]).any():
+            raise BadSource(
+                "It flags two rows in a row, as the loader's compact output does. Convert the original file",
+                "terminals",
+            )
+        ends, _ = flat.find_ends(
+            np.zeros(rows, bool), boundaries, flat.BoundaryOptions(), self.warnings
+        )
+        observation = flat.group(arrays, "observations")
+        return flat.Table(
+            arrays, observation, ends, "actions", last_row_is_final=True, used=("terminals",)
+        )
+
+    def entries(self) -> Iterator[Entry]:
+        split = "val" if self.path.stem.endswith("-val") else "train"
+        return (dataclasses.replace(entry, split=split) for entry in super().entries())

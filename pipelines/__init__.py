@@ -1,0 +1,8 @@
+"""The Beam conversion, the tf.data feeds and the `trackway` command.
+
+Beam and TensorFlow load only when a function here needs them.
+"""
+
+from pipelines.feeds import feed, open_data
+
+__all__ = ["feed", "open_data"]

@@ -1,0 +1,5 @@
+"""Raw episodes to RLDS shards, with their index, statistics and manifest, in one pass."""
+
+from pipelines.conversion.run import convert
+
+__all__ = ["convert"]

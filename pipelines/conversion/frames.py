@@ -1,0 +1,154 @@
+"""Encodes a camera's frames as they are read, so that raw video is never held in memory."""
+
+import io
+import itertools
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from pipelines.conversion.selection import SettingMismatch
+from pipelines.conversion.settings import ImageSettings, Limits
+from pipelines.sources.columns import rows_per_block
+from pipelines.sources.reader import BadSource, Column, Frames
+from trackway.data import images
+from trackway.data.schema import Field
+
+DEFAULT_QUALITY = 95
+
+_FLIP_CODES = {"vertical": 0, "horizontal": 1, "rotate_180": -1}
+_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+_ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
+
+
+def is_camera(column: Column) -> bool:
+    """Tell images from other tensors by their shape and type."""
+    if isinstance(column, Frames):
+        return True
+    shape, dtype = column.shape[1:], np.dtype(column.dtype)
+    if len(shape) == 3 and _is_channels_first(shape):
+        shape = (*shape[1:], shape[0])
+    is_depth = dtype.name in ("uint8", "uint16", "float32")
+    if len(shape) == 2:
+        return is_depth and min(shape) >= 32
+    if len(shape) != 3 or shape[2] not in (1, 3, 4):
+        return False
+    if dtype == np.uint8:
+        return min(shape[:2]) > 1
+    return min(shape[:2]) >= 16 and (is_depth if shape[2] == 1 else dtype.kind == "f")
+
+
+def raw_frames(column: Column, count: int, limits: Limits) -> Iterator[np.ndarray | bytes]:
+    if isinstance(column, Frames):
+        yield from itertools.islice(column.read(), count)
+        return
+    _check_side(column.shape[1:3], limits)
+    block = rows_per_block(column)
+    for start in range(0, count, block):
+        yield from column[start : min(count, start + block)]
+
+
+class FrameEncoder:
+    def __init__(self, column: Column, settings: ImageSettings, limits: Limits) -> None:
+        if isinstance(column, Frames) and column.unknown_color_order and not settings.color_order:
+            raise SettingMismatch(
+                "Its JPEGs may have red and blue swapped. Pass --color-order bgr if stock "
+                "ACT/ALOHA scripts wrote them, or --color-order rgb if a viewer shows true colours"
+            )
+        self._settings, self._limits = settings, limits
+        self._flip = _FLIP_CODES.get(settings.flip or "none")
+
+    def encode(self, frame: np.ndarray | bytes) -> tuple[Field, bytes]:
+        settings, encoding = self._settings, self._settings.encoding
+        if not isinstance(frame, bytes):
+            return self._encode_pixels(self._pixels(np.asarray(frame)), encoding, is_bgr=False)
+        stored = self._inspect(frame)
+        unchanged = (
+            settings.size in (None, stored.shape[:2])
+            and encoding in (None, stored.encoding)
+            and (settings.quality is None or stored.encoding == "png")
+            and settings.color_order != "bgr"
+            and self._flip is None
+        )
+        if unchanged and stored.dtype == "uint8":
+            return stored, frame
+        pixels = cv2.imdecode(np.frombuffer(frame, np.uint8), cv2.IMREAD_UNCHANGED)
+        if pixels is None:
+            raise BadSource("A frame cannot be decoded. Repair or remove the episode")
+        return self._encode_pixels(np.atleast_3d(pixels), encoding or stored.encoding, is_bgr=True)
+
+    def _inspect(self, frame: bytes) -> Field:
+        """Read an encoded frame's header alone. The dtype is "other" unless it can be copied."""
+        try:
+            image = Image.open(io.BytesIO(frame), formats=("JPEG", "PNG"))
+        except (OSError, Image.DecompressionBombError):
+            raise BadSource(
+                "A frame is no sound JPEG or PNG. Repair or remove the episode"
+            ) from None
+        encoding = "png" if image.format == "PNG" else "jpeg"
+        if not frame.endswith(_ENDINGS[encoding]):
+            raise BadSource(f"A {image.format} frame is cut short. Repair or remove the episode")
+        _check_side(image.size, self._limits)
+        shape = (image.height, image.width, _CHANNELS.get(image.mode, 0))
+        return Field(shape, "uint8" if shape[2] else "other", encoding)
+
+    def _pixels(self, frame: np.ndarray) -> np.ndarray:
+        frame = np.atleast_3d(frame)
+        if _is_channels_first(frame.shape):
+            frame = frame.transpose(1, 2, 0)
+        _check_side(frame.shape[:2], self._limits)
+        if frame.dtype.kind != "f" or frame.shape[2] == 1:
+            return frame
+        white = self._settings.float_max
+        scaled = np.rint(frame * (255 / white)) if white else frame
+        with np.errstate(invalid="ignore"):
+            pixels = scaled.astype(np.uint8)
+        if not np.array_equal(pixels, scaled):
+            raise BadSource(
+                f"Its float frames span {frame.min():g} to {frame.max():g}, and are not whole numbers "
+                "from 0 to 255. Set `images.<camera>.float_max` to the value of white, or exclude it"
+            )
+        return pixels
+
+    def _encode_pixels(
+        self, pixels: np.ndarray, encoding: str | None, is_bgr: bool
+    ) -> tuple[Field, bytes]:
+        settings, channels, dtype = self._settings, pixels.shape[2], pixels.dtype.name
+        if channels not in (1, 3, 4) or dtype not in ("uint8", "uint16", "float32"):
+            raise BadSource(f"Frames of {dtype}{list(pixels.shape)} are no images. Give uint8 RGB")
+        is_colour = channels == 3 and dtype == "uint8"
+        if settings.size and channels == 1:  # Averaging depths or labels would invent values.
+            pixels = cv2.resize(pixels, settings.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        elif settings.size:
+            pixels = images.resize(pixels, settings.size)
+        if self._flip is not None:
+            pixels = cv2.flip(pixels, self._flip)
+        field = Field(
+            (*pixels.shape[:2], channels), dtype, (encoding or "jpeg") if is_colour else "png"
+        )
+
+        # OpenCV encodes from BGR.
+        if dtype == "float32":  # TFDS keeps each float's four bytes as an RGBA pixel.
+            pixels = np.ascontiguousarray(pixels).view(np.uint8).reshape(*field.shape[:2], 4)
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2BGRA)
+        elif channels > 1 and is_bgr == (settings.color_order == "bgr"):
+            pixels = cv2.cvtColor(
+                pixels, cv2.COLOR_RGB2BGR if channels == 3 else cv2.COLOR_RGBA2BGRA
+            )
+        if field.encoding == "png":
+            return field, cv2.imencode(".png", pixels)[1].tobytes()
+        quality = [cv2.IMWRITE_JPEG_QUALITY, settings.quality or DEFAULT_QUALITY]
+        return field, cv2.imencode(".jpg", pixels, quality)[1].tobytes()
+
+
+def _is_channels_first(shape: tuple[int, ...]) -> bool:
+    return shape[0] in (1, 3) and shape[2] > 4 and shape[1] > 4
+
+
+def _check_side(sides: tuple[int, ...], limits: Limits) -> None:
+    if max(sides) > limits.image_side:
+        raise BadSource(
+            f"A frame is {max(sides)} pixels across, past the limit of {limits.image_side}. "
+            "If that is right, raise `limits.image_side`"
+        )

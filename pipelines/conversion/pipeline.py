@@ -1,0 +1,121 @@
+"""The Beam pipeline, which is the same on every runner.
+
+    plan -> tasks -> reshuffle -> write shards
+
+Only task descriptions pass through the shuffle. Episode bytes go from the source to their shard.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import (
+    DirectOptions,
+    GoogleCloudOptions,
+    PipelineOptions,
+    SetupOptions,
+    StandardOptions,
+)
+from apache_beam.runners.runner import create_runner
+
+from pipelines.conversion.worker import Assignment, Job, Worker, assignments
+from trackway.errors import TrackwayError
+
+# Worker processes take seconds to start. Threads start at once, but share HDF5's lock and the GIL.
+_BYTES_WORTH_A_PROCESS = 1 << 30
+
+
+class WriteShards(beam.DoFn):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def setup(self) -> None:
+        self._worker = Worker(self._job)
+
+    def process(self, assignment: Assignment) -> Iterator[int]:
+        self._worker.run(*assignment)
+        yield assignment[0].number
+
+    def teardown(self) -> None:
+        self._worker.close()
+
+
+class Launch:
+    """A runner and its options, checked before anything is written."""
+
+    def __init__(self, options: Sequence[str] | PipelineOptions | None, runner: Any = None) -> None:
+        if not isinstance(options, PipelineOptions):
+            options = PipelineOptions(list(options or ()))
+        self.options = options
+        name = options.view_as(StandardOptions).runner
+        # Beam's default, DirectRunner, would try to download a binary.
+        if name is None or name.lower() in ("direct", "directrunner"):
+            name = "FnApiRunner"
+        try:
+            self.runner = runner or create_runner(name)
+        except (ImportError, ValueError) as error:
+            raise TrackwayError(
+                f"Beam cannot start the runner '{name}' ({error}). Check its name; Dataflow needs "
+                'pip install ".[dataflow]".'
+            ) from None
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._is_dataflow and bool(self.options.view_as(GoogleCloudOptions).dry_run)
+
+    @property
+    def _is_dataflow(self) -> bool:
+        return any(cls.__name__ == "DataflowRunner" for cls in type(self.runner).__mro__)
+
+    def check_reach(self, *locations: str) -> None:
+        """Fail now, not after Dataflow has spent minutes starting workers."""
+        if not self._is_dataflow:
+            return
+        known = self.options.get_all_options()
+        if not any(
+            known.get(key) for key in ("sdk_container_image", "setup_file", "extra_packages")
+        ):
+            raise TrackwayError(
+                "Dataflow's workers would not have Trackway. Pass --sdk_container_image "
+                "(docs/dataflow.md)."
+            )
+        local = [location for location in locations if "://" not in location]
+        if local and not self.is_dry_run:
+            raise TrackwayError(f"Dataflow's workers cannot reach {local[0]}. Use a gs:// path.")
+
+    def run(self, job: Job, workers: int, expected_bytes: float) -> None:
+        direct = self.options.view_as(DirectOptions)
+        chosen = self.options.get_all_options(drop_default=True)
+        if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in chosen:
+            direct.direct_num_workers = workers
+            if workers > 1 and "direct_running_mode" not in chosen:
+                is_large = expected_bytes > _BYTES_WORTH_A_PROCESS
+                direct.direct_running_mode = "multi_processing" if is_large else "multi_threading"
+        # Everything a worker runs is importable or inside the job.
+        self.options.view_as(SetupOptions).save_main_session = False
+        pipeline = beam.Pipeline(self.runner, self.options)
+        _ = (
+            pipeline
+            | "Plan" >> beam.Create([job.out])
+            | "ListTasks" >> beam.FlatMap(assignments)
+            | "Spread" >> beam.Reshuffle()
+            | "WriteShards" >> beam.ParDo(WriteShards(job))
+        )
+        with _local_worker_environment():
+            result = pipeline.run()
+            if not self.is_dry_run:
+                result.wait_until_finish()
+
+
+@contextlib.contextmanager
+def _local_worker_environment() -> Iterator[None]:
+    """Keep a user's own `train.py` or `pipelines.py` in the working folder from shadowing ours."""
+    was_set = "PYTHONSAFEPATH" in os.environ
+    os.environ.setdefault("PYTHONSAFEPATH", "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ["PYTHONSAFEPATH"]

@@ -1,0 +1,212 @@
+"""Decides what is left to do: lists the source, keeps what is done, and cuts the rest into tasks."""
+
+import collections
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pipelines.conversion.selection import SettingMismatch
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.source import Rejected, Source, refusal
+from pipelines.conversion.steps import OWN_METADATA, Steps
+from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
+from trackway.data.schema import Schema
+from trackway.errors import TrackwayError
+
+FRESH_START = "Convert into a new folder, or delete this one."
+
+_EPISODES_PREVIEWED = 5
+_PREVIEW_ATTEMPTS = 200
+# Enough tasks for a workstation's cores, in shards that are neither tiny nor huge.
+_TASKS_WANTED = 32
+_LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 2 << 20, 128 << 20
+
+
+class Survey(NamedTuple):
+    sources: dict[str, SourceFile]
+    episodes: list[Planned]
+    next_id: int
+
+
+def survey(
+    source: Source, stamps: Mapping[str, str], settings: Settings, old: Plan | None
+) -> Survey:
+    """List every episode. Known ones keep their id and split, and unchanged files stay shut."""
+    known: dict[str, dict[str, Planned]] = collections.defaultdict(dict)
+    for episode in old.episodes if old else ():
+        known[episode.file][episode.name] = episode
+    first_new = next_id = old.next_id if old else 0
+    sources, episodes = {}, []
+    has_own_val = False
+    for file, stamp in stamps.items():
+        before = old.sources.get(file) if old else None
+        if before and before.stamp == stamp and not before.fault:
+            sources[file] = before
+            episodes += known[file].values()
+            continue
+        try:
+            entries, warnings = source.entries(file)
+        except Rejected as rejected:
+            sources[file] = SourceFile(stamp, [], rejected.fault)
+            continue
+        sources[file] = SourceFile(stamp, list(warnings))
+        for entry in entries:
+            if not re.fullmatch(r"\w+", entry.split, re.ASCII) or entry.split == "all":
+                raise TrackwayError(
+                    f"TFDS cannot name a split '{entry.split}'. Rename it in {file}."
+                )
+            has_own_val |= entry.split == "val"
+            planned = known[file].get(str(entry.name))
+            if planned is None:
+                steps = None if entry.steps is None else int(entry.steps)
+                planned = Planned(next_id, file, str(entry.name), entry.split, steps)
+                next_id += 1
+            episodes.append(planned)
+    episodes.sort(key=lambda episode: episode.id)
+    if settings.val_fraction and has_own_val:
+        raise TrackwayError("The source has its own validation split. Drop --val-fraction.")
+    return Survey(sources, _hold_out(episodes, first_new, settings.val_fraction), next_id)
+
+
+def check_unchanged(
+    source: Source, old: Plan, found: Survey, written: Mapping[int, Written]
+) -> None:
+    """Refuse a source whose converted episodes are gone or differ. Only changed files are read."""
+    present = {episode.id for episode in found.episodes}
+    for episode in old.episodes:
+        if episode.id not in written:
+            continue
+        where = f"Episode {episode.name} of {'the source' if episode.file == '.' else episode.file}"
+        if episode.id not in present:
+            raise TrackwayError(
+                f"{where} was converted into this folder, but the source no longer has it. "
+                + FRESH_START
+            )
+        if found.sources[episode.file].stamp != old.sources[episode.file].stamp:
+            try:
+                steps = source.steps(episode.file, episode.name, old.contents.schema, preview=True)
+            except Rejected as rejected:
+                raise TrackwayError(
+                    f"{where} has changed: {rejected.fault} {FRESH_START}"
+                ) from None
+            before = written[episode.id]
+            if (steps.length, steps.terminated, steps.digest) != (
+                before.steps,
+                before.terminated,
+                before.digest,
+            ):
+                raise TrackwayError(f"{where} has changed since it was converted. {FRESH_START}")
+
+
+def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
+    """Learn the fields from the first few episodes. The majority wins, should one of them be odd."""
+    previews: list[Steps] = []
+    rejections = []
+    for episode in episodes[:_PREVIEW_ATTEMPTS]:
+        try:
+            previews.append(source.steps(episode.file, episode.name, None, preview=True))
+            previews[-1].columns = {}
+        except Rejected as rejected:
+            rejections.append(rejected)
+        mismatches = sum(isinstance(r.cause, SettingMismatch) for r in rejections)
+        if _EPISODES_PREVIEWED in (len(previews), mismatches):
+            break
+    if not previews:
+        raise TrackwayError(str(rejections[0].fault))
+    layouts = [(steps.fields, {k: f for k, (f, _) in steps.metadata.items()}) for steps in previews]
+    fields, metadata = usual = max(layouts, key=layouts.count)
+    alike = [steps for steps, layout in zip(previews, layouts, strict=True) if layout == usual]
+    total_steps = sum(steps.length for steps in alike)
+    return Contents(
+        Schema(dict(sorted(fields.items())), metadata | OWN_METADATA),
+        alike[0].action_fields,
+        alike[0].delta_fields,
+        alike[0].unused,
+        sum(steps.size for steps in alike) / total_steps,
+        total_steps // len(alike),
+    )
+
+
+def refuse_bad_files(found: Survey, skip_bad: bool) -> None:
+    faults = [file.fault for file in found.sources.values() if file.fault]
+    if faults and not found.episodes:
+        raise TrackwayError(str(faults[0]))
+    if faults and not skip_bad:
+        raise refusal(faults)
+
+
+def schedule(
+    found: Survey,
+    contents: Contents,
+    settings: Settings,
+    old: Plan | None,
+    receipts: Mapping[int, Receipt],
+) -> list[Task]:
+    """Keep the old tasks, whose shard numbers are taken, and add tasks for what they lack."""
+    episodes = {episode.id: episode for episode in found.episodes}
+    tasks, covered = [], set()
+    for task in old.tasks if old else ():
+        assert old is not None
+        ids = [number for number in task.episodes if number in episodes]
+        if receipt := receipts.get(task.number):
+            # A rejected episode gets another try once its file or the limits have changed.
+            ids = [
+                number
+                for number in ids
+                if number not in receipt.rejected
+                or (old.sources[episodes[number].file], old.settings.limits)
+                == (found.sources[episodes[number].file], settings.limits)
+            ]
+        covered.update(ids)
+        tasks.append(dataclasses.replace(task, episodes=ids))
+    shards = collections.Counter(split for task in tasks for split in task.shards)
+    left = [episode for episode in found.episodes if episode.id not in covered]
+    for batch in _cut(left, contents, settings):
+        splits = sorted({episode.split for episode in batch})
+        tasks.append(Task(len(tasks), {s: shards[s] for s in splits}, [e.id for e in batch]))
+        shards.update(splits)
+    return tasks
+
+
+def estimated_bytes(episode: Planned, contents: Contents) -> float:
+    return contents.bytes_per_step * (episode.steps or contents.usual_steps)
+
+
+def _cut(
+    episodes: Sequence[Planned], contents: Contents, settings: Settings
+) -> Iterator[list[Planned]]:
+    """Runs of neighbours, so that a task reads its file front to back. Workers play no part."""
+    total = sum(estimated_bytes(episode, contents) for episode in episodes)
+    target = settings.shard_bytes or min(
+        max(total / _TASKS_WANTED, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES
+    )
+    batch, size = [], 0.0
+    for episode in episodes:
+        batch.append(episode)
+        size += estimated_bytes(episode, contents)
+        if size >= target:
+            yield batch
+            batch, size = [], 0.0
+    if batch:
+        yield batch
+
+
+def _hold_out(episodes: list[Planned], first_new: int, fraction: float) -> list[Planned]:
+    """Move new episodes to `val` by a hash of their names, so that no other episode matters."""
+    draws = {
+        episode.id: int.from_bytes(
+            hashlib.sha256(f"{episode.file}\0{episode.name}".encode()).digest()[:8]
+        )
+        / 2**64
+        for episode in episodes
+        if fraction and episode.id >= first_new and episode.split == "train"
+    }
+    held = {number for number, draw in draws.items() if draw < fraction}
+    if draws and first_new == 0:  # In a small first build, chance could leave a split empty.
+        if not held and fraction * len(draws) >= 1:
+            held.add(min(draws, key=draws.__getitem__))
+        if len(held) == len(draws):
+            held.remove(max(draws, key=draws.__getitem__))
+    return [dataclasses.replace(e, split="val") if e.id in held else e for e in episodes]

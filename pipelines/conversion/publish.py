@@ -1,0 +1,135 @@
+"""Joins the receipts into the index, statistics, manifest and TFDS metadata."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from google.protobuf import json_format
+
+from pipelines.conversion.source import Fault
+from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
+from trackway.config import plain
+from trackway.data.index import index_name, write_index
+from trackway.data.schema import (
+    FEATURES_FILE,
+    INFO_FILE,
+    MANIFEST_FILE,
+    MANIFEST_VERSION,
+    TEXT,
+    Field,
+    Schema,
+)
+from trackway.data.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
+from trackway.errors import TrackwayError
+from trackway.files import write_json
+from trackway.trees import nest
+
+DATASET_VERSION = "1.0.0"
+DESCRIPTION = "RLDS episodes converted by Trackway. manifest.json lists their sources and settings."
+
+
+def publish(work: Work, plan: Plan) -> dict[str, Any]:
+    """Return the manifest. TFDS opens a folder by `dataset_info.json`, so that comes last."""
+    receipts = {task.number: work.read_receipt(task.number) for task in plan.tasks}
+    manifest = _manifest(plan, receipts)
+    if not manifest["episodes"]:
+        raise TrackwayError(
+            f"Every episode was rejected. The first: {Fault(**manifest['rejected'][0])}"
+        )
+    schema, splits, fingerprints = plan.contents.schema, [], {}
+    for split in manifest["splits"]:
+        stamps = {n: r.shards[split] for n, r in receipts.items() if split in r.shards}
+        parts = ((stamp, work.read_arrays(n, f"index/{split}/")) for n, stamp in stamps.items())
+        fingerprints[split] = write_index(work.out / index_name(split), schema, parts)
+        splits.append((split, list(stamps.values())))
+
+    statistics = Accumulator()
+    for number in receipts:
+        statistics.merge(work.read_arrays(number, "statistics/"))
+    content = {"fingerprint": fingerprints.get("train"), "fields": statistics.result()}
+    write_json(work.out / STATISTICS_FILE, content, STATISTICS_VERSION)
+    write_json(work.out / MANIFEST_FILE, manifest, MANIFEST_VERSION)
+
+    write_json(
+        work.out / FEATURES_FILE, json_format.MessageToDict(tfds_features(schema).to_proto())
+    )
+    info = tfds.core.DatasetInfo(
+        builder=tfds.core.DatasetIdentity(
+            name=dataset_name(plan.format),
+            version=tfds.core.Version(DATASET_VERSION),
+            data_dir=".",
+            module_name=__name__,
+        ),
+        description=DESCRIPTION,
+    )
+    info.set_file_format("tfrecord")
+    for split, shards in splits:
+        info.as_proto.splits.add(
+            name=split,
+            shard_lengths=[shard.episodes for shard in shards],
+            num_bytes=sum(shard.size for shard in shards),
+            filepath_template=SHARD_TEMPLATE,
+        )
+    write_json(work.out / INFO_FILE, json.loads(info.as_json))
+    return manifest
+
+
+def tfds_features(schema: Schema) -> Any:
+    steps = nest({key: _feature(field) for key, field in schema.steps.items()})
+    episode = nest({key: _feature(field) for key, field in schema.episode.items()})
+    return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(steps), **episode})
+
+
+def _feature(field: Field) -> Any:
+    if field == TEXT:
+        return tfds.features.Text()
+    dtype = np.dtype(field.dtype).type
+    if field.is_image:
+        return tfds.features.Image(shape=field.shape, dtype=dtype, encoding_format=field.encoding)
+    return tfds.features.Tensor(shape=field.shape, dtype=dtype, encoding=field.encoding)
+
+
+def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
+    written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
+    # A later task's verdict replaces an earlier one's.
+    faults = {number: f for receipt in receipts.values() for number, f in receipt.rejected.items()}
+    rejected = [file.fault for file in plan.sources.values() if file.fault]
+    episodes = []
+    splits: dict[str, dict[str, int]] = {}
+    for planned in plan.episodes:
+        if (entry := written.get(planned.id)) is None:
+            rejected.append(faults[planned.id])
+            continue
+        episodes.append(
+            {
+                "episode_id": planned.id,
+                "file": planned.file,
+                "episode": planned.name,
+                "split": planned.split,
+                "steps": entry.steps,
+                "has_filler": entry.has_filler,
+                "terminated": entry.terminated,
+            }
+        )
+        totals = splits.setdefault(planned.split, {"episodes": 0, "steps": 0})
+        totals["episodes"] += 1
+        totals["steps"] += entry.steps
+    return {
+        "format": plan.format,
+        "settings": plain(plan.settings),
+        "action_fields": plan.contents.action_fields,
+        "delta_fields": plan.contents.delta_fields,
+        "unused_fields": plan.contents.unused_fields,
+        "counts": {
+            "read": len(episodes) + len(rejected),
+            "written": len(episodes),
+            "rejected": len(rejected),
+        },
+        "splits": dict(sorted(splits.items())),
+        "sources": {n: {"stamp": f.stamp, "warnings": f.warnings} for n, f in plan.sources.items()},
+        "rejected": [dataclasses.asdict(fault) for fault in rejected],
+        "episodes": episodes,
+    }

@@ -1,0 +1,226 @@
+"""A conversion from start to finish. `trackway convert` and `tfds build` both call `convert`."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipelines.conversion import planning
+from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
+from pipelines.conversion.source import Fault, Source, refusal
+from pipelines.conversion.work import WORK_FOLDER, Plan, Work
+from pipelines.conversion.worker import Job
+from pipelines.sources.formats import Format, detect, shipped_formats
+from pipelines.sources.listing import Listing, as_path
+from trackway.config import differences, parse, plain
+from trackway.data.schema import INFO_FILE
+from trackway.errors import TrackwayError
+from trackway.files import PARTIAL_SUFFIX, exclusive, fingerprint
+from trackway.machine import usable_cores
+from trackway.progress import progress_bar
+
+log = logging.getLogger("trackway.convert")
+
+_WARNINGS_SHOWN = 5
+
+
+def convert(
+    source: Any,
+    out: Any,
+    settings: Settings | Mapping[str, Any] | None = None,
+    *,
+    format: str | Path | None = None,
+    workers: int | None = None,
+    skip_bad: bool = False,
+    beam_options: Any = None,
+    beam_runner: Any = None,
+) -> dict[str, Any] | None:
+    """Convert, resume or append. Return the manifest, or None after a Dataflow dry run."""
+    settings = parse(Settings, settings or {})
+    work = Work(as_path(out))
+    listing = Listing(as_path(source), leave_out=work.out)
+    source_format = Format.find(format) if format else detect(listing)
+    source_format.options(settings.options)
+    stamps = find_sources(listing, source_format)
+
+    # Imported only now, so that bad input is refused at once.
+    with _quiet_root_logger():
+        from pipelines.conversion.pipeline import Launch
+        from pipelines.conversion.publish import publish
+
+    launch = Launch(beam_options, beam_runner)
+    launch.check_reach(str(listing.root), str(work.out))
+    with _claim(work):
+        plan = _plan(work, listing, stamps, source_format, settings, skip_bad)
+        finished = work.finished()
+        pending = [task for task in plan.tasks if task.number not in finished]
+        if pending:
+            job = Job(
+                str(listing.root), str(work.out), source_format, settings, plan.contents, skip_bad
+            )
+            ids = {number for task in pending for number in task.episodes}
+            size = sum(
+                planning.estimated_bytes(e, plan.contents) for e in plan.episodes if e.id in ids
+            )
+            with _progress(work, plan):
+                launch.run(job, min(workers or usable_cores(), len(pending)), size)
+            if launch.is_dry_run:
+                log.info("Dry run: built the job graph for %d tasks and ran nothing.", len(pending))
+                return None
+            _check_finished(work, plan)
+        return publish(work, plan)
+
+
+def find_sources(listing: Listing, source_format: Format) -> dict[str, str]:
+    reader = source_format.reader
+    if stamps := listing.sources(reader):
+        return stamps
+    raise TrackwayError(
+        f"{listing.source} holds nothing in the format {source_format.name}, which looks for "
+        f"{' or '.join([*reader.patterns, *reader.markers])}. Check the path and the format."
+    )
+
+
+def check_same_settings(out: Any, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    for key, before, now in differences(old, new):
+        if key.split(".")[0] not in FREE_TO_CHANGE:
+            raise TrackwayError(
+                f"{out} was converted with {key}={before}, and this asks for {key}={now}. "
+                + planning.FRESH_START
+            )
+
+
+@contextlib.contextmanager
+def _quiet_root_logger() -> Iterator[None]:
+    """Importing Beam warns about BigQuery, and that would install a root handler for good."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def _claim(work: Work) -> Iterator[None]:
+    """Take OUT for this run. If nothing gets finished, leave nothing behind."""
+    out = work.out
+    existed = out.exists()
+    if existed and not out.is_dir():
+        raise TrackwayError(f"{out} is a file. Give a folder to convert into.")
+    if (
+        existed
+        and not work.folder.exists()
+        and any(p.suffix != PARTIAL_SUFFIX for p in out.iterdir())
+    ):
+        raise TrackwayError(
+            f"{out} holds files, but no {WORK_FOLDER}/ to resume from. Convert into a new folder."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    with exclusive(out) if isinstance(out, Path) else contextlib.nullcontext():
+        work.tidy()
+        try:
+            yield
+        except (TrackwayError, OSError):
+            work.tidy()
+            if not work.finished() and not (out / INFO_FILE).exists():
+                work.discard()
+                if not existed and out.exists() and not any(out.iterdir()):
+                    out.rmdir()
+            raise
+
+
+def _plan(
+    work: Work,
+    listing: Listing,
+    stamps: Mapping[str, str],
+    source_format: Format,
+    settings: Settings,
+    skip_bad: bool,
+) -> Plan:
+    is_shipped = source_format.name in shipped_formats() and source_format == Format.find(
+        source_format.name
+    )
+    reader = "" if is_shipped else fingerprint(source_format.modules)
+    old, receipts = work.read_plan(), work.sound_receipts()
+    written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
+    if old and not written and not (work.out / INFO_FILE).exists():
+        work.discard()  # With nothing worth keeping, the settings are free to change.
+        old, receipts = None, {}
+    if old:
+        check_same_settings(
+            work.out,
+            {"format": old.format, **plain(old.settings)},
+            {"format": source_format.name, **plain(settings)},
+        )
+        if old.reader != reader:  # An edited reader must still give the episodes that it gave.
+            stale = {name: dataclasses.replace(f, stamp="") for name, f in old.sources.items()}
+            old = dataclasses.replace(old, sources=stale)
+
+    with contextlib.closing(Source(str(listing.root), source_format, settings)) as source:
+        found = planning.survey(source, stamps, settings, old)
+        if old:
+            planning.check_unchanged(source, old, found, written)
+        planning.refuse_bad_files(found, skip_bad)
+        contents = old.contents if old else planning.preview_contents(source, found.episodes)
+    tasks = planning.schedule(found, contents, settings, old, receipts)
+    plan = Plan(
+        source_format.name,
+        reader,
+        settings,
+        contents,
+        found.sources,
+        found.episodes,
+        tasks,
+        found.next_id,
+    )
+    work.write_plan(plan)
+
+    warnings = [
+        f"{listing.locate(n).name}: {w}" for n, f in found.sources.items() for w in f.warnings
+    ]
+    for warning in warnings[:_WARNINGS_SHOWN]:
+        log.warning("warning: %s", warning)
+    if len(warnings) > _WARNINGS_SHOWN:
+        log.warning("warning: the manifest lists %d more.", len(warnings) - _WARNINGS_SHOWN)
+    return plan
+
+
+def _check_finished(work: Work, plan: Plan) -> None:
+    stops = work.stops()
+    if faults := [Fault(**fault) for stop in stops for fault in stop["faults"]]:
+        raise refusal(faults)
+    if missing := {task.number for task in plan.tasks} - work.finished():
+        cause = stops[0]["error"] if stops else "the runner gave no reason"
+        raise TrackwayError(
+            f"{len(missing)} tasks did not finish ({cause}). Repeat the command to resume."
+        )
+
+
+@contextlib.contextmanager
+def _progress(work: Work, plan: Plan) -> Iterator[None]:
+    """Watch the receipts appear, which works wherever the tasks run."""
+
+    def done() -> int:
+        finished = work.finished()
+        return sum(len(task.episodes) for task in plan.tasks if task.number in finished)
+
+    over = threading.Event()
+    interval = 0.25 if isinstance(work.out, Path) else 10
+    with progress_bar("Converting", len(plan.episodes), done(), "episode") as bar:
+
+        def watch() -> None:
+            while not over.wait(interval):
+                bar.update(done() - bar.n)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
+            watcher.join()
+            bar.update(done() - bar.n)

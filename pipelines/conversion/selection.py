@@ -1,0 +1,151 @@
+"""Chooses and names an episode's fields, and checks that their lengths agree. Reads no values."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipelines.conversion.settings import Settings
+from pipelines.sources.reader import BadSource, Column, Episode, Frames
+from trackway.trees import flatten
+
+_OWN_KEYS = {"observation", "action", "reward", "discount", "is_first", "is_last", "is_terminal"}
+_OWN_KEYS |= {"action_chunk", "action_chunk_mask", "delta", "delta_mask", "language_instruction"}
+
+
+class SettingMismatch(BadSource):
+    """The settings ask for something that this episode does not have."""
+
+
+class Chosen(NamedTuple):
+    source_name: str
+    column: Column
+
+
+class Selection(NamedTuple):
+    stored: dict[str, Chosen]  # observations and kept fields, by their key in the dataset
+    actions: list[Chosen]
+    steps: int  # counting a filler
+    has_filler: bool
+    unused: list[str]
+
+
+def as_column(values: Any) -> Column:
+    return values if isinstance(values, Frames) or hasattr(values, "shape") else np.asarray(values)
+
+
+def row_count(column: Column) -> int:
+    return column.count if isinstance(column, Frames) else column.shape[0] if column.shape else 0
+
+
+def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection:
+    observed, acted = _named(episode.observation, "state"), _named(episode.action, "action")
+    extra = _named(episode.extra, "extra")
+    # A name may be both an observation and an action; each setting then finds its own.
+    groups = [
+        {name: Chosen(episode.source_names.get(name, name), c) for name, c in group.items()}
+        for group in (observed, acted, extra)
+    ]
+    as_observation, as_action = groups[2] | groups[1] | groups[0], groups[2] | groups[0] | groups[1]
+    excluded = _match(settings.exclude, as_observation, "exclude")
+
+    action_names = _match(settings.action, as_action, "action") if settings.action else list(acted)
+    action_names = [name for name in action_names if name not in excluded]
+    observation_names = [name for name in observed if name in acted or name not in action_names]
+    if settings.observation:
+        observation_names = _match(settings.observation, as_observation, "observation")
+    observation_names = [name for name in observation_names if name not in excluded]
+    kept = list(extra) if keeps_extra else _match(settings.keep, as_observation, "keep")
+    kept = [name for name in kept if name not in (*excluded, *observation_names, *action_names)]
+    if not observation_names:
+        raise SettingMismatch(f"It has no observation. Choose from: {', '.join(as_observation)}")
+
+    renamed = {
+        name: new
+        for old, new in settings.rename.items()
+        for name in _match([old], as_observation, "rename")
+    }
+    pairs = [(f"observation/{renamed.get(n, n)}", as_observation[n]) for n in observation_names]
+    pairs += [(renamed.get(name, name), as_observation[name]) for name in kept]
+    _check_names(
+        [key for key, _ in pairs], [key for key, _ in pairs[len(observation_names) :]], settings
+    )
+    stored, actions = dict(pairs), [as_action[name] for name in action_names]
+
+    # The reader's own actions, or else its observations, say how many steps were taken.
+    final = episode.has_final_observation
+    if acted:
+        taken = row_count(next(iter(acted.values()))) - episode.includes_filler
+    else:
+        taken = row_count(next(iter(observed.values()), pairs[0][1].column)) - final
+    exact = [(groups[0][name], taken + final) for name in observation_names if name in observed]
+    exact += [(groups[1][n], taken + episode.includes_filler) for n in action_names if n in acted]
+    for chosen, rows in exact:
+        check_length(chosen, rows, rows)
+    for chosen in [*stored.values(), *actions]:
+        check_length(chosen, taken, taken + final)
+    # A final observation that lacks one of the chosen fields is no observation.
+    final = final and all(row_count(as_observation[n].column) > taken for n in observation_names)
+    if taken + (final and not actions) < 1:
+        raise BadSource("It has no steps. Remove it")
+    unused = [n for n in as_observation if n not in (*observation_names, *action_names, *kept)]
+    return Selection(stored, actions, taken + final, final and bool(actions), unused)
+
+
+def check_length(chosen: Chosen, least: int, most: int) -> None:
+    if not least <= (rows := row_count(chosen.column)) <= most:
+        raise BadSource(
+            f"It has {rows} rows where the episode's other fields call for {least}. "
+            "Repair or remove the episode",
+            chosen.source_name,
+        )
+
+
+def _named(values: Any, lone_name: str) -> dict[str, Column]:
+    if values is None:
+        return {}
+    fields = flatten(values) if isinstance(values, Mapping) else {lone_name: values}
+    return {name: as_column(column) for name, column in fields.items()}
+
+
+def _match(patterns: Iterable[str], fields: Mapping[str, Chosen], setting: str) -> list[str]:
+    """Names in the order of the patterns. Either name of a field matches, as typed or loosely."""
+    found: list[str] = []
+    for pattern in patterns:
+        matches = [
+            name for name, chosen in fields.items() if pattern in (name, chosen.source_name)
+        ] or [
+            name
+            for name, chosen in fields.items()
+            if any(
+                fnmatch.fnmatchcase(_loose(n), _loose(pattern)) for n in (name, chosen.source_name)
+            )
+        ]
+        if not matches:
+            raise SettingMismatch(
+                f"`{setting}` names '{pattern}', which matches no field. "
+                f"Choose from: {', '.join(fields)}"
+            )
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"\s+", "_", name.strip().lower())
+
+
+def _check_names(keys: list[str], kept: list[str], settings: Settings) -> None:
+    if len(keys) > settings.limits.fields:
+        raise BadSource(
+            f"It has {len(keys)} fields, past the limit of {settings.limits.fields}. "
+            "Choose fewer with `observation`, or raise `limits.fields`"
+        )
+    unique = set(keys)
+    parents = {key[: slash.start()] for key in keys for slash in re.finditer("/", key)}
+    clashes = (unique & parents) | {key for key in kept if key.split("/")[0] in _OWN_KEYS}
+    if len(unique) < len(keys):
+        clashes |= {key for key in unique if keys.count(key) > 1}
+    if clashes:
+        raise SettingMismatch(f"Two fields would be stored as '{min(clashes)}'. Use `rename`")

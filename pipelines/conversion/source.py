@@ -1,0 +1,129 @@
+"""Calls a reader, and turns whatever it raises into a fault that says where it lies."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.steps import Steps
+from pipelines.sources.formats import READER_FILE, Format
+from pipelines.sources.listing import as_path
+from pipelines.sources.reader import BadSource, Entry, Reader
+from trackway.config import Config
+from trackway.data.records import refuse_lfs_pointer
+from trackway.data.schema import Schema
+from trackway.errors import TrackwayError
+
+T = TypeVar("T")
+
+# The machine's trouble, not the data's: these must never set an episode aside.
+_NOT_THE_DATA = (ConnectionError, TimeoutError, MemoryError, PermissionError)
+_FAULTS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Fault(Config):
+    file: str
+    episode: str | None  # None if the whole file cannot be read
+    field: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        episode = f", episode {self.episode}" if self.episode is not None else ""
+        field = f", field '{self.field}'" if self.field else ""
+        return f"{self.file}{episode}{field}: {self.reason}."
+
+
+class Rejected(Exception):
+    def __init__(self, fault: Fault, cause: Exception) -> None:
+        super().__init__(str(fault))
+        self.fault, self.cause = fault, cause
+
+
+def refusal(faults: list[Fault]) -> TrackwayError:
+    more = f" There are {len(faults) - _FAULTS_SHOWN} more." if len(faults) > _FAULTS_SHOWN else ""
+    shown = " ".join(map(str, faults[:_FAULTS_SHOWN]))
+    return TrackwayError(f"{shown}{more} To set bad episodes aside and go on, pass --skip-bad.")
+
+
+class Source:
+    """Reads episodes by (file, name), keeping the last file open."""
+
+    def __init__(self, root: str, source_format: Format, settings: Settings) -> None:
+        self._root, self._format, self._settings = as_path(root), source_format, settings
+        self._open = contextlib.ExitStack()
+        self._current: tuple[str, Reader] | None = None
+
+    def entries(self, file: str) -> tuple[list[Entry], list[str]]:
+        """A file's episodes, and the reader's warnings about it."""
+
+        def list_entries(reader: Reader) -> tuple[list[Entry], list[str]]:
+            entries = list(reader.entries())
+            if not entries:
+                raise BadSource("It holds no episodes. Remove it")
+            if len({str(entry.name) for entry in entries}) < len(entries):
+                raise BadSource("The reader gives two of its episodes one name. Make them differ")
+            return entries, reader.warnings
+
+        return self._guarded(file, None, list_entries)
+
+    def steps(self, file: str, name: str, schema: Schema | None, preview: bool = False) -> Steps:
+        def read(reader: Reader) -> Steps:
+            steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
+            if schema:
+                steps.conform(schema)
+            steps.derive()
+            return steps
+
+        return self._guarded(file, name, read)
+
+    def close(self) -> None:
+        self._current = None
+        self._open.close()
+
+    def _guarded(self, file: str, episode: str | None, call: Callable[[Reader], T]) -> T:
+        path = self._root if file == "." else self._root / file
+        is_retry = False
+        while True:
+            try:
+                if self._current is None or self._current[0] != file:
+                    self.close()
+                    opened = self._format.open(path, self._settings.options)
+                    self._current = file, self._open.enter_context(opened)
+                return call(self._current[1])
+            except _NOT_THE_DATA:
+                self.close()
+                raise
+            except Exception as error:
+                # An error that no check of ours raised may be passing, so reopen and try again.
+                if not isinstance(error, TrackwayError) and not is_retry:
+                    is_retry = True
+                    self.close()
+                    continue
+                name = self._root.name if file == "." else file
+                field = getattr(error, "field", None)
+                raise Rejected(Fault(name, episode, field, _reason(path, error)), error) from error
+
+
+def _reason(path: Path, error: Exception) -> str:
+    if not isinstance(error, TrackwayError):
+        try:
+            with contextlib.suppress(OSError):
+                refuse_lfs_pointer(path)
+        except TrackwayError as pointer:
+            error = pointer
+    if isinstance(error, TrackwayError):
+        return str(error).rstrip(".")
+    lines = [
+        f.lineno
+        for f in traceback.extract_tb(error.__traceback__)
+        if "trackway-reader-" in f.filename
+    ]
+    where = f" at {READER_FILE}:{lines[-1]}" if lines else ""
+    detail = " ".join(str(error).split())
+    return (
+        f"It cannot be read ({type(error).__name__}{where}: {detail}). Copy it again, or remove it"
+    )

@@ -1,0 +1,306 @@
+"""Turns a reader's episode into checked RLDS columns."""
+
+import contextlib
+import fnmatch
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from pipelines.conversion import frames
+from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
+from pipelines.conversion.settings import Settings
+from pipelines.sources.reader import BadSource, Episode
+from trackway.data import windows
+from trackway.data.examples import Column
+from trackway.data.schema import (
+    EPISODE_ID,
+    HAS_FILLER,
+    OBSERVATION,
+    TEXT,
+    Field,
+    Schema,
+    default_delta_fields,
+)
+
+_FLAG = Field((), "bool")
+_FRAMES_TO_JUDGE_SIZE = 16
+
+
+class Steps:
+    """One episode's columns. With `preview`, each camera gives its first frame alone."""
+
+    def __init__(
+        self, episode: Episode, settings: Settings, keeps_extra: bool, preview: bool = False
+    ) -> None:
+        self._settings, self._preview = settings, preview
+        selection = select(episode, settings, keeps_extra)
+        self.length, self.has_filler = selection.steps, selection.has_filler
+        self.terminated, self.unused = bool(episode.terminated), selection.unused
+        self.fields: dict[str, Field] = {}
+        self.columns: dict[str, Column] = {}
+        self.source_names = {key: chosen.source_name for key, chosen in selection.stored.items()}
+        self.action_fields: dict[str, int] = {}
+        self.delta_fields: list[str] = []
+        self.metadata = {
+            f"episode_metadata/{k}": _metadata(k, v) for k, v in episode.metadata.items()
+        }
+        self.size = 0  # in bytes, as stored; an estimate in a preview
+        self.digest = 0  # of the numbers, the text and each camera's first frame
+
+        if self.length > settings.limits.episode_steps:
+            raise BadSource(
+                f"It has {self.length} steps, past the limit of {settings.limits.episode_steps}. "
+                "Split it into shorter episodes, or raise `limits.episode_steps`"
+            )
+        cameras = {k: c for k, c in selection.stored.items() if frames.is_camera(c.column)}
+        for key, chosen in selection.stored.items():
+            if key not in cameras:
+                self._add(key, self._read(chosen, self.length))
+        taken = self.length - self.has_filler
+        self._add_actions(selection.actions, taken + episode.includes_filler)
+        self._add_outcomes(episode, taken)
+        self._add_language(episode.language_instruction)
+        self._check_camera_settings(cameras)
+        for key, chosen in cameras.items():
+            with _about(chosen.source_name):
+                self._add_camera(key, chosen)
+
+    def conform(self, schema: Schema) -> None:
+        """Match the dataset's fields, casting numbers only where no value changes."""
+        given = self.fields | {key: field for key, (field, _) in self.metadata.items()}
+        wanted = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
+        wanted |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
+        if given == wanted:
+            return
+        for key in sorted(given.keys() | wanted.keys()):
+            mine, theirs = given.get(key), wanted.get(key)
+            if mine == theirs:
+                continue
+            if key in self.fields and mine and theirs and mine.is_numeric and theirs.is_numeric:
+                values = np.asarray(self.columns[key])
+                cast = values.astype(theirs.dtype)
+                if mine.shape == theirs.shape and np.array_equal(cast, values):
+                    self.fields[key], self.columns[key] = theirs, cast
+                    continue
+            raise BadSource(
+                f"It is {_name(mine)} here and {_name(theirs)} in the other episodes. "
+                "Repair or remove the episode, or exclude the field",
+                self.source_names.get(key, key),
+            )
+
+    def derive(self) -> None:
+        """Add the action chunks and the deltas that the settings ask for."""
+        settings = self._settings
+        if settings.chunk:
+            if "action" not in self.columns:
+                raise SettingMismatch(
+                    "`chunk` needs actions. Name them with `action`, or drop `chunk`"
+                )
+            actions = self.numbers["action"][: self.length - self.has_filler]
+            self._reserve(self.length * settings.chunk * (actions[0].nbytes + 1))
+            self._store_masked(
+                "action_chunk", *windows.episode_chunks(actions, self.length, settings.chunk)
+            )
+        if settings.scales:
+            known = Schema(self.fields, {}).state_fields
+            self.delta_fields = sorted(settings.delta_fields or default_delta_fields(known))
+            if not self.delta_fields or not set(self.delta_fields) <= set(known):
+                raise SettingMismatch(
+                    "`scales` needs numeric observation fields. Set `delta_fields` to some of: "
+                    + (", ".join(known) or "none")
+                )
+            parts = [
+                self.numbers[OBSERVATION + n].reshape(self.length, -1) for n in self.delta_fields
+            ]
+            state = np.hstack(parts, dtype=windows.delta_dtype(*(part.dtype for part in parts)))
+            self._reserve(state.nbytes * len(settings.scales))
+            self._store_masked("delta", *windows.episode_deltas(state, settings.scales))
+
+    @property
+    def numbers(self) -> dict[str, np.ndarray]:
+        return {key: c for key, c in self.columns.items() if isinstance(c, np.ndarray)}
+
+    def _read(self, chosen: Chosen, rows: int) -> Any:
+        """Up to `rows` rows of a field: finite numbers, or text as a list of bytes."""
+        column, limit = chosen.column, self._settings.limits.field_values
+        with _about(chosen.source_name):
+            if frames.is_camera(column):
+                raise SettingMismatch("It is a camera, which can only be an observation")
+            width, dtype = math.prod(column.shape[1:]), np.dtype(column.dtype)
+            if not 0 < width <= limit:
+                raise BadSource(
+                    f"It has {width} values in each step, outside the limits of 1 to {limit}. "
+                    "Exclude it, or raise `limits.field_values`"
+                )
+            self._reserve(rows * width * dtype.itemsize)
+            values = np.asarray(column[:rows])
+            if dtype.kind not in "biuf" or dtype.itemsize > 8:
+                if values.ndim == 1 and all(isinstance(v, str | bytes) for v in values):
+                    return [v.encode() if isinstance(v, str) else bytes(v) for v in values]
+                raise BadSource(f"It holds {dtype}, neither numbers nor text. Exclude it")
+            if dtype.kind == "f" and not np.isfinite(values).all():
+                step = np.flatnonzero(~np.isfinite(values.reshape(len(values), -1)).all(axis=1))[0]
+                raise BadSource(
+                    f"Step {step} is not finite (NaN or infinity). "
+                    "Repair or remove the episode, or exclude the field"
+                )
+        # TFDS parses float16 lists as float32 anyway.
+        return values.astype("float32" if dtype.name == "float16" else dtype.name, copy=False)
+
+    def _add(self, key: str, values: Any) -> None:
+        """Store a column. If it ends before the filler step, zeros fill that row."""
+        if isinstance(values, list):
+            self.fields[key], self.columns[key] = TEXT, values + [b""] * (self.length - len(values))
+            self.digest = google_crc32c.extend(self.digest, b"\0".join(values))
+            return
+        if len(values) < self.length:
+            values = np.concatenate([values, np.zeros_like(values[:1])])
+        self.fields[key], self.columns[key] = Field.tensor(values.shape[1:], values.dtype), values
+        self.digest = google_crc32c.extend(self.digest, values.tobytes())
+
+    def _store_masked(self, key: str, values: np.ndarray, mask: np.ndarray) -> None:
+        for name, column in ((key, values), (f"{key}_mask", mask)):
+            self.fields[name] = Field.tensor(column.shape[1:], column.dtype)
+            self.columns[name] = column
+
+    def _add_actions(self, actions: list[Chosen], rows: int) -> None:
+        parts = []
+        for chosen in actions:
+            values = self._read(chosen, rows)
+            if isinstance(values, list):
+                raise BadSource(
+                    "It is text, and actions are numbers. Exclude it", chosen.source_name
+                )
+            parts.append(values.reshape(len(values), -1))
+            self.action_fields[chosen.source_name] = parts[-1].shape[1]
+        if parts:
+            shortest = min(map(len, parts))
+            self.source_names["action"] = ", ".join(self.action_fields)
+            self._add("action", np.hstack([part[:shortest] for part in parts]))
+
+    def _add_outcomes(self, episode: Episode, taken: int) -> None:
+        position = np.arange(self.length)
+        defaults = {
+            "reward": np.zeros(self.length, np.float32),
+            "discount": 1 - (self.terminated & (position >= taken - 1)).astype(np.float32),
+        }
+        for key, given in (("reward", episode.reward), ("discount", episode.discount)):
+            values = defaults[key]
+            if given is not None:
+                chosen = Chosen(episode.source_names.get(key, key), as_column(given))
+                self.source_names[key] = chosen.source_name
+                least = taken if "action" in self.fields else taken - episode.has_final_observation
+                check_length(chosen, least, least + episode.includes_filler)
+                values = self._read(chosen, self.length)
+                if isinstance(values, list) or values.size != len(values):
+                    raise BadSource("It must hold one number for each step", chosen.source_name)
+            self._add(key, values.ravel().astype("f8" if values.dtype == np.float64 else "f4"))
+        last = position == self.length - 1
+        self.fields |= dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)
+        self.columns |= {
+            "is_first": position == 0,
+            "is_last": last,
+            "is_terminal": last & self.terminated,
+        }
+
+    def _add_language(self, instruction: Any) -> None:
+        if instruction is None:
+            return
+        if isinstance(instruction, str | bytes):
+            texts = [
+                instruction.encode() if isinstance(instruction, str) else instruction
+            ] * self.length
+            self._reserve(len(texts[0]) * self.length)
+        else:
+            chosen = Chosen("language_instruction", np.array(instruction, object))
+            check_length(chosen, self.length - self.has_filler, self.length + 1)
+            texts = self._read(chosen, self.length)
+        self._add("language_instruction", texts + texts[-1:] * (self.length - len(texts)))
+
+    def _check_camera_settings(self, cameras: Mapping[str, Chosen]) -> None:
+        names = [key.removeprefix(OBSERVATION) for key in cameras]
+        for pattern in self._settings.images:
+            if pattern != "*" and not fnmatch.filter(names, pattern):
+                raise SettingMismatch(
+                    f"`images` names '{pattern}', which matches no camera. "
+                    f"Choose from: {', '.join(names) or 'none'}"
+                )
+
+    def _add_camera(self, key: str, chosen: Chosen) -> None:
+        limits = self._settings.limits
+        encoder = frames.FrameEncoder(
+            chosen.column, self._settings.for_camera(key.removeprefix(OBSERVATION)), limits
+        )
+        count = 1 if self._preview else self.length
+        encoded: list[bytes] = []
+        total = 0
+        for frame in frames.raw_frames(chosen.column, count, limits):
+            field, data = encoder.encode(frame)
+            if not encoded:
+                self.fields[key] = field
+                raw = frame if isinstance(frame, bytes) else np.asarray(frame).tobytes()
+                self.digest = google_crc32c.extend(self.digest, raw)
+            elif field != self.fields[key]:
+                raise BadSource(
+                    f"Frame {len(encoded)} is {_name(field)} and the first is "
+                    f"{_name(self.fields[key])}. Set one `size` and `encoding` under `images`"
+                )
+            encoded.append(data)
+            total += len(data) + 4
+            # With the running total, this refuses a hopeless episode without encoding it all.
+            expected = total * count // len(encoded) if len(encoded) >= _FRAMES_TO_JUDGE_SIZE else 0
+            self.check_size(self.size + max(total, expected // 2))
+        if len(encoded) != count:
+            raise BadSource(
+                f"It has {len(encoded)} frames for {self.length} steps. Repair or remove the episode"
+            )
+        self.columns[key] = encoded
+        self.size += total * self.length // count
+
+    def _reserve(self, size: int) -> None:
+        self.size += size
+        self.check_size(self.size)
+
+    def check_size(self, size: int) -> None:
+        if size > (limit := self._settings.limits.episode_bytes):
+            raise BadSource(
+                f"The episode would take more than the {limit:,} bytes that one record may hold. "
+                "Resize its images, lower their quality, exclude a field, or split the episode"
+            )
+
+
+DERIVED_KEYS = ("action_chunk", "action_chunk_mask", "delta", "delta_mask")
+OWN_METADATA = {
+    EPISODE_ID: Field((), "int64"),
+    HAS_FILLER: _FLAG,
+    "episode_metadata/source_file": TEXT,
+    "episode_metadata/source_episode": TEXT,
+}
+
+
+def _metadata(name: str, value: Any) -> tuple[Field, Column]:
+    if isinstance(value, str | bytes):
+        return TEXT, [value.encode() if isinstance(value, str) else value]
+    values = np.asarray(value)
+    if values.dtype.kind not in "biuf" or not values.size:
+        raise BadSource("Episode metadata must be numbers or one text", name)
+    return Field.tensor(values.shape, values.dtype), values[None]
+
+
+def _name(field: Field | None) -> str:
+    if field is None:
+        return "absent"
+    return f"{field.encoding} {field}" if field.is_image else str(field)
+
+
+@contextlib.contextmanager
+def _about(field: str) -> Iterator[None]:
+    """Name the field in whatever goes wrong while it is read."""
+    try:
+        yield
+    except Exception as error:
+        error.field = getattr(error, "field", None) or field  # type: ignore[attr-defined]
+        raise

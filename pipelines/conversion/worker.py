@@ -1,0 +1,137 @@
+"""One task: read its episodes, and write their shards, index and statistics in a single pass."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.source import Fault, Rejected, Source, refusal
+from pipelines.conversion.steps import OWN_METADATA, Steps
+from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Written, shard_name
+from pipelines.sources.formats import Format
+from pipelines.sources.listing import as_path
+from trackway.data import records
+from trackway.data.examples import encode_example
+from trackway.data.index import ShardIndexer, ShardStamp
+from trackway.data.schema import OBSERVATION
+from trackway.data.statistics import Accumulator
+from trackway.files import atomic_file
+
+_RETRY_DELAYS = (0.1, 2.0)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs. Its size does not depend on the number of files."""
+
+    root: str
+    out: str
+    format: Format
+    settings: Settings
+    contents: Contents
+    skip_bad: bool
+
+
+Assignment = tuple[Task, list[Planned]]
+
+
+class _BadEpisodes(Exception):
+    def __init__(self, faults: list[Fault]) -> None:
+        super().__init__(refusal(faults))
+        self.faults = faults
+
+
+def assignments(out: str) -> Iterator[Assignment]:
+    work = Work(as_path(out))
+    plan, finished = work.read_plan(), work.finished()
+    assert plan is not None
+    episodes = {episode.id: episode for episode in plan.episodes}
+    for task in plan.tasks:
+        if task.number not in finished:
+            yield task, [episodes[number] for number in task.episodes]
+
+
+class Worker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._work = Work(as_path(job.out))
+        self._source = Source(job.root, job.format, job.settings)
+
+    def run(self, task: Task, episodes: list[Planned]) -> None:
+        """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
+        if self._work.stops() or self._work.is_finished(task.number):
+            return None
+        for delay in (*_RETRY_DELAYS, None):
+            try:
+                return self._write(task, episodes)
+            except _BadEpisodes as bad:
+                return self._work.stop(task.number, bad.faults)
+            except (OSError, MemoryError) as error:
+                if delay is None:
+                    return self._work.stop(task.number, error=f"{type(error).__name__}: {error}")
+                time.sleep(delay)
+
+    def close(self) -> None:
+        self._source.close()
+
+    def _write(self, task: Task, episodes: list[Planned]) -> None:
+        job, schema = self._job, self._job.contents.schema
+        paths = {
+            s: self._work.out / shard_name(job.format.name, s, i) for s, i in task.shards.items()
+        }
+        indexers = {split: ShardIndexer(schema) for split in paths}
+        statistics = Accumulator()
+        written, rejected = [], {}
+        with contextlib.ExitStack() as stack:
+            files = {split: stack.enter_context(atomic_file(path)) for split, path in paths.items()}
+            for episode in episodes:
+                # Once the build must stop, a quick look at the rest names their faults too.
+                stopping = bool(rejected) and not job.skip_bad
+                try:
+                    steps = self._source.steps(episode.file, episode.name, schema, preview=stopping)
+                except Rejected as rejection:
+                    rejected[episode.id] = rejection.fault
+                    continue
+                if stopping:
+                    continue
+                record, file = _serialize(episode, steps), files[episode.split]
+                offset = file.tell() + records.HEADER_BYTES
+                indexers[episode.split].add(
+                    record, offset, records.write_record(file, record), episode.id
+                )
+                if episode.split == "train":
+                    self._measure(statistics, steps)
+                written.append(
+                    Written(
+                        episode.id, steps.length, steps.has_filler, steps.terminated, steps.digest
+                    )
+                )
+            if rejected and not job.skip_bad:
+                raise _BadEpisodes(list(rejected.values()))
+        arrays = {f"statistics/{name}": array for name, array in statistics.export().items()}
+        for split, indexer in indexers.items():
+            arrays |= {f"index/{split}/{name}": array for name, array in indexer.arrays().items()}
+        stamps = {split: ShardStamp.of(path, len(indexers[split])) for split, path in paths.items()}
+        self._work.write_receipt(task.number, Receipt(stamps, written, rejected), arrays)
+
+    def _measure(self, statistics: Accumulator, steps: Steps) -> None:
+        numbers = steps.numbers
+        statistics.add_episode(numbers, steps.has_filler)
+        for name in steps.delta_fields:
+            statistics.add_deltas(name, numbers[OBSERVATION + name], self._job.settings.scales)
+
+
+def _serialize(episode: Planned, steps: Steps) -> bytes:
+    own = (
+        np.array([episode.id]),
+        np.array([steps.has_filler]),
+        [episode.file.encode()],
+        [episode.name.encode()],
+    )
+    columns = {f"steps/{key}": (field, steps.columns[key]) for key, field in steps.fields.items()}
+    columns |= steps.metadata
+    columns |= {key: (f, value) for (key, f), value in zip(OWN_METADATA.items(), own, strict=True)}
+    return encode_example(columns)

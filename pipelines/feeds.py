@@ -1,0 +1,128 @@
+"""Batches as a `tf.data.Dataset`."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pipelines.tensorflow_setup import import_tensorflow
+from trackway.errors import TrackwayError
+from trackway.trees import flatten, nest
+
+if TYPE_CHECKING:
+    from pipelines.stream.data import StreamData
+    from trackway.data.config import DataConfig
+    from trackway.data.indexed import IndexedData
+    from trackway.data.loader import StreamOnly
+    from trackway.data.samples import Batch
+    from trackway.data.statistics import Statistics
+
+# A call into Python costs about as much as a small batch, so each call makes several.
+_BYTES_PER_CALL = 2 << 20
+_MOST_BATCHES_PER_CALL = 32
+
+
+def open_data(
+    config: DataConfig | Mapping[str, Any], statistics: dict[str, Statistics] | None = None
+) -> IndexedData | StreamData:
+    """As `trackway.load`, but a mixture that needs the `stream` feed comes ready to use."""
+    from trackway.config import parse
+    from trackway.data.config import DataConfig
+    from trackway.data.loader import open_mixture
+
+    return _opened(open_mixture(parse(DataConfig, config), statistics), statistics)
+
+
+def feed(
+    data: IndexedData | StreamOnly | StreamData,
+    start_step: int = 0,
+    process_index: int = 0,
+    process_count: int = 1,
+    service: str | None = None,
+) -> Any:
+    """An endless `tf.data.Dataset` of `data.batch(start_step)`, `data.batch(start_step + 1)`, ...
+
+    The `stream` feed gives batches of the same form, and can run on a tf.data `service`.
+    """
+    from trackway.data.indexed import IndexedData
+
+    opened = _opened(data)
+    if not isinstance(opened, IndexedData):
+        return opened.dataset(start_step, process_index, process_count, service)
+    if service:
+        raise TrackwayError('The tf.data service cannot run Python. Set "feed": "stream".')
+    return _indexed_feed(opened, start_step, process_index, process_count)
+
+
+def batches(
+    data: IndexedData | StreamData,
+    start_step: int = 0,
+    process_index: int = 0,
+    process_count: int = 1,
+) -> Iterator[Batch]:
+    """NumPy batches through tf.data, or through plain threads where TensorFlow is absent."""
+    from trackway.data.indexed import IndexedData
+
+    if isinstance(data, IndexedData) and not _has_tensorflow():
+        yield from data.batches(start_step, process_index, process_count)
+        return
+    tf = import_tensorflow()
+    iterator = feed(data, start_step, process_index, process_count).as_numpy_iterator()
+    for step in itertools.count(start_step):
+        try:
+            batch = next(iterator)
+        except tf.errors.OpError as error:
+            if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
+                data.consecutive(step, _MOST_BATCHES_PER_CALL, process_index, process_count)
+            raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
+        yield batch
+
+
+def _has_tensorflow() -> bool:
+    try:
+        return importlib.util.find_spec("tensorflow") is not None
+    except ImportError:
+        return False
+
+
+def _opened(
+    data: IndexedData | StreamOnly | StreamData, statistics: dict[str, Statistics] | None = None
+) -> IndexedData | StreamData:
+    from trackway.data.loader import StreamOnly
+
+    if not isinstance(data, StreamOnly):
+        return data
+    from pipelines.stream.data import StreamData
+
+    return StreamData(data.config, statistics)
+
+
+def _indexed_feed(
+    data: IndexedData, start_step: int, process_index: int, process_count: int
+) -> Any:
+    tf = import_tensorflow()
+    first = flatten(data.batch(start_step, process_index, process_count))
+    size = sum(leaf.nbytes for leaf in first.values())
+    shapes = {key: leaf.shape for key, leaf in first.items()}
+    dtypes = [tf.string if leaf.dtype == object else leaf.dtype for leaf in first.values()]
+    count = max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
+    lead = (count,) if count > 1 else ()
+
+    def make(step: Any) -> list[Any]:
+        made = flatten(data.consecutive(int(step), count, process_index, process_count))
+        return [made[key].reshape(lead + shape) for key, shape in shapes.items()]
+
+    def make_tensors(step: Any) -> dict[str, Any]:
+        leaves = zip(
+            shapes.items(), tf.numpy_function(make, [step], dtypes, stateful=False), strict=True
+        )
+        return nest({key: tf.ensure_shape(leaf, lead + shape) for (key, shape), leaf in leaves})
+
+    # Two calls in flight are enough: an image batch already decodes on every core.
+    dataset = tf.data.Dataset.range(start_step, tf.int64.max - count, count)
+    dataset = dataset.map(make_tensors, num_parallel_calls=2, deterministic=True)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It would grow buffers until they fill half the RAM.
+    return (dataset.unbatch().prefetch(count) if lead else dataset).with_options(options)

@@ -1,0 +1,53 @@
+"""Lazy views of large arrays, so that memory does not grow with the file."""
+
+from typing import Any
+
+import numpy as np
+
+from pipelines.sources.reader import Column
+
+BLOCK_BYTES = 4 << 20
+
+
+def rows_per_block(column: Column) -> int:
+    row_bytes = int(np.prod(column.shape[1:])) * np.dtype(column.dtype).itemsize
+    return max(1, BLOCK_BYTES // max(1, row_bytes))
+
+
+class Rows:
+    """Rows start ... stop - 1 of an array, then row stop - 1 of `following` if that is given."""
+
+    def __init__(self, array: Column, start: int, stop: int, following: Column = None) -> None:
+        self._array, self._start, self._stop, self._following = array, start, stop, following
+        self.shape = (stop - start + (following is not None), *array.shape[1:])
+        self.dtype = array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, last, _ = rows.indices(self.shape[0])
+        values = self._array[self._start + first : min(self._start + last, self._stop)]
+        if self._start + last > self._stop:
+            return np.concatenate([values, self._following[self._stop - 1 : self._stop]])
+        return values
+
+
+class Buffered:
+    """Reads ahead in whole chunks. Episodes are small, and a chunk is decompressed on each read."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.shape, self.dtype = array.shape, array.dtype
+        self._chunk = (getattr(array, "chunks", None) or (1,))[0]
+        self._first, self._block = 0, np.empty((0, *self.shape[1:]), self.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        end = self._first + len(self._block)
+        if start >= self._first and stop <= end:
+            return self._block[start - self._first : stop - self._first]
+        # Whatever the old block holds of these rows need not be decompressed again.
+        held = self._block[start - self._first :] if self._first <= start < end else self._block[:0]
+        held, self._first = held.copy(), start + len(held)
+        wanted = max(stop, self._first + rows_per_block(self) // 4)
+        self._block = np.asarray(self._array[self._first : wanted + -wanted % self._chunk])
+        fresh = self._block[: stop - self._first]
+        return np.concatenate([held, fresh]) if len(held) else fresh

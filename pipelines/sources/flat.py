@@ -1,0 +1,147 @@
+"""Formats that lay all episodes end to end in arrays with one row for each step."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from pipelines.sources.columns import Buffered, Rows
+from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader
+from trackway.config import Config
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file's arrays by their own names, and the part that each plays."""
+
+    arrays: Mapping[str, Column]
+    observation: Mapping[str, str]  # our name -> the array's
+    ends: np.ndarray  # exclusive, ascending; the last is the number of rows
+    action: str | None = None
+    reward: str | None = None
+    terminated: np.ndarray | None = None  # for each episode
+    next_observation: Mapping[str, str] = field(default_factory=dict)
+    last_row_is_final: bool = False  # each episode's last row is its final observation
+    used: tuple[str, ...] = ()  # flags and the like, which are no extras
+
+
+class FlatReader(Reader):
+    def describe(self) -> Table:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        table = self.describe()
+        rows = int(table.ends[-1]) if len(table.ends) else 0
+        required = [*table.observation.values(), *table.next_observation.values()]
+        for name in filter(None, [*required, table.action, table.reward]):
+            if table.arrays[name].dtype.hasobject:
+                table.arrays[name][:0]  # A pickled array refuses here, with the reason.
+            check_rows(table.arrays[name], name, rows)
+        return table
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Buffered]:
+        table = self._table
+        return {
+            name: Buffered(array)
+            for name, array in table.arrays.items()
+            if array.shape[:1] == (table.ends[-1],) and name not in table.used
+        }
+
+    def entries(self) -> Iterator[Entry]:
+        for number, steps in enumerate(np.diff(self._table.ends, prepend=0).tolist()):
+            yield Entry(str(number), steps)
+
+    def read(self, name: str) -> Episode:
+        table, number, extra = self._table, int(name), dict(self._columns)
+        start, stop = int(table.ends[number - 1]) if number else 0, int(table.ends[number])
+        following = {ours: extra.pop(key) for ours, key in table.next_observation.items()}
+        if following.keys() != table.observation.keys():
+            following = {}
+        observation = {
+            ours: Rows(extra.pop(key), start, stop, following.get(ours))
+            for ours, key in table.observation.items()
+        }
+        action, reward = (
+            Rows(extra.pop(key), start, stop - table.last_row_is_final) if key else None
+            for key in (table.action, table.reward)
+        )
+        return Episode(
+            observation,
+            action,
+            reward,
+            terminated=table.terminated is not None and bool(table.terminated[number]),
+            has_final_observation=bool(following) or table.last_row_is_final,
+            extra={key: Rows(column, start, stop) for key, column in extra.items()},
+            source_names={
+                "action": table.action or "action",
+                "reward": table.reward or "reward",
+                **table.observation,
+            },
+        )
+
+
+@dataclass(frozen=True)
+class BoundaryOptions(Config):
+    # AntMaze sets `terminals` near the goal without resetting, so only timeouts end its episodes.
+    preset: Literal["antmaze"] | None = None
+    max_episode_steps: PositiveInt | None = None
+
+
+def find_ends(
+    terminals: np.ndarray,
+    boundaries: np.ndarray,
+    options: BoundaryOptions,
+    warnings: list[str],
+    terminals_end_episodes: bool = True,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each episode's exclusive end, and whether it terminated. Every row is kept."""
+    if options.preset == "antmaze" and not boundaries.any() and not options.max_episode_steps:
+        raise BadSource("The antmaze preset needs timeouts. Set `options.max_episode_steps`")
+    if terminals_end_episodes and options.preset != "antmaze":
+        boundaries = boundaries | terminals
+        if repeats := np.count_nonzero(terminals[1:] & terminals[:-1]):
+            warnings.append(
+                f"{repeats} terminal flags directly follow another, giving one-step episodes. "
+                "If they do not reset the environment, as in AntMaze, set `options.preset=antmaze`."
+            )
+    ends = np.flatnonzero(boundaries) + 1
+    if len(boundaries) and not boundaries[-1]:
+        if len(ends):
+            tail = len(boundaries) - ends[-1]
+            warnings.append(f"The last {tail} rows have no end flag. They are kept as truncated.")
+        ends = np.append(ends, len(boundaries))
+    if limit := options.max_episode_steps:
+        starts = np.concatenate([[0], ends[:-1]])
+        cuts = [np.arange(a + limit, b, limit) for a, b in zip(starts, ends, strict=False)]
+        ends = np.sort(np.concatenate([ends, *cuts]))
+    return ends, terminals[ends - 1]
+
+
+def read_flags(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.ndarray:
+    """A flag for each row, from an array [N] or [N, 1]. All are false if the array is absent."""
+    if name not in arrays:
+        return np.zeros(rows, bool)
+    assert name is not None
+    values = np.asarray(arrays[name][:])
+    check_rows(values, name, rows)
+    if values.size != rows or not np.isin(values, (0, 1)).all():
+        raise BadSource("It must hold one flag, 0 or 1, for each row. Repair the file", name)
+    return values.reshape(rows) != 0
+
+
+def check_rows(array: Column, name: str, rows: int) -> None:
+    if array.shape[0] != rows:
+        raise BadSource(f"It has {array.shape[0]} rows where {rows} belong. Repair the file", name)
+
+
+def group(arrays: Mapping[str, Column], name: str | None) -> dict[str, str]:
+    """Observation fields: the members of a group, or a lone array as `state` or `image`."""
+    if name in arrays:
+        assert name is not None
+        return {"image" if len(arrays[name].shape) == 4 else "state": name}
+    return {key.removeprefix(f"{name}/"): key for key in arrays if key.startswith(f"{name}/")}

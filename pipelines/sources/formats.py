@@ -1,0 +1,143 @@
+"""Loads a format's reader by path, and tells which format a source is in."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipelines.sources.listing import Listing
+from pipelines.sources.reader import Reader
+from trackway.config import parse
+from trackway.data.records import refuse_lfs_pointer
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, fingerprint, shipped_folder
+
+READER_FILE = "reader.py"
+_FILES_PROBED = 4
+_IMPORT_LOCK = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A reader as source text, which travels inside the Beam job to any runner's workers."""
+
+    name: str
+    modules: tuple[tuple[str, str], ...]  # (file name, text), with `READER_FILE` among them
+
+    @classmethod
+    def find(cls, name_or_path: str | Path) -> "Format":
+        """A shipped format by name, a folder that holds `reader.py`, or one Python file."""
+        shipped = shipped_formats()
+        path = shipped.get(str(name_or_path)) or Path(name_or_path).expanduser().resolve()
+        folder = path.parent if path.name == READER_FILE else path
+        if (folder / READER_FILE).is_file():
+            files = sorted(
+                f for f in folder.glob("*.py") if not f.stem.endswith("_dataset_builder")
+            )
+            return cls(folder.name, tuple((file.name, file.read_text("utf-8")) for file in files))
+        if path.suffix == ".py" and path.is_file():
+            return cls(path.stem, ((READER_FILE, path.read_text("utf-8")),))
+        raise TrackwayError(
+            f"Unknown format '{name_or_path}'. Give the path of your own reader, or one of: "
+            f"{', '.join(shipped)}."
+        )
+
+    @property
+    def reader(self) -> type[Reader]:
+        with _IMPORT_LOCK:
+            return _import_reader(self)[0]
+
+    def options(self, values: Mapping[str, Any]) -> Any:
+        try:
+            return parse(self.reader.Options, values)
+        except TrackwayError as error:
+            raise TrackwayError(f"In the `options` of {self.name}: {error}") from None
+
+    @contextlib.contextmanager
+    def open(self, path: AnyPath, options: Mapping[str, Any]) -> Iterator[Reader]:
+        reader = self.reader(path, self.options(options))
+        with reader.resources:
+            yield reader
+
+
+def shipped_formats() -> dict[str, Path]:
+    readers = sorted(shipped_folder("datasets").glob(f"*/{READER_FILE}"))
+    return {reader.parent.name: reader.parent for reader in readers}
+
+
+def detect(listing: Listing) -> Format:
+    formats = [Format.find(name) for name in shipped_formats()]
+    failures: list[tuple[AnyPath, Exception]] = []
+    for generic in (False, True):
+        found = [
+            candidate
+            for candidate in formats
+            if candidate.reader.generic == generic and _fits(candidate, listing, failures)
+        ]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = " and ".join(candidate.name for candidate in found)
+            raise TrackwayError(f"{listing.source} holds both {names}. Choose one with --format.")
+    for path, error in failures[:1]:
+        if path.is_file():
+            refuse_lfs_pointer(path)
+        raise TrackwayError(f"{path} cannot be read ({error}). Copy or download it again.")
+    raise TrackwayError(
+        f"{listing.source} is in no known format. Pass --format with the path of your own reader "
+        f"(docs/own-format.md), or one of: {', '.join(shipped_formats())}."
+    )
+
+
+def _fits(candidate: Format, listing: Listing, failures: list[tuple[AnyPath, Exception]]) -> bool:
+    names = list(listing.sources(candidate.reader))
+    for name in names[:: max(1, len(names) // _FILES_PROBED)]:
+        path = listing.locate(name)
+        try:
+            with candidate.open(path, {}) as reader:
+                if reader.recognises():
+                    return True
+        except Exception as error:  # A damaged file must not hide the format of the sound ones.
+            failures.append((path, error))
+    return False
+
+
+@functools.cache
+def _import_reader(source: Format) -> tuple[type[Reader], tempfile.TemporaryDirectory]:
+    """Import from a private copy, as a worker does, so what would fail there fails here first."""
+    folder = tempfile.TemporaryDirectory(prefix="trackway-reader-")
+    for name, text in source.modules:
+        Path(folder.name, name).write_text(text, "utf-8")
+    package = f"_trackway_format_{fingerprint(dataclasses.astuple(source))}"
+    spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
+    spec.submodule_search_locations = [folder.name]
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    try:
+        module = importlib.import_module(f"{package}.reader")
+    except Exception as error:
+        raise TrackwayError(
+            f"The reader of '{source.name}' cannot be imported on its own "
+            f"({type(error).__name__}: {error}). Workers get only the .py files of its folder: "
+            "import those with `from . import name`, and install any other package."
+        ) from error
+    readers = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type)
+        and issubclass(value, Reader)
+        and value.__module__ == module.__name__
+    ]
+    if len(readers) != 1 or not (readers[0].patterns or readers[0].markers):
+        raise TrackwayError(
+            f"The reader of '{source.name}' must define one subclass of pipelines.sources.Reader, "
+            "with `patterns` that name its files. See docs/own-format.md."
+        )
+    return readers[0], folder

@@ -1,0 +1,96 @@
+"""The files under a source, listed once, on a disk or in a bucket."""
+
+import fnmatch
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from pipelines.sources.reader import Reader, natural_order
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, fingerprint
+
+# Where each file system puts the time of the last change.
+_TIME_KEYS = ("mtime", "updated", "LastModified", "last_modified", "created")
+
+
+def as_path(location: Any) -> AnyPath:
+    text = str(location)
+    if "://" not in text:
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    try:
+        path = UPath(text)
+        path.fs  # noqa: B018 - fails now if the protocol's package is missing
+    except (ImportError, ValueError) as error:
+        raise TrackwayError(f"Cannot reach {text}: {error}") from None
+    return Path(path.path) if path.protocol == "file" else path
+
+
+class Listing:
+    """Names are relative to `root`, so they do not change when the source is moved."""
+
+    def __init__(self, source: AnyPath, leave_out: AnyPath | None = None) -> None:
+        if not source.exists():
+            raise TrackwayError(f"{source} does not exist. Give the path of a raw file or folder.")
+        self.source = source
+        self._is_folder = source.is_dir()
+        self._files = _stamps(source) if self._is_folder else {}
+        if leave_out is not None and str(leave_out).startswith(f"{source}/"):
+            prefix = str(leave_out).removeprefix(f"{source}/") + "/"
+            self._files = {k: v for k, v in self._files.items() if not k.startswith(prefix)}
+        self.root = source if self._is_folder else source.parent
+
+    def locate(self, name: str) -> AnyPath:
+        return self.root if name == "." else self.root / name
+
+    def sources(self, reader: type[Reader]) -> dict[str, str]:
+        """The files or folders that `reader` takes, in order, each with a stamp of its state."""
+        if not self._is_folder:
+            if not self._matches(self.source.name, reader):
+                return {}
+            paths = [self.source, *(p for p in reader.companions(self.source) if p.exists())]
+            return {path.name: _stamp(UPath(path).fs.info(UPath(path).path)) for path in paths}
+        folders = {
+            posixpath.normpath(name.removesuffix(marker))
+            for name in self._files
+            for marker in reader.markers
+            if f"/{name}".endswith(f"/{marker}")
+        }
+        found = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}
+        for folder in folders:
+            prefix = "" if folder == "." else f"{folder}/"
+            inside = {
+                k.removeprefix(prefix): v for k, v in self._files.items() if k.startswith(prefix)
+            }
+            found[folder] = fingerprint(inside)
+        # Dot files include the `._name` shadows that macOS leaves beside real ones.
+        visible = [name for name in found if name == "." or "/." not in f"/{name}"]
+        return {name: found[name] for name in sorted(visible, key=natural_order)}
+
+    @staticmethod
+    def _matches(name: str, reader: type[Reader]) -> bool:
+        base = posixpath.basename(name).lower()
+        return any(fnmatch.fnmatchcase(base, pattern.lower()) for pattern in reader.patterns)
+
+
+def _stamps(folder: AnyPath) -> dict[str, str]:
+    if isinstance(folder, Path):  # fsspec does not follow links to folders.
+        walk = os.walk(folder, followlinks=True)
+        paths = (Path(parent, name) for parent, _, names in walk for name in names)
+        return {str(path.relative_to(folder)): _local_stamp(path) for path in paths}
+    found = folder.fs.find(folder.path, detail=True)
+    return {posixpath.relpath(name, folder.path): _stamp(info) for name, info in found.items()}
+
+
+def _local_stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return "broken link"
+    return _stamp({"size": status.st_size, "mtime": status.st_mtime})
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    return f"{info['size']} {next((info[key] for key in _TIME_KEYS if key in info), '')}"

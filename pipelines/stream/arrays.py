@@ -1,0 +1,23 @@
+"""TensorFlow under the NumPy names that the shared sample arithmetic uses."""
+
+from types import SimpleNamespace
+
+from pipelines.tensorflow_setup import import_tensorflow
+
+tf = import_tensorflow()
+
+xp = SimpleNamespace(
+    arange=lambda start, stop: tf.range(start, stop, dtype=tf.int64),
+    arctan2=tf.atan2,
+    asarray=lambda values: tf.cast(values, tf.int64),
+    astype=tf.cast,
+    concatenate=tf.concat,
+    take=tf.gather,
+    **{
+        name: getattr(tf, name)
+        for name in (
+            *("cos", "exp", "float32", "floor", "int32", "maximum", "minimum"),
+            *("repeat", "sin", "sqrt", "stack", "where", "zeros_like"),
+        )
+    },
+)

@@ -1,0 +1,276 @@
+"""A mixture read in order: episodes, then samples, a shuffle buffer, mixing, images and batches."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipelines.stream.arrays import tf, xp
+from pipelines.stream.images import decode_images
+from pipelines.stream.trajectories import Trajectories
+from trackway.data import images, mixing, mixture, samples
+from trackway.data.config import DataConfig
+from trackway.data.episodes import FRAME_INDEX, METADATA
+from trackway.data.measure import find_statistics
+from trackway.data.samples import Batch, Drawn
+from trackway.data.statistics import Statistics
+from trackway.data.structure import resolve
+from trackway.errors import TrackwayError
+from trackway.files import cache_folder, fingerprint, read_json, write_json
+from trackway.machine import usable_cores
+from trackway.trees import flatten, map_leaves
+
+_SHARDS_PER_PROCESS = 4  # With fewer, processes would get unequal parts, so samples are dealt.
+_TENSOR_OVERHEAD = 200  # bytes that each small tensor costs in a shuffle buffer
+_CHOICES_AT_ONCE = 4096
+
+
+class StreamData(mixture.Mixture):
+    def __init__(self, config: DataConfig, statistics: dict[str, Statistics] | None = None) -> None:
+        self.config = config
+        self._sources = sources = {
+            n: Trajectories(n, d) for n, d in config.active_datasets().items()
+        }
+        structure = resolve(
+            config,
+            {name: source.schema for name, source in sources.items()},
+            mixture.stored_delta_fields(source.folder for source in sources.values()),
+        )
+        with _read_errors():
+            sizes = {name: self._count_samples(name) for name in sources}
+            for name, size in sizes.items():
+                mixture.refuse_empty(name, size)
+            statistics = statistics or {
+                name: find_statistics(
+                    config,
+                    structure,
+                    name,
+                    source.fingerprint,
+                    mixture.stored_statistics(source.folder, None)
+                    if self._is_as_converted(name)
+                    else {},
+                    functools.partial(self._every_step, name),
+                )
+                for name, source in sources.items()
+            }
+        super().__init__(
+            config, structure, statistics, sizes, {n: s.fingerprint for n, s in sources.items()}
+        )
+
+    def episodes(self, dataset: str, validation: bool = False) -> Any:
+        """Whole episodes in dlimp's layout and in stored order, with images still encoded."""
+        pairs = self._sources[dataset].dataset("val" if validation else "train")
+        return pairs.map(lambda trajectory, _: trajectory)
+
+    def samples(self, dataset: str, validation: bool = False) -> Any:
+        """Each sample once, in stored order, with centre crops."""
+        pairs = self._sources[dataset].dataset("val" if validation else "train")
+        single = self._windows(dataset, pairs, seed=0).unbatch()
+        return single.map(lambda sample: decode_images(self.config, self.structure, sample))
+
+    def dataset(
+        self,
+        start_step: int = 0,
+        process_index: int = 0,
+        process_count: int = 1,
+        service: str | None = None,
+    ) -> Any:
+        """Endless batches. A different `start_step` gives a different order, not a later place."""
+        rows = self.process_rows(process_index, process_count)
+        # Every service worker runs this same graph, so there each must seed itself.
+        seed = (
+            None if service else int(mixing.make_key(self.config.seed, start_step, process_index))
+        )
+        part = (0, 1) if service else (process_index, process_count)
+        streams = [self._shuffled_samples(name, seed, part) for name in self.names]
+        mixed = (
+            streams[0]
+            if len(streams) == 1
+            else tf.data.Dataset.choose_from_datasets(streams, self._choices())
+        )
+        if self.config.images:
+            mixed = tf.data.Dataset.zip(mixed, tf.data.Dataset.random(seed)).map(
+                lambda sample, key: decode_images(self.config, self.structure, sample, key),
+                num_parallel_calls=usable_cores(),
+            )
+        batches = mixed.batch(rows.stop - rows.start, drop_remainder=True)
+        if service:
+            batches = batches.apply(
+                tf.data.experimental.service.distribute("parallel_epochs", service)
+            )
+        options = tf.data.Options()
+        options.autotune.enabled = False  # It would grow buffers past the budget.
+        return batches.prefetch(2).with_options(options)
+
+    def validation(
+        self, dataset: str, process_index: int = 0, process_count: int = 1
+    ) -> Iterator[Batch]:
+        """As `IndexedData.validation`, but in stored order."""
+        rows, size = self.process_rows(process_index, process_count), self.config.batch_size
+        if "val" not in self._sources[dataset].splits:
+            return
+        with _read_errors():
+            for batch in self.samples(dataset, validation=True).batch(size).as_numpy_iterator():
+                places, count = np.arange(size)[rows], len(batch["step_id"])
+                filled = map_leaves(
+                    functools.partial(np.take, indices=places % count, axis=0), batch
+                )
+                yield samples.mark_valid(filled, places < count)
+
+    def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
+        """As `IndexedData.example`."""
+        batch = next(self.samples(dataset).batch(1).as_numpy_iterator())
+        pairs = self._sources[dataset].dataset("train").as_numpy_iterator()
+        flat = next(_columns(t) for t, facts in pairs if facts["id"] == batch["episode_id"][0])
+        layout = self.structure.layouts[dataset]
+        raw = {slot.key: flat[slot.key][0] for slot in layout.state.values()}
+        for camera in layout.cameras.values():
+            raw[camera.key] = images.decode(np.frombuffer(flat[camera.key][0], np.uint8))
+        return raw, batch
+
+    def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
+        source = self._sources[name]
+        files = sum(shard.episodes > 0 for shard in source.shards[source.splits["train"]])
+        by_file = files >= _SHARDS_PER_PROCESS * part[1]
+        pairs = source.dataset("train", seed, part if by_file else (0, 1), shuffled=True).repeat()
+        windows = self._windows(name, pairs, seed, (0, 1) if by_file else part)
+        budget = self.config.shuffle_bytes * self.shares[name]
+        capacity = min(budget / self._sample_bytes(name), math.ceil(self.sizes[name] / part[1]))
+        return windows.unbatch().shuffle(max(1, int(capacity)), seed)
+
+    def _sample_bytes(self, name: str) -> float:
+        windows = self._windows(name, self._sources[name].dataset("train"), seed=0)
+        with _read_errors():
+            first = next(w for w in windows.as_numpy_iterator() if len(w["step_id"]))
+        leaves = flatten(first).values()
+        total = sum(
+            sum(map(len, leaf.flat)) if leaf.dtype == object else leaf.nbytes for leaf in leaves
+        )
+        return total / len(first["step_id"]) + _TENSOR_OVERHEAD * len(leaves)
+
+    def _choices(self) -> Any:
+        """The dataset of each position, dealt as `Mixer.counts` deals them."""
+
+        def block(first: Any) -> Any:
+            totals = tf.cast(first + tf.range(_CHOICES_AT_ONCE + 1, dtype=tf.int64), tf.float64)
+            chosen = tf.zeros(_CHOICES_AT_ONCE, tf.float64)
+            for numerator, denominator in self.mixer.parts[:-1]:
+                totals -= tf.floor(totals * (numerator / denominator) + 0.5)
+                chosen += totals[1:] - totals[:-1]  # 1 while the position is still unclaimed
+            return tf.cast(chosen, tf.int64)
+
+        return tf.data.Dataset.range(0, 1 << 52, _CHOICES_AT_ONCE).map(block).unbatch()
+
+    def _windows(
+        self, name: str, pairs: Any, seed: int | None, part: tuple[int, int] = (0, 1)
+    ) -> Any:
+        """All of each episode's samples as one batch, with images still encoded."""
+        config, layout = self.config, self.structure.layouts[name]
+
+        def build(pair: Any, key: Any) -> Batch:
+            flat, facts = _columns(pair[0]), pair[1]
+            step = tf.range(self._episode_samples(name, *pair))
+            step = tf.boolean_mask(step, (step + facts["id"]) % part[1] == part[0])
+            draw = tf.random.stateless_uniform(tf.shape(step), tf.stack([key, key]))
+            drawn = _drawn(flat, facts, step, draw)
+            batch, frames = samples.build(config, self.codecs[name], drawn, xp)
+            ones, stored_steps = tf.ones_like(step), tf.cast(flat[FRAME_INDEX], tf.int64)
+            batch["dataset_id"] = ones * config.dataset_id(name)
+            batch["episode_id"] = ones * facts["id"]
+            batch["step_id"] = tf.gather(stored_steps, step)
+            if config.goal:
+                batch["goal"]["step_id"] = tf.gather(stored_steps, batch["goal"]["step_id"])
+            if config.language:
+                batch["language_instruction"] = _strings(flat, layout.language, step)
+            for place, steps in frames.items() if config.images else ():
+                keys = {
+                    c: layout.cameras[c].key if c in layout.cameras else None for c in config.images
+                }
+                batch[place]["image"] = {c: _strings(flat, k, steps) for c, k in keys.items()}
+                if self.structure.is_padded:
+                    batch[place]["image_mask"] = {c: (step >= 0) & bool(k) for c, k in keys.items()}
+            return batch
+
+        return tf.data.Dataset.zip(pairs, tf.data.Dataset.random(seed)).map(
+            build, num_parallel_calls=2
+        )
+
+    def _episode_samples(self, name: str, trajectory: Any, facts: Any) -> Any:
+        values = (facts["length"], facts["has_filler"], _is_terminal(trajectory))
+        schema = self._sources[name].schema
+        return samples.sample_counts(self.config, schema, *(tf.cast(v, tf.int64) for v in values))
+
+    def _is_as_converted(self, name: str) -> bool:
+        """Whether the manifest and the stored statistics describe the selected episodes."""
+        source = self._sources[name]
+        listed = mixture.read_manifest(source.folder).get("splits", {}).get("train", {})
+        episodes = sum(shard.episodes for shard in source.shards.get("train", ()))
+        return (
+            source.is_whole
+            and source.splits["train"] == "train"
+            and listed.get("episodes") == episodes
+        )
+
+    def _count_samples(self, name: str) -> int:
+        source = self._sources[name]
+        if self._is_as_converted(name):
+            return sum(
+                samples.sample_counts(
+                    self.config, source.schema, e["steps"], e["has_filler"], e["terminated"]
+                )
+                for e in mixture.read_manifest(source.folder)["episodes"]
+                if e["split"] == "train"
+            )
+        path = cache_folder() / "sizes" / fingerprint([source.fingerprint, self.config.transitions])
+        if not path.exists():
+            counts = source.dataset("train").map(functools.partial(self._episode_samples, name))
+            total = int(counts.reduce(np.int64(0), tf.add))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"samples": total}, version=1)
+        return read_json(path, version=1)["samples"]
+
+    def _every_step(self, name: str) -> Iterator[tuple[Drawn, np.ndarray]]:
+        for trajectory, facts in self._sources[name].dataset("train").as_numpy_iterator():
+            flat, step = _columns(trajectory), np.arange(facts["length"])
+
+            def read(key: str, steps: np.ndarray, flat: dict[str, Any] = flat) -> np.ndarray:
+                return flat[key][steps].reshape(*steps.shape, -1).astype(np.float64)
+
+            last = np.full_like(step, len(step) - 1)
+            yield (
+                Drawn(read, step, last, last - facts["has_filler"], None, None),
+                np.full_like(step, facts["id"]),
+            )
+
+
+def _columns(trajectory: Any) -> dict[str, Any]:
+    return {key.removeprefix(f"{METADATA}/"): value for key, value in flatten(trajectory).items()}
+
+
+def _is_terminal(trajectory: Any) -> Any:
+    return tf.reduce_any(tf.cast(trajectory.get("is_terminal", [False])[-1:], tf.bool))
+
+
+def _drawn(flat: dict[str, Any], facts: Any, step: Any, goal_draw: Any) -> Drawn:
+    def read(key: str, steps: Any) -> Any:
+        rows = tf.reshape(flat[key], (-1, flat[key].shape[1:].num_elements()))
+        return tf.cast(tf.gather(rows, steps), tf.float64)
+
+    last = tf.zeros_like(step) + tf.cast(facts["length"] - 1, tf.int64)
+    last_action = last - tf.cast(facts["has_filler"], tf.int64)
+    return Drawn(read, step, last, last_action, (step >= 0) & _is_terminal(flat), goal_draw)
+
+
+def _strings(flat: dict[str, Any], key: str | None, steps: Any) -> Any:
+    return tf.gather(flat[key], steps) if key else tf.zeros_like(steps, tf.string)
+
+
+@contextlib.contextmanager
+def _read_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise TrackwayError(f"The `stream` feed cannot read its data: {error.message}") from error
