@@ -1,0 +1,1 @@
+"""Trainers, each run as `python -m train.<name>`, and what they share."""

@@ -1,0 +1,1 @@
+"""What every trainer shares: flags, the run folder, metrics, checkpoints, sharding, the loop."""

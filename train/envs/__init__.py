@@ -1,0 +1,1 @@
+"""Simulators: evaluating policies in them, and recording demonstrations from them."""

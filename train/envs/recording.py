@@ -1,0 +1,60 @@
+"""Records noisy oracle demonstrations in a point maze, as a D4RL-style HDF5 file."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from trackway.errors import TrackwayError
+from trackway.files import atomic_path
+from trackway.progress import progress_bar
+from train.envs.config import RecordConfig
+from train.envs.maze import GoalMaze
+from train.envs.registry import make_env
+
+
+def record(config: RecordConfig, path: Path) -> int:
+    """Each episode runs from a random cell to a random goal. Return the number of steps."""
+    if path.suffix not in (".hdf5", ".h5"):
+        raise TrackwayError(f"{path} would hold HDF5. End its name with .hdf5.")
+    if path.exists():
+        raise TrackwayError(f"{path} exists already. Delete it, or choose another name.")
+    env = make_env(config.env)
+    if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
+        raise TrackwayError(
+            f"'{config.env}' has no oracle to record. Use a point maze, such as pointmaze-large-v0."
+        )
+    columns: dict[str, list[np.ndarray]] = defaultdict(list)
+    with progress_bar("Recording", config.episodes, unit="episode") as bar:
+        for number in range(config.episodes):
+            rng = np.random.default_rng([config.seed, number])
+            for name, values in _episode(env, rng, config.noise).items():
+                columns[name].append(
+                    np.array(values, bool if name in ("terminals", "timeouts") else np.float32)
+                )
+            bar.update()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(env=config.env, noise=config.noise, seed=config.seed)
+        for name, episodes in columns.items():
+            file[name] = np.concatenate(episodes)
+        return len(file["actions"])
+
+
+def _episode(env: GoalMaze, rng: np.random.Generator, noise: float) -> dict[str, list]:
+    start, goal = rng.choice(env.free_cells(), 2, replace=False)
+    task = {"init_ij": tuple(start), "goal_ij": tuple(goal)}
+    observation, _ = env.reset(seed=int(rng.integers(1 << 32)), options={"task_info": task})
+    rows: dict[str, list] = defaultdict(list)
+    is_over = False
+    while not is_over:
+        action = np.clip(env.oracle_direction() + rng.normal(0, noise, 2), -1, 1).astype(np.float32)
+        following, reward, terminated, truncated, _ = env.step(action)
+        row = {"actions": action, "rewards": reward, "terminals": terminated, "timeouts": truncated}
+        row |= {f"observations/{name}": value for name, value in observation.items()}
+        row |= {f"next_observations/{name}": value for name, value in following.items()}
+        for name, value in row.items():
+            rows[name].append(value)
+        observation, is_over = following, terminated or truncated
+    return rows
