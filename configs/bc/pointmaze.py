@@ -7,7 +7,10 @@ ENV = "pointmaze-large-v0"
 
 def get_config() -> dict[str, Any]:
     return {
-        "steps": 15_000,
+        "steps": 10_000,
+        # The best direction changes sharply from cell to cell, which depth fits better than width.
+        "network": {"hidden_dims": [128, 128, 128, 128]},
+        "optimizer": {"learning_rate": 3e-3},
         "data": {"datasets": {"pointmaze": {"path": "runs/data/pointmaze-large"}}},
         "record": {"pointmaze": {"env": ENV}},
         "eval": {"env": ENV, "episodes": 25},

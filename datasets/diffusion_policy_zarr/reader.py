@@ -1,6 +1,8 @@
 """Diffusion Policy zarr: arrays under `data/`, cut at `meta/episode_ends`."""
 
 import functools
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,14 @@ class ZarrReader(flat.FlatReader):
     @functools.cached_property
     def _root(self) -> Any:
         import zarr  # Slow to import, and detecting another format does not need it.
-        from fsspec.implementations.zip import ZipFileSystem
 
-        store: Any = str(self.path)
-        if self.path.name.lower().endswith(".zip"):
-            archive = ZipFileSystem(
-                self.resources.enter_context(self.path.open("rb")), skip_instance_cache=True
-            )
-            self.resources.callback(archive.close)
-            store = zarr.storage.FsspecStore.from_mapper(archive.get_mapper(), read_only=True)
-        return zarr.open_group(store, mode="r")
+        if not self.path.name.lower().endswith(".zip"):
+            return zarr.open_group(str(self.path), mode="r")
+        local = self.path
+        if not isinstance(local, Path):  # Zarr opens a zip file by its local name alone.
+            local = Path(self.resources.enter_context(tempfile.TemporaryDirectory()), "copy.zip")
+            self.path.fs.get_file(self.path.path, str(local))
+        return zarr.open_group(self.resources.enter_context(zarr.storage.ZipStore(local)), mode="r")
 
     def describe(self) -> flat.Table:
         try:
@@ -46,6 +46,13 @@ class ZarrReader(flat.FlatReader):
             raise BadSource(
                 "Its ends must be cumulative, and so never fall. Repair the file", _ENDS
             )
+        for name, array in arrays.items():
+            # Zarr omits chunks that are all zeros, so an absent one need not be a fault.
+            if absent := array.nchunks - array.nchunks_initialized:
+                self.warnings.append(
+                    f"{name} lacks {absent} of its {array.nchunks} chunks, which read as "
+                    f"{array.fill_value}. If that is not their value, copy the store again."
+                )
         if self.path.name == "replay_buffer.zarr" and (self.path.parent / "videos").exists():
             self.warnings.append(
                 "The MP4 files in videos/ are not read: only the numbers are stored."

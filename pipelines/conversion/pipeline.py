@@ -13,18 +13,20 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DirectOptions,
-    GoogleCloudOptions,
     PipelineOptions,
     SetupOptions,
     StandardOptions,
+    TestOptions,
 )
 from apache_beam.runners.runner import create_runner
 
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.errors import TrackwayError
 
-# Worker processes take seconds to start. Threads start at once, but share HDF5's lock and the GIL.
-_BYTES_WORTH_A_PROCESS = 1 << 30
+# Threads start at once and share their memory, but also the GIL and HDF5's lock. That suits a few
+# workers on a reader that spends its time in native code. Processes take seconds to start.
+_MOST_THREADS = 4
+_TASKS_WORTH_A_PROCESS = 8
 
 
 class WriteShards(beam.DoFn):
@@ -63,7 +65,7 @@ class Launch:
 
     @property
     def is_dry_run(self) -> bool:
-        return self._is_dataflow and bool(self.options.view_as(GoogleCloudOptions).dry_run)
+        return self._is_dataflow and bool(self.options.view_as(TestOptions).dry_run)
 
     @property
     def _is_dataflow(self) -> bool:
@@ -85,14 +87,17 @@ class Launch:
         if local and not self.is_dry_run:
             raise TrackwayError(f"Dataflow's workers cannot reach {local[0]}. Use a gs:// path.")
 
-    def run(self, job: Job, workers: int, expected_bytes: float) -> None:
+    def run(self, job: Job, workers: int, tasks: int) -> None:
         direct = self.options.view_as(DirectOptions)
         chosen = self.options.get_all_options(drop_default=True)
         if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in chosen:
-            direct.direct_num_workers = workers
+            direct.direct_num_workers = workers = min(workers, tasks)
             if workers > 1 and "direct_running_mode" not in chosen:
-                is_large = expected_bytes > _BYTES_WORTH_A_PROCESS
-                direct.direct_running_mode = "multi_processing" if is_large else "multi_threading"
+                threads_suit = job.format.reader.mostly_native and workers <= _MOST_THREADS
+                use_threads = threads_suit or tasks < _TASKS_WORTH_A_PROCESS
+                direct.direct_running_mode = (
+                    "multi_threading" if use_threads else "multi_processing"
+                )
         # Everything a worker runs is importable or inside the job.
         self.options.view_as(SetupOptions).save_main_session = False
         pipeline = beam.Pipeline(self.runner, self.options)

@@ -170,7 +170,7 @@ def schedule(
     return tasks
 
 
-def estimated_bytes(episode: Planned, contents: Contents) -> float:
+def _estimated_bytes(episode: Planned, contents: Contents) -> float:
     return contents.bytes_per_step * (episode.steps or contents.usual_steps)
 
 
@@ -178,14 +178,14 @@ def _cut(
     episodes: Sequence[Planned], contents: Contents, settings: Settings
 ) -> Iterator[list[Planned]]:
     """Runs of neighbours, so that a task reads its file front to back. Workers play no part."""
-    total = sum(estimated_bytes(episode, contents) for episode in episodes)
+    total = sum(_estimated_bytes(episode, contents) for episode in episodes)
     target = settings.shard_bytes or min(
         max(total / _TASKS_WANTED, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES
     )
     batch, size = [], 0.0
     for episode in episodes:
         batch.append(episode)
-        size += estimated_bytes(episode, contents)
+        size += _estimated_bytes(episode, contents)
         if size >= target:
             yield batch
             batch, size = [], 0.0

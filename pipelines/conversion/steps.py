@@ -137,6 +137,8 @@ class Steps:
                 )
             self._reserve(rows * width * dtype.itemsize)
             values = np.asarray(column[:rows])
+            if len(values) != min(rows, column.shape[0]):
+                raise BadSource("It ends early. Repair or remove the episode")
             if dtype.kind not in "biuf" or dtype.itemsize > 8:
                 if values.ndim == 1 and all(isinstance(v, str | bytes) for v in values):
                     return [v.encode() if isinstance(v, str) else bytes(v) for v in values]

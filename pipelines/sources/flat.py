@@ -25,10 +25,13 @@ class Table:
     terminated: np.ndarray | None = None  # for each episode
     next_observation: Mapping[str, str] = field(default_factory=dict)
     last_row_is_final: bool = False  # each episode's last row is its final observation
+    observes_one_more: bool = False  # observation arrays alone have that extra row per episode
     used: tuple[str, ...] = ()  # flags and the like, which are no extras
 
 
 class FlatReader(Reader):
+    mostly_native = True
+
     def describe(self) -> Table:
         raise NotImplementedError
 
@@ -36,11 +39,15 @@ class FlatReader(Reader):
     def _table(self) -> Table:
         table = self.describe()
         rows = int(table.ends[-1]) if len(table.ends) else 0
-        required = [*table.observation.values(), *table.next_observation.values()]
-        for name in filter(None, [*required, table.action, table.reward]):
-            if table.arrays[name].dtype.hasobject:
-                table.arrays[name][:0]  # A pickled array refuses here, with the reason.
-            check_rows(table.arrays[name], name, rows)
+        observed = rows + table.observes_one_more * len(table.ends)
+        expected = dict.fromkeys(
+            [*table.next_observation.values(), table.action, table.reward], rows
+        )
+        for name, count in (expected | dict.fromkeys(table.observation.values(), observed)).items():
+            if name and name not in table.arrays:
+                raise BadSource("It is a group, where one array belongs. Save it as one", name)
+            if name:
+                check_rows(table.arrays[name], name, count)
         return table
 
     @functools.cached_property
@@ -49,7 +56,8 @@ class FlatReader(Reader):
         return {
             name: Buffered(array)
             for name, array in table.arrays.items()
-            if array.shape[:1] == (table.ends[-1],) and name not in table.used
+            if name in table.observation.values()
+            or (array.shape[:1] == (table.ends[-1],) and name not in table.used)
         }
 
     def entries(self) -> Iterator[Entry]:
@@ -60,10 +68,11 @@ class FlatReader(Reader):
         table, number, extra = self._table, int(name), dict(self._columns)
         start, stop = int(table.ends[number - 1]) if number else 0, int(table.ends[number])
         following = {ours: extra.pop(key) for ours, key in table.next_observation.items()}
-        if following.keys() != table.observation.keys():
+        if following.keys() != table.observation.keys() or table.observes_one_more:
             following = {}
+        observed = (start + number, stop + number + 1) if table.observes_one_more else (start, stop)
         observation = {
-            ours: Rows(extra.pop(key), start, stop, following.get(ours))
+            ours: Rows(extra.pop(key), *observed, following.get(ours))
             for ours, key in table.observation.items()
         }
         action, reward = (
@@ -75,7 +84,9 @@ class FlatReader(Reader):
             action,
             reward,
             terminated=table.terminated is not None and bool(table.terminated[number]),
-            has_final_observation=bool(following) or table.last_row_is_final,
+            has_final_observation=bool(following)
+            or table.last_row_is_final
+            or table.observes_one_more,
             extra={key: Rows(column, start, stop) for key, column in extra.items()},
             source_names={
                 "action": table.action or "action",

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import h5py
 
@@ -10,7 +10,8 @@ from pipelines.sources.reader import Reader, natural_order
 
 
 class Hdf5Reader(Reader):
-    patterns: tuple[str, ...] = ("*.hdf5", "*.h5", "*.hdf")  # type: ignore[misc]
+    patterns: ClassVar[tuple[str, ...]] = ("*.hdf5", "*.h5", "*.hdf")
+    mostly_native = True
 
     @functools.cached_property
     def file(self) -> h5py.File:

@@ -23,9 +23,7 @@ def open_npz(path: AnyPath, resources: contextlib.ExitStack) -> dict[str, "Membe
         for name in archive.namelist()
         if name.endswith(".npy")
     }
-    return {
-        name: member for name, member in members.items() if member.shape or member.dtype.hasobject
-    }
+    return {name: member for name, member in members.items() if member.shape}
 
 
 class Member:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from trackway.data.normalization import Mode
 from trackway.data.schema import OBSERVATION, TEXT, Field, Schema, default_delta_fields
 from trackway.data.slots import Slot
 from trackway.errors import TrackwayError
+
+log = logging.getLogger(__name__)
 
 _LANGUAGE_KEYS = (
     "language_instruction",
@@ -75,6 +78,11 @@ def resolve(
     state = _widths("state", {name: layout.state for name, layout in layouts.items()})
     action = _widths("action", {name: layout.action for name, layout in layouts.items()})
     _check_found(config, schemas, layouts, state, action)
+    for name, layout in layouts.items():
+        if gaps := _gaps(layout, state, action, config.images):
+            log.warning(
+                "Dataset '%s' lacks %s: padded with zeros and masked.", name, ", ".join(gaps)
+            )
 
     goal_fields: Iterable[str] = ()
     observed = state
@@ -156,14 +164,14 @@ def _slots(
         for key, field in schema.steps.items()
         if field.is_numeric and (key == group or key.startswith(f"{group}/"))
     }
+    available = sources or own
     if declared is None:
-        declared = dict.fromkeys(sources or own, Declared())
+        declared = dict.fromkeys(available, Declared())
     elif undeclared := sources.keys() - declared.keys():
         raise TrackwayError(
             f"it maps '{min(undeclared)}', which the structure does not declare. "
             f"Declared: {', '.join(declared)}."
         )
-    available = own | dict(sources)
     # In `normalize`, "state" means the field of that name, or else every state field.
     group_keys = [group, "state"] if group == "observation" and "state" not in declared else [group]
     slots = {}
@@ -251,6 +259,19 @@ def _widths(group: str, slots: Mapping[str, Mapping[str, Slot]]) -> dict[str, in
             )
         widths[name] = max(slot.width for slot in found)
     return widths
+
+
+def _gaps(
+    layout: Layout, state: Mapping[str, int], action: Mapping[str, int], cameras: Iterable[str]
+) -> list[str]:
+    gaps = [f"camera {name}" for name in cameras if name not in layout.cameras]
+    for group, widths, slots in (("state", state, layout.state), ("action", action, layout.action)):
+        for name, width in widths.items():
+            if name not in slots:
+                gaps.append(f"{group} field {name}")
+            elif slots[name].width < width:
+                gaps.append(f"{width - slots[name].width} columns of {group} field {name}")
+    return gaps
 
 
 def _check_found(

@@ -20,7 +20,7 @@ class EvalConfig(Config):
 @dataclass(frozen=True)
 class RecordConfig(Config):
     env: str = "pointmaze-large-v0"
-    episodes: PositiveInt = 1_000
+    episodes: PositiveInt = 2_000
     noise: NonNegativeFloat = 0.5
     seed: NonNegativeInt = 0
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05  # when a trainer converts it

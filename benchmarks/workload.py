@@ -1,0 +1,59 @@
+"""The benchmarks' data: 29 state and 8 action dimensions, and one 256x256 camera."""
+
+from pathlib import Path
+
+import cv2
+import h5py
+import numpy as np
+
+STATE, ACTION, SIDE = 29, 8, 256
+STATE_EPISODE, IMAGE_EPISODE = 1000, 100  # steps
+
+
+def photographs(count: int) -> np.ndarray:
+    """Noise with a photograph's spectrum, whose JPEGs take about 20 KB at the default quality."""
+    rng = np.random.default_rng(0)
+    frames = np.empty((count, SIDE, SIDE, 3), np.uint8)
+    for frame in frames:
+        total = np.zeros((SIDE, SIDE, 3), np.float32)
+        for cells in (4, 8, 16, 32, 64, 128, 256):
+            layer = rng.normal(size=(cells, cells, 1)) + 0.3 * rng.normal(size=(cells, cells, 3))
+            total += (
+                cv2.resize(np.float32(layer), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+                / cells**0.66
+            )
+        frame[:] = np.clip(128 + 40 * total / total.std(), 0, 255)
+    return frames
+
+
+def write_states(path: Path, steps: int) -> Path:
+    """A D4RL file."""
+    rng, block = np.random.default_rng(0), 100 * STATE_EPISODE
+    with h5py.File(path, "w") as file:
+        for name, shape in {"observations": (STATE,), "actions": (ACTION,), "rewards": ()}.items():
+            array = file.create_dataset(name, (steps, *shape), np.float32)
+            for start in range(0, steps, block):
+                array[start : start + block] = rng.standard_normal(
+                    (min(block, steps - start), *shape), np.float32
+                )
+        file["terminals"] = np.zeros(steps, bool)
+        file["timeouts"] = np.tile(
+            np.arange(STATE_EPISODE) == STATE_EPISODE - 1, steps // STATE_EPISODE
+        )
+    return path
+
+
+def write_images(folder: Path, frames: int) -> Path:
+    """robomimic files of raw frames. Beyond 2,000 frames they are links, which spares the disk."""
+    folder.mkdir()
+    rng, pictures, first = np.random.default_rng(0), photographs(500), folder / "0.hdf5"
+    per_file = min(frames, 2000)
+    with h5py.File(first, "w") as file:
+        for number in range(per_file // IMAGE_EPISODE):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["obs/camera"] = pictures[rng.choice(len(pictures), IMAGE_EPISODE, replace=False)]
+            demo["obs/state"] = rng.standard_normal((IMAGE_EPISODE, STATE), np.float32)
+            demo["actions"] = rng.standard_normal((IMAGE_EPISODE, ACTION), np.float32)
+    for number in range(1, frames // per_file):
+        (folder / f"{number}.hdf5").symlink_to(first)
+    return folder

@@ -1,0 +1,151 @@
+"""Reads delimited text as people and spreadsheets save it. What is ambiguous is refused."""
+
+import codecs
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipelines.sources import BadSource
+
+from . import decimals
+from .cells import Cells, column_name
+
+# With decimal commas, a comma splits evenly too, so it is tried after the unmistakable ones.
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+_ROWS_SAMPLED = 200
+_ROWS_AT_ONCE = 20_000
+
+Row = tuple[int, list[str]]  # a line number, and its cells
+
+
+def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
+    text = _decode(data, options.encoding).rstrip("\x1a")
+    hint = re.match(r'"?sep=(.)"?\s*[\r\n]', text, re.IGNORECASE)
+    separator = options.separator or (hint[1] if hint else _find_separator(text))
+    sample = list(itertools.islice(_rows(text, separator), _ROWS_SAMPLED))
+    header_line, header = _find_header(sample, options.header_line)
+    names = [column_name(cell, number) for number, cell in enumerate(header)]
+    body = (
+        row
+        for row in _rows(text, separator)
+        if row[0] > header_line and row[1] != header  # Joined files repeat their header.
+    )
+    lines, texts = _by_column(body, len(names))
+    filled = [
+        (name, cells) for name, cells in zip(names, texts, strict=True) if (cells != "").any()
+    ]
+    for name, count in collections.Counter(name for name, _ in filled).most_common(1):
+        if count > 1:
+            raise BadSource(f"Line {header_line} names {count} columns '{name}'. Make them differ")
+    return decimals.parse_columns(dict(filled), lines, options.decimal)
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+        raise BadSource(
+            "It is a workbook, an archive or Parquet under a text file's name. Save it as CSV"
+        )
+    if encoding is None and data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif encoding is None and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif encoding is None and b"\0" in data[:64]:
+        encoding = "utf-16-be" if data[:64:2].count(0) > data[1:64:2].count(0) else "utf-16-le"
+    for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
+        try:
+            return data.decode(attempt).lstrip("\ufeff")
+        except (LookupError, UnicodeDecodeError) as error:
+            cause = error
+    raise BadSource(f"It is not text ({cause}). Save it as UTF-8, or set `options.encoding`")
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    """Every row that holds something and is no comment."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    is_first = True
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if not any(cells):
+                continue
+            if cells[0].startswith("#"):
+                # NumPy's savetxt writes its header as a comment.
+                if not is_first or len(cells) == 1:
+                    continue
+                cells[0] = cells[0].lstrip("# ")
+                cells = cells[1:] if separator == " " and not cells[0] else cells
+            is_first = is_first and not any(map(decimals.is_number, cells))
+            yield reader.line_num, cells
+    except csv.Error as error:
+        raise BadSource(
+            f"Line {reader.line_num} cannot be parsed ({error}). Check its quotes"
+        ) from None
+
+
+def _find_separator(text: str) -> str:
+    """The first that cuts most rows into the same number of cells, with numbers among them."""
+    for separator in _SEPARATORS:
+        rows = [
+            cells for _, cells in itertools.islice(_rows(text[: 1 << 20], separator), _ROWS_SAMPLED)
+        ]
+        data = [cells for cells in rows if len(cells) > 1 and any(map(decimals.is_number, cells))]
+        with_digits = sum(any(map(str.isdigit, "".join(cells))) for cells in rows)
+        if data and 2 * len(data) >= with_digits - 1:
+            return separator
+    return "\t"  # a single column
+
+
+def _find_header(sample: Sequence[Row], given: int | None) -> Row:
+    if given is not None:
+        for row in sample:
+            if row[0] == given:
+                return row
+        raise BadSource(f"Line {given} is empty. Correct `options.header_line`")
+    counts = [sum(map(decimals.is_number, cells)) for _, cells in sample]
+    if not any(counts):
+        raise BadSource("It has no rows of numbers. Remove it, or set `options.separator`")
+    usual = collections.Counter(count for count in counts if count).most_common(1)[0][0]
+    first = next(index for index, count in enumerate(counts) if 2 * count > usual)
+    width = sum(map(bool, sample[first][1]))
+    # A title has a cell or two, and a header has about one for each value.
+    wide = [
+        row for row in sample[:first] if sum(map(bool, row[1])) >= max(min(width, 2), width - 1)
+    ]
+    wide = wide or sample[:first][-1:]
+    if not wide:
+        raise BadSource(
+            f"Line {sample[first][0]} holds numbers, with no header above it. Add a row of column "
+            "names, or set `options.header_line` if the names are numbers"
+        )
+    exact = [row for row in wide if len(row[1]) == len(sample[first][1])] or wide[-1:]
+    if len(exact) > 1:
+        raise BadSource(
+            f"Lines {exact[-2][0]} and {exact[-1][0]} could each be the header. "
+            "Delete one, or set `options.header_line`"
+        )
+    return exact[0]
+
+
+def _by_column(rows: Iterator[Row], width: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Packed a block at a time: a Python string for each cell takes many times the file's size."""
+    lines, blocks = [], []
+    while block := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for line, cells in block:
+            if any(cells[width:]):
+                raise BadSource(
+                    f"Line {line} has {len(cells)} cells under a header of {width}. Name every "
+                    "column; if numbers have decimal commas, quote them or use another separator"
+                )
+            cells[width:] = []
+            cells += [""] * (width - len(cells))
+        lines.append(np.array([line for line, _ in block]))
+        blocks.append(np.array([cells for _, cells in block], np.dtypes.StringDType()))
+    if not blocks:
+        raise BadSource("It has a header and no rows. Remove it")
+    return np.concatenate(lines), list(np.concatenate(blocks).T)

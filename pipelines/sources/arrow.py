@@ -1,0 +1,30 @@
+"""Arrow and Parquet columns as the arrays that readers give."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipelines.sources.reader import BadSource
+
+
+def to_array(column: Any, name: str) -> np.ndarray:
+    """Lists become further axes, and text or bytes become objects."""
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    shape = [len(values)]
+    while True:
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        elif isinstance(values, pa.DictionaryArray):
+            values = values.dictionary_decode()
+        elif isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            widths = pc.unique(pc.list_value_length(values)).to_pylist()
+            if len(widths) != 1 or widths[0] is None:
+                raise BadSource(
+                    f"Its rows hold {widths} values. Give each row the same number", name
+                )
+            shape.append(widths[0])
+            values = values.flatten()
+        else:
+            return values.to_numpy(zero_copy_only=False).reshape(shape)

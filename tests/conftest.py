@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+# Nothing here may look for a cloud, claim a GPU, or write to the user's own cache.
+os.environ |= {"NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    os.environ["TRACKWAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache that starts empty."""
+    monkeypatch.setenv("TRACKWAY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Real files made by other people, which are not part of the project."""
+    folder = Path(os.environ.get("TRACKWAY_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set TRACKWAY_TEST_DATA to the folder of public trajectory files")
+    return folder

@@ -1,0 +1,209 @@
+"""One pipeline on every runner, with a user's own reader, and with remote paths."""
+
+import json
+import re
+import shlex
+
+import cv2
+import fsspec
+
+import pytest
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+
+from pipelines import conversion
+from pipelines.conversion.work import Work
+from pipelines.sources.formats import shipped_formats
+from tests.support import ROOT, convert, demo, read_episodes, run, smooth_frames, write_demos
+from tests.support.samples import SAMPLES
+from trackway import TrackwayError
+
+READER, BUILDER = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/own-format.md").read_text(), re.S
+)
+
+
+def write_recordings(folder, count, steps=3):
+    jpegs = [cv2.imencode(".jpg", frame)[1].tobytes() for frame in smooth_frames(steps)]
+    for number in range(count):
+        (folder / f"take{number}").mkdir(parents=True)
+        rows = [{"joints": [number, step], "command": [step]} for step in range(steps)]
+        log = {"steps": rows, "succeeded": True, "task": "wave"}
+        (folder / f"take{number}.json").write_text(json.dumps(log))
+        for step, jpeg in enumerate(jpegs):
+            (folder / f"take{number}/{step}.jpg").write_bytes(jpeg)
+    return jpegs
+
+
+def assert_recordings(folder, count, jpegs):
+    episodes = read_episodes(folder, decode_images=False)
+    assert [e["observation/joints"].tolist() for e in episodes] == [
+        [[n, t] for t in range(3)] for n in range(count)
+    ]
+    assert all(e["observation/wrist"].tolist() == jpegs for e in episodes)
+    assert all(e["is_terminal"][-1] and e["language_instruction"][0] == b"wave" for e in episodes)
+
+
+def test_c13_the_documented_reader_runs_in_worker_processes_started_elsewhere(tmp_path):
+    jpegs = write_recordings(tmp_path / "raw", 6)
+    for folder in ("teleop", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "teleop/witness.py").write_text(
+        f"import os, pathlib\npathlib.Path({str(tmp_path)!r}, f'{{os.getpid()}}.pid').touch()"
+    )
+    (tmp_path / "teleop/reader.py").write_text("from . import witness\n" + READER)
+    (tmp_path / "elsewhere/pipelines.py").write_text("raise SystemExit('the wrong module')")
+    run(
+        *(
+            "trackway",
+            "convert",
+            "../raw",
+            "../out",
+            "--format",
+            "../teleop",
+            "--config.shard_bytes=1",
+        ),
+        *("--", "--direct_running_mode=multi_processing", "--direct_num_workers=2"),
+        cwd=tmp_path / "elsewhere",
+    )
+    assert len(list(tmp_path.glob("*.pid"))) == 3
+    assert_recordings(tmp_path / "out", 6, jpegs)
+
+
+def test_the_documented_builder_runs_under_tfds_build(tmp_path):
+    jpegs = write_recordings(tmp_path / "raw", 2)
+    (tmp_path / "teleop").mkdir()
+    (tmp_path / "teleop/reader.py").write_text(READER)
+    (tmp_path / "teleop/teleop_dataset_builder.py").write_text(BUILDER)
+    run("tfds", "build", "teleop/", "--manual_dir", "raw", "--data_dir", "tfds", cwd=tmp_path)
+    assert_recordings(tmp_path / "tfds/teleop/default/1.0.0", 2, jpegs)
+
+
+@pytest.mark.parametrize(
+    ("prelude", "message"),
+    [
+        ("import my_helpers", "from . import name"),
+        ("open(__file__ + '.txt')", "only the .py files"),
+    ],
+)
+def test_c13_a_reader_that_needs_its_surroundings_fails_before_submission(
+    tmp_path, prelude, message
+):
+    write_recordings(tmp_path / "raw", 1)
+    (tmp_path / "my_helpers.py").touch()
+    (tmp_path / "teleop.py.txt").touch()
+    (tmp_path / "teleop.py").write_text(f"{prelude}\n{READER}")
+    with pytest.raises(TrackwayError, match=message):
+        convert(tmp_path / "raw", tmp_path / "out", format=tmp_path / "teleop.py")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_bug_in_a_reader_is_located_and_an_edited_reader_is_checked(tmp_path):
+    write_recordings(tmp_path / "raw", 2)
+    arguments, reader = (tmp_path / "raw", tmp_path / "out"), tmp_path / "teleop.py"
+    reader.write_text(READER.replace('log["task"]', 'log["tsak"]'))
+    with pytest.raises(TrackwayError, match=r"take0\.json.*KeyError at reader\.py:\d+: 'tsak'"):
+        convert(*arguments, format=reader)
+    for comment in ("", "# harmless\n"):
+        reader.write_text(comment + READER)
+        assert convert(*arguments, format=reader)["counts"]["written"] == 2
+    reader.write_text(READER.replace("action=np", "action=2 * np"))
+    with pytest.raises(TrackwayError, match="has changed"):
+        convert(*arguments, format=reader)
+
+
+def test_a_dask_cluster_on_loopback(tmp_path):
+    from distributed import LocalCluster
+
+    jpegs = write_recordings(tmp_path / "raw", 6)
+    (tmp_path / "teleop.py").write_text(READER)
+    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", **addresses) as cluster:
+        run(
+            *(
+                "trackway",
+                "convert",
+                tmp_path / "raw",
+                tmp_path / "out",
+                "--format",
+                tmp_path / "teleop.py",
+            ),
+            *(
+                "--config.shard_bytes=1",
+                "--",
+                "--runner=apache_beam.runners.dask.dask_runner.DaskRunner",
+            ),
+            f"--dask_client_address={cluster.scheduler_address}",
+        )
+        assert cluster.scheduler.n_tasks > 0
+    assert_recordings(tmp_path / "out", 6, jpegs)
+
+
+@pytest.mark.parametrize("name", shipped_formats())
+def test_sources_and_output_may_be_remote(tmp_path, name):
+    """An in-memory file system stands in for a bucket: no local file call can reach it."""
+    (tmp_path / "raw").mkdir()
+    SAMPLES[name](tmp_path / "raw")
+    convert(tmp_path / "raw", tmp_path / "local")
+    bucket, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    bucket.put(str(tmp_path / "raw"), f"{root}/raw", recursive=True)
+    for _ in range(2):
+        convert(f"memory:/{root}/raw", f"memory:/{root}/out")
+    shards = sorted(path.name for path in (tmp_path / "local").glob("*.tfrecord-*"))
+    for file in (*shards, "statistics.json", "dataset_info.json", "features.json"):
+        assert bucket.cat(f"{root}/out/{file}") == (tmp_path / "local" / file).read_bytes()
+    assert shards and bucket.exists(f"{root}/out/index-train.zip")
+
+
+class CapturingRunner(DataflowRunner):
+    def run_pipeline(self, *arguments, **keywords):
+        result = super().run_pipeline(*arguments, **keywords)
+        self.graph = result.job.proto_pipeline
+        return result
+
+
+def offline_options(tmp_path):
+    """The documented Dataflow options, aimed at nothing but this machine."""
+    command = re.search(
+        r"trackway convert gs://.*?\n\n", (ROOT / "docs/dataflow.md").read_text(), re.S
+    )[0]
+    documented = shlex.split(command.replace("\\\n", " ").split(" -- ")[1])
+    local = [f"--{name}_location={tmp_path / name}" for name in ("temp", "staging")]
+    offline = ["--dry_run=True", "--no_auth", "--dataflow_endpoint=http://localhost:9"]
+    return [option for option in documented if "gs://" not in option] + local + offline
+
+
+def test_c13_the_dataflow_job_graph_builds_offline_and_does_not_grow(tmp_path):
+    (tmp_path / "teleop.py").write_text(READER)
+    sizes = []
+    for name, count in (("few", 10), ("all", 10_000)):
+        write_recordings(tmp_path / name, 10)
+        for number in range(10, count):  # Only the first few are opened before submission.
+            (tmp_path / name / f"take{number}.json").touch()
+        runner, out = CapturingRunner(), tmp_path / f"{name}_out"
+        arguments = {"format": tmp_path / "teleop.py", "beam_options": offline_options(tmp_path)}
+        assert conversion.convert(tmp_path / name, out, beam_runner=runner, **arguments) is None
+        assert (
+            len(Work(out).read_plan().episodes) == count
+            and not (out / "dataset_info.json").exists()
+        )
+        assert "WriteShards" in {t.unique_name for t in runner.graph.components.transforms.values()}
+        assert "trackway-worker" in str(runner.graph.components.environments)
+        sizes.append(runner.graph.ByteSize())
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.02)
+
+
+def test_dataflow_mistakes_are_caught_before_submission(tmp_path):
+    raw = write_demos(tmp_path / "raw.h5", [demo(3)])
+    options = offline_options(tmp_path)
+    for dropped, message in (
+        ("sdk_container_image", "would not have Trackway"),
+        ("dry_run", "cannot reach"),
+    ):
+        with pytest.raises(TrackwayError, match=message):
+            convert(raw, tmp_path / "out", beam_options=[o for o in options if dropped not in o])
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_worker_image_has_the_pinned_beam():
+    pinned = re.search(r"apache-beam==(\S+)", (ROOT / "requirements.txt").read_text())[1]
+    assert f"BEAM_VERSION={pinned}\n" in (ROOT / "docker/worker.Dockerfile").read_text()

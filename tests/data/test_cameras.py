@@ -1,0 +1,176 @@
+import colorsys
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import trackway
+from tests.support import assert_same, demo, make_dataset, smooth_frames, solid
+from trackway.data import images
+from trackway.policies.augment import augment_batch
+from trackway.trees import map_leaves
+
+COLOUR = {
+    "brightness": 0.1,
+    "contrast_range": [0.8, 1.2],
+    "saturation_range": [0.8, 1.2],
+    "hue": 0.05,
+}
+CROP = {"scale_range": [0.5, 0.9], "aspect_ratio_range": [0.8, 1.25]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """`grid` shows each pixel's own row and column. Only `moving` changes from step to step."""
+    y, x = np.mgrid[:100, :200]
+    grid = np.tile(np.uint8(np.stack([y, x, 0 * x], axis=-1)), (6, 1, 1, 1))
+    episodes = [
+        demo(6, n, grid=grid, flat=solid((150, 100, 100), 6), moving=smooth_frames(6, seed=n))
+        for n in range(4)
+    ]
+    return make_dataset(
+        tmp_path_factory.mktemp("cameras") / "d",
+        episodes,
+        images={"*": {"encoding": "png"}},
+        val_fraction=0.3,
+    )
+
+
+def load(folder, camera, size, **config):
+    return trackway.load(
+        {"datasets": {"d": {"path": folder}}, "images": {camera: size}, "batch_size": 64, **config}
+    )
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    shapes, decode = [], images.decode
+    monkeypatch.setattr(
+        images, "decode", lambda data: shapes.append(decode(data).shape) or decode(data)
+    )
+    return shapes
+
+
+def test_l8_only_the_named_camera_and_the_drawn_frames_are_decoded(folder, decoded):
+    assert (
+        "image" not in trackway.load({"datasets": {"d": {"path": folder}}}).batch(0)["observation"]
+    )
+    batch = load(folder, "moving", [48, 64], batch_size=5).batch(0)
+    assert decoded == [(48, 64, 3)] * 5
+    for row, (episode, step) in enumerate(zip(batch["episode_id"], batch["step_id"], strict=True)):
+        np.testing.assert_array_equal(
+            batch["observation"]["image"]["moving"][row, 0], smooth_frames(6, seed=episode)[step]
+        )
+
+
+def test_crops_cover_their_range_and_validation_takes_the_centre(folder):
+    data = load(folder, "grid", [200, 400], augment={"scale_range": [0.5, 0.9]})
+    frames = data.batch(0)["observation"]["image"]["grid"][:, 0].astype(int)
+    first, last = frames[:, 0, 0, :2], frames[:, -1, -1, :2]
+    scales = (last - first + 1) / [100, 200]
+    np.testing.assert_allclose(scales[:, 0], scales[:, 1], atol=0.011)
+    assert 0.5 <= scales.min() < 0.55 and 0.85 < scales.max() <= 0.9
+    assert first[:, 1].min() < 5 and last[:, 1].max() > 195
+    centre = next(data.validation("d"))["observation"]["image"]["grid"][:, 0]
+    assert (centre[:, 0, 0, :2] == [15, 30]).all() and (centre[:, -1, -1, :2] == [84, 169]).all()
+
+
+@pytest.mark.parametrize(
+    ("setting", "measure", "low", "high"),
+    [
+        ({"brightness": 0.2}, lambda r, g, b: (r - 150) / 255, -0.2, 0.2),
+        ({"contrast_range": [0.5, 2]}, lambda r, g, b: (127.5 - g) / 27.5, 0.5, 2),
+        ({"saturation_range": [0, 2]}, lambda r, g, b: (r - g) / 50, 0, 2),
+        ({"hue": 0.25}, lambda *rgb: (colorsys.rgb_to_hsv(*rgb)[0] + 0.5) % 1 - 0.5, -0.25, 0.25),
+    ],
+)
+def test_each_colour_change_spans_its_range(folder, setting, measure, low, high):
+    pixels = load(folder, "flat", [2, 2], augment=setting, batch_size=512).batch(0)["observation"][
+        "image"
+    ]["flat"]
+    values = [measure(*pixel) for pixel in pixels[:, 0, 0, 0].astype(float)]
+    assert (min(values), max(values)) == pytest.approx((low, high), abs=0.03 * (high - low))
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_one_draw_is_shared_across_a_history_and_an_aligned_goal(folder, aligned):
+    batch = load(
+        folder, "grid", [16, 16], n_obs=3, augment=CROP | COLOUR, goal={"aligned": aligned}
+    ).batch(0)
+    frames = batch["observation"]["image"]["grid"]
+    assert (frames == frames[:, :1]).all() and len(np.unique(frames, axis=0)) == 64
+    assert (batch["goal"]["image"]["grid"] == frames[:, 0]).all() == aligned
+
+
+def test_augmentation_is_the_same_on_any_number_of_processes(folder):
+    data = load(folder, "moving", [16, 16], augment=CROP | COLOUR, transitions=True)
+    assert_same(
+        map_leaves(lambda *p: np.concatenate(p), *(data.batch(5, n, 4) for n in range(4))),
+        data.batch(5),
+    )
+
+
+def test_the_accelerator_augments_as_the_host_does(folder):
+    config = {"n_obs": 2, "goal": {}, "transitions": True}
+    host = load(folder, "moving", [32, 40], augment=CROP | COLOUR, **config).batch(3)
+    deferred = load(
+        folder, "moving", [32, 40], augment=CROP | COLOUR | {"on_device": True}, **config
+    ).batch(3)
+    assert deferred["observation"]["image"]["moving"].shape == (64, 2, 48, 64, 3)
+    device = augment_batch(deferred, {"moving": [32, 40]})
+    for part in ("observation", "goal", "next_observation"):
+        assert np.abs(device[part]["image"]["moving"] - host[part]["image"]["moving"]).max() < 2.5
+
+
+def test_the_decoded_cache_is_off_by_default_and_keeps_to_its_budget(folder, decoded):
+    frame_bytes, batches, repeats = 48 * 64 * 3, [], []
+    for budget in (0, 10 * frame_bytes, 100 * frame_bytes):
+        data = load(folder, "moving", [16, 16], augment=CROP | COLOUR, image_cache_bytes=budget)
+        data = load(
+            folder,
+            "moving",
+            [16, 16],
+            augment=CROP | COLOUR,
+            image_cache_bytes=budget,
+            batch_size=data.sizes["d"],
+        )
+        data.batch(0)
+        decoded.clear()
+        batches.append(data.batch(1))
+        repeats.append(data.sizes["d"] - len(decoded))
+    assert repeats == [0, 9, data.sizes["d"]]
+    assert_same(batches[1:], batches[:2])
+
+
+def test_l7_memory_is_flat_over_passes_and_reopened_validation(folder):
+    import psutil
+
+    process = psutil.Process()
+    datasets = {f"d{number}": {"path": folder} for number in range(8)}
+    data = trackway.load(
+        {
+            "datasets": datasets,
+            "images": {"moving": [32, 32]},
+            "augment": CROP | COLOUR,
+            "batch_size": 16,
+        }
+    )
+    steps_per_pass = sum(data.sizes.values()) // 16
+
+    def work(first, passes):
+        for number in range(first, first + passes):
+            for step in range(steps_per_pass):
+                data.batch(number * steps_per_pass + step)
+            for name in ("d0", f"d{number % 8}"):
+                assert list(data.validation(name))
+        gc.collect()
+        return process.memory_info().rss, process.num_fds(), tracemalloc.get_traced_memory()[0]
+
+    work(0, 8)
+    tracemalloc.start()
+    resident, files, held = work(8, 2)
+    resident_after, files_after, held_after = work(10, 50)
+    tracemalloc.stop()
+    assert resident_after < 1.05 * resident and files_after <= files
+    assert held_after - held < 16 * 32 * 32 * 3 * 4  # four batches, out of hundreds
