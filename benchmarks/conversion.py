@@ -7,26 +7,31 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import cv2
+from typing import Any
 
 from benchmarks import workload
 from benchmarks.harness import Measured, isolated, megabytes, print_machine, print_table
 from trackway.machine import usable_cores
 
-STEPS, FRAMES, REPEATS = 4_000_000, 40_000, 3
+STEPS, FRAMES, ROUNDS = 4_000_000, 60_000, 3
 
 
-def trackway_seconds(raw: Path, warm_up: Path, out: Path) -> float:
-    """A small conversion first takes the imports and the kernel loading out of the timing."""
+def trackway_seconds(raw: Path, tiny: Path, out: Path) -> tuple[float, float]:
+    """The time without start-up, and that start-up: a job of one episode for each worker process."""
     from pipelines.conversion import convert
 
-    for source in (warm_up, raw):
+    def timed(source: Path, *settings: Any, **options: Any) -> float:
         start = time.perf_counter()
-        convert(source, out)
+        convert(source, out, *settings, **options)
         elapsed = time.perf_counter() - start
         shutil.rmtree(out)
-    return elapsed
+        return elapsed
+
+    timed(tiny)  # This process's own imports.
+    start_up = timed(
+        tiny, {"shard_bytes": 1}, beam_options=["--direct_running_mode=multi_processing"]
+    )
+    return timed(raw) - start_up, start_up
 
 
 def stock_seconds(raw: Path, out: Path) -> float:
@@ -41,16 +46,14 @@ def stock_seconds(raw: Path, out: Path) -> float:
 
 
 def bare_encoding_seconds(count: int) -> float:
-    """Frames that are already in memory and in OpenCV's channel order, on every core."""
-    from pipelines.conversion.frames import DEFAULT_QUALITY
+    """Frames that are already in memory, through the encoder that we use, on every core."""
+    from pipelines.conversion.frames import DEFAULT_QUALITY, encode_jpeg
 
     frames, cores = workload.photographs(500), usable_cores()
 
     def encode(first: int) -> None:
         for number in range(first, count, cores):
-            cv2.imencode(
-                ".jpg", frames[number % len(frames)], [cv2.IMWRITE_JPEG_QUALITY, DEFAULT_QUALITY]
-            )
+            encode_jpeg(frames[number % len(frames)], DEFAULT_QUALITY)
 
     start = time.perf_counter()
     with ThreadPoolExecutor(cores) as pool:
@@ -58,11 +61,7 @@ def bare_encoding_seconds(count: int) -> float:
     return time.perf_counter() - start
 
 
-def median(*call: object) -> Measured:
-    runs = []
-    for _ in range(REPEATS):
-        os.sync()  # Writing back the last run's files would take from this one's cores.
-        runs.append(isolated(*call))  # type: ignore[arg-type]
+def median(runs: list[Measured]) -> Measured:
     return Measured(
         statistics.median(run.value for run in runs), max(run.peak_bytes for run in runs)
     )
@@ -72,18 +71,33 @@ def main() -> None:
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        out, tiny = folder / "out", workload.write_states(folder / "tiny.hdf5", 2000)
+        out, cores = folder / "out", usable_cores()
         states = [workload.write_states(folder / f"{n}.hdf5", n) for n in (STEPS, 10 * STEPS)]
         images = [workload.write_images(folder / str(n), n) for n in (FRAMES, 10 * FRAMES)]
-        few_images = workload.write_images(folder / "few", 100)
+        tiny_states = workload.write_states(folder / "tiny.hdf5", cores * workload.STATE_EPISODE)
+        tiny_images = workload.write_images(folder / "tiny", cores * workload.IMAGE_EPISODE)
+        start_ups = []
 
-        state = [median(trackway_seconds, raw, tiny, out) for raw in states]
-        bare = median(bare_encoding_seconds, FRAMES)
-        image = [median(trackway_seconds, raw, few_images, out) for raw in images]
+        def ours(raw: Path) -> Measured:
+            os.sync()  # Writing back the last run's files would take from this one's cores.
+            (seconds, start_up), peak = isolated(
+                trackway_seconds, raw, tiny_images if raw.is_dir() else tiny_states, out
+            )
+            start_ups.append(start_up)
+            return Measured(seconds, peak)
+
+        # In rounds, so that a slow spell of the machine falls on every contender alike.
+        rounds = [
+            (ours(states[0]), ours(images[0]), isolated(bare_encoding_seconds, FRAMES))
+            for _ in range(ROUNDS)
+        ]
+        state_once, image_once, bare = (median(list(runs)) for runs in zip(*rounds, strict=True))
+        state, image = (state_once, ours(states[1])), (image_once, ours(images[1]))
         stock_state, stock_image = (
             isolated(stock_seconds, raw[0], out) for raw in (states, images)
         )
 
+    print(f"Starting the worker processes takes {statistics.median(start_ups):.1f} s.")
     rows = [
         (f"{STEPS:,} state steps", STEPS, state[0], "stock TFDS", stock_state, "at least 20"),
         (f"{FRAMES:,} raw frames", FRAMES, image[0], "bare JPEG encoding", bare, "at least 0.7"),

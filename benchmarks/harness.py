@@ -24,10 +24,10 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Measured:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(os.getpid).result())
         future, peak, family, polls = pool.submit(function, *arguments), 0, [process], 0
-        while not wait([future], timeout=0.02).done:
+        while not wait([future], timeout=0.1).done:
             if (
                 polls := polls + 1
-            ) % 25 == 0:  # Listing processes is slow, and takes from the cores.
+            ) % 10 == 0:  # Listing processes is slow, and takes from the cores.
                 family = [process, *process.children(recursive=True)]
             with suppress(psutil.NoSuchProcess):
                 usage = [member.memory_info() for member in family]

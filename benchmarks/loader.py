@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
+import simplejpeg
 
 import pipelines
 import trackway
 from benchmarks import workload
 from benchmarks.harness import isolated, megabytes, print_machine, print_table, rate
+from pipelines.tensorflow_setup import import_tensorflow
 from trackway.machine import usable_cores
 
 STEPS, FRAMES = 2_000_000, 10_000
@@ -75,7 +76,7 @@ def tuned_baseline(folder: Path, config: dict[str, Any]) -> Batches:
 
 
 def bare_decoding(folder: Path) -> Batches:
-    """Only `imdecode`, on every core: two frames for each sample."""
+    """Only the decoder that we use, on every core: two frames for each sample."""
     source = load(folder, STATE).train["d"].source
     numbers = np.arange(STATE["batch_size"] * STATE["n_obs"])
     jpegs = [
@@ -88,9 +89,15 @@ def bare_decoding(folder: Path) -> Batches:
 
     def decode(first: int) -> None:
         for jpeg in jpegs[first::cores]:
-            cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB)
+            simplejpeg.decode_jpeg(jpeg)
 
     return lambda: (list(pool.map(decode, range(cores))) for _ in itertools.count())
+
+
+def tf_data_alone(folder: Path) -> Batches:
+    """One batch for ever: what taking an element out of tf.data costs by itself."""
+    batch = load(folder, STATE).batch(0)
+    return import_tensorflow().data.Dataset.from_tensors(batch).repeat().as_numpy_iterator
 
 
 def measure(batches: Batches) -> float:
@@ -104,6 +111,7 @@ def compare_rates(states: Path, images: Path) -> dict[str, float]:
         "baseline, crop": tuned_baseline(images, CROP),
         "baseline, crop and colour": tuned_baseline(images, COLOUR),
         "bare JPEG decoding": bare_decoding(images),
+        "tf.data repeating one batch": tf_data_alone(states),
         "State, `data.batch`": direct(states, STATE),
         "State, `pipelines.feed`": fed(states, STATE),
         "State, `stream`": fed(states, STATE | {"feed": "stream"}),
@@ -181,9 +189,11 @@ def main() -> None:
     comparisons = [
         ("State, `data.batch`", "baseline, state", 10),
         ("State, `pipelines.feed`", "baseline, state", 5),
+        ("State, `pipelines.feed`", "tf.data repeating one batch", "its limit"),
         ("State, `stream`", "baseline, state", ""),
         ("Crop", "baseline, crop", 2),
         ("Crop and colour", "baseline, crop and colour", 3),
+        ("Crop and colour", "bare JPEG decoding", "its limit"),
         ("The accelerator augments", "bare JPEG decoding", 0.8),
         ("Crop, decoded cache", "baseline, crop", 8),
         ("Crop and colour, decoded cache", "baseline, crop and colour", 8),

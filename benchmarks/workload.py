@@ -20,7 +20,7 @@ def photographs(count: int) -> np.ndarray:
             layer = rng.normal(size=(cells, cells, 1)) + 0.3 * rng.normal(size=(cells, cells, 3))
             total += (
                 cv2.resize(np.float32(layer), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
-                / cells**0.66
+                / cells**0.78
             )
         frame[:] = np.clip(128 + 40 * total / total.std(), 0, 255)
     return frames

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from trackway.data.samples import Batch
     from trackway.data.statistics import Statistics
 
-# A call into Python costs about as much as a small batch, so each call makes several.
-_BYTES_PER_CALL = 2 << 20
-_MOST_BATCHES_PER_CALL = 32
+# Each call into Python contends with the training loop for the GIL, so one makes many small batches.
+_BYTES_PER_CALL = 32 << 20
+_MOST_BATCHES_PER_CALL = 128
 
 
 def open_data(
@@ -75,9 +75,15 @@ def batches(
             batch = next(iterator)
         except tf.errors.OpError as error:
             if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
-                data.consecutive(step, _MOST_BATCHES_PER_CALL, process_index, process_count)
+                count = _batches_per_call(data, data.batch(step, process_index, process_count))
+                data.consecutive(step, count, process_index, process_count)
             raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
         yield batch
+
+
+def _batches_per_call(data: IndexedData, batch: Batch) -> int:
+    size = sum(leaf.nbytes for leaf in flatten(batch).values())
+    return 1 if data.config.images else max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
 
 
 def _has_tensorflow() -> bool:
@@ -104,10 +110,9 @@ def _indexed_feed(
 ) -> Any:
     tf = import_tensorflow()
     first = flatten(data.batch(start_step, process_index, process_count))
-    size = sum(leaf.nbytes for leaf in first.values())
     shapes = {key: leaf.shape for key, leaf in first.items()}
     dtypes = [tf.string if leaf.dtype == object else leaf.dtype for leaf in first.values()]
-    count = max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
+    count = _batches_per_call(data, first)
     lead = (count,) if count > 1 else ()
 
     def make(step: Any) -> list[Any]:
@@ -125,4 +130,4 @@ def _indexed_feed(
     dataset = dataset.map(make_tensors, num_parallel_calls=2, deterministic=True)
     options = tf.data.Options()
     options.autotune.enabled = False  # It would grow buffers until they fill half the RAM.
-    return (dataset.unbatch().prefetch(count) if lead else dataset).with_options(options)
+    return (dataset.unbatch() if lead else dataset).with_options(options)

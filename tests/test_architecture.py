@@ -15,7 +15,16 @@ MAY_IMPORT = {
     "train": {"train", "pipelines", "trackway"},
     "configs": {"train", "trackway"},
 }
-BASE = {"numpy", "numba", "cv2", "google_crc32c", "pydantic", "ml_collections"}
+BASE = {
+    "numpy",
+    "numba",
+    "llvmlite",
+    "cv2",
+    "simplejpeg",
+    "google_crc32c",
+    "pydantic",
+    "ml_collections",
+}
 JAX = {"jax", "flax", "orbax"}
 
 

@@ -20,7 +20,6 @@ _BOOKKEEPING = ("episode_index", "frame_index", "index", "task_index")
 
 class LeRobotReader(Reader):
     markers = ("meta/info.json",)
-    mostly_native = True
 
     _rows: tuple[AnyPath, pa.Table] | None = None
 

@@ -19,7 +19,6 @@ from trackway.errors import TrackwayError
 class RldsReader(Reader):
     markers = (schema.INFO_FILE,)
     keeps_extra = True
-    mostly_native = True
 
     _shard: tuple[str, IO[bytes], list[tuple[int, int]], TrackwayError] | None = None
 

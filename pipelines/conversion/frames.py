@@ -2,10 +2,12 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 from pipelines.conversion.selection import SettingMismatch
@@ -17,6 +19,7 @@ from trackway.data.schema import Field
 
 DEFAULT_QUALITY = 95
 
+_MOST_FRAMES_AT_ONCE = 32
 _FLIP_CODES = {"vertical": 0, "horizontal": 1, "rotate_180": -1}
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
@@ -39,14 +42,15 @@ def is_camera(column: Column) -> bool:
     return min(shape[:2]) >= 16 and (is_depth if shape[2] == 1 else dtype.kind == "f")
 
 
-def raw_frames(column: Column, count: int, limits: Limits) -> Iterator[np.ndarray | bytes]:
+def raw_blocks(column: Column, count: int, limits: Limits) -> Iterator[Sequence[Any]]:
+    """The first `count` frames, a few at a time."""
     if isinstance(column, Frames):
-        yield from itertools.islice(column.read(), count)
+        yield from ([frame] for frame in itertools.islice(column.read(), count))
         return
     _check_side(column.shape[1:3], limits)
-    block = rows_per_block(column)
+    block = min(rows_per_block(column), _MOST_FRAMES_AT_ONCE)
     for start in range(0, count, block):
-        yield from column[start : min(count, start + block)]
+        yield column[start : min(count, start + block)]
 
 
 class FrameEncoder:
@@ -59,7 +63,23 @@ class FrameEncoder:
         self._settings, self._limits = settings, limits
         self._flip = _FLIP_CODES.get(settings.flip or "none")
 
-    def encode(self, frame: np.ndarray | bytes) -> tuple[Field, bytes]:
+    def encode(self, block: Sequence[Any]) -> tuple[Field, list[bytes]]:
+        """Encode frames that are known to be of one shape and type."""
+        field, first = self._encode_one(block[0])
+        if (
+            len(block) > 1
+            and field == Field(block[0].shape, block[0].dtype.name, "jpeg")
+            and self._flip is None
+        ):
+            # The usual case needs no check for each frame, which would hold the GIL.
+            quality, is_bgr = (
+                self._settings.quality or DEFAULT_QUALITY,
+                self._settings.color_order == "bgr",
+            )
+            return field, [first, *(encode_jpeg(frame, quality, is_bgr) for frame in block[1:])]
+        return field, [first, *(self._encode_one(frame)[1] for frame in block[1:])]
+
+    def _encode_one(self, frame: np.ndarray | bytes) -> tuple[Field, bytes]:
         settings, encoding = self._settings, self._settings.encoding
         if not isinstance(frame, bytes):
             return self._encode_pixels(self._pixels(np.asarray(frame)), encoding, is_bgr=False)
@@ -114,32 +134,44 @@ class FrameEncoder:
     def _encode_pixels(
         self, pixels: np.ndarray, encoding: str | None, is_bgr: bool
     ) -> tuple[Field, bytes]:
-        settings, channels, dtype = self._settings, pixels.shape[2], pixels.dtype.name
-        if channels not in (1, 3, 4) or dtype not in ("uint8", "uint16", "float32"):
-            raise BadSource(f"Frames of {dtype}{list(pixels.shape)} are no images. Give uint8 RGB")
-        is_colour = channels == 3 and dtype == "uint8"
+        settings, channels = self._settings, pixels.shape[2]
+        field = _stored_field(pixels.shape, pixels.dtype, settings.size, encoding)
         if settings.size and channels == 1:  # Averaging depths or labels would invent values.
             pixels = cv2.resize(pixels, settings.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         elif settings.size:
             pixels = images.resize(pixels, settings.size)
         if self._flip is not None:
             pixels = cv2.flip(pixels, self._flip)
-        field = Field(
-            (*pixels.shape[:2], channels), dtype, (encoding or "jpeg") if is_colour else "png"
-        )
 
-        # OpenCV encodes from BGR.
-        if dtype == "float32":  # TFDS keeps each float's four bytes as an RGBA pixel.
+        is_bgr = is_bgr != (settings.color_order == "bgr")
+        if field.encoding == "jpeg":
+            return field, encode_jpeg(pixels, settings.quality or DEFAULT_QUALITY, is_bgr)
+        if field.dtype == "float32":  # TFDS keeps each float's four bytes as an RGBA pixel.
             pixels = np.ascontiguousarray(pixels).view(np.uint8).reshape(*field.shape[:2], 4)
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2BGRA)
-        elif channels > 1 and is_bgr == (settings.color_order == "bgr"):
+        elif channels > 1 and not is_bgr:
             pixels = cv2.cvtColor(
                 pixels, cv2.COLOR_RGB2BGR if channels == 3 else cv2.COLOR_RGBA2BGRA
             )
-        if field.encoding == "png":
-            return field, cv2.imencode(".png", pixels)[1].tobytes()
-        quality = [cv2.IMWRITE_JPEG_QUALITY, settings.quality or DEFAULT_QUALITY]
-        return field, cv2.imencode(".jpg", pixels, quality)[1].tobytes()
+        return field, cv2.imencode(".png", pixels)[1].tobytes()
+
+
+def encode_jpeg(pixels: np.ndarray, quality: int, is_bgr: bool = False) -> bytes:
+    order = "BGR" if is_bgr else "RGB"
+    return simplejpeg.encode_jpeg(
+        np.ascontiguousarray(pixels), quality, order, "420", fastdct=False
+    )
+
+
+def _stored_field(
+    shape: tuple[int, ...], dtype: np.dtype, size: tuple[int, int] | None, encoding: str | None
+) -> Field:
+    """Only 8-bit colour may become a JPEG: depth and labels must stay exact."""
+    is_depth = shape[2:] == (1,) and dtype in (np.uint8, np.uint16, np.float32)
+    if not is_depth and (shape[2:] not in ((3,), (4,)) or dtype != np.uint8):
+        raise BadSource(f"Frames of {dtype}{list(shape)} are no images. Give uint8 RGB")
+    stored_as = (encoding or "jpeg") if shape[2] == 3 else "png"
+    return Field((*(size or shape[:2]), shape[2]), dtype.name, stored_as)
 
 
 def _is_channels_first(shape: tuple[int, ...]) -> bool:

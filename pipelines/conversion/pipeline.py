@@ -6,6 +6,7 @@ Only task descriptions pass through the shuffle. Episode bytes go from the sourc
 """
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,10 +24,8 @@ from apache_beam.runners.runner import create_runner
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.errors import TrackwayError
 
-# Threads start at once and share their memory, but also the GIL and HDF5's lock. That suits a few
-# workers on a reader that spends its time in native code. Processes take seconds to start.
-_MOST_THREADS = 4
-_TASKS_WORTH_A_PROCESS = 8
+# Worker processes take seconds to start. Threads start at once, but share the GIL and HDF5's lock.
+_BYTES_WORTH_A_PROCESS = 32 << 20
 
 
 class WriteShards(beam.DoFn):
@@ -87,14 +86,14 @@ class Launch:
         if local and not self.is_dry_run:
             raise TrackwayError(f"Dataflow's workers cannot reach {local[0]}. Use a gs:// path.")
 
-    def run(self, job: Job, workers: int, tasks: int) -> None:
+    def run(self, job: Job, workers: int, size: float) -> None:
         direct = self.options.view_as(DirectOptions)
         chosen = self.options.get_all_options(drop_default=True)
         if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in chosen:
-            direct.direct_num_workers = workers = min(workers, tasks)
+            direct.direct_num_workers = workers
             if workers > 1 and "direct_running_mode" not in chosen:
-                threads_suit = job.format.reader.mostly_native and workers <= _MOST_THREADS
-                use_threads = threads_suit or tasks < _TASKS_WORTH_A_PROCESS
+                is_private = "memory://" in f"{job.root} {job.out}"  # to this process
+                use_threads = size < _BYTES_WORTH_A_PROCESS or is_private
                 direct.direct_running_mode = (
                     "multi_threading" if use_threads else "multi_processing"
                 )
@@ -108,19 +107,26 @@ class Launch:
             | "Spread" >> beam.Reshuffle()
             | "WriteShards" >> beam.ParDo(WriteShards(job))
         )
-        with _local_worker_environment():
+        with _local_workers():
             result = pipeline.run()
             if not self.is_dry_run:
                 result.wait_until_finish()
 
 
 @contextlib.contextmanager
-def _local_worker_environment() -> Iterator[None]:
-    """Keep a user's own `train.py` or `pipelines.py` in the working folder from shadowing ours."""
+def _local_workers() -> Iterator[None]:
+    """Quieten worker processes, and keep a `pipelines.py` in the working folder from shadowing ours."""
+
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        return "No semi_persistent_directory" not in record.getMessage()
+
+    worker_log = logging.getLogger("apache_beam.runners.portability.local_job_service")
+    worker_log.addFilter(is_worth_showing)
     was_set = "PYTHONSAFEPATH" in os.environ
     os.environ.setdefault("PYTHONSAFEPATH", "1")
     try:
         yield
     finally:
+        worker_log.removeFilter(is_worth_showing)
         if not was_set:
             del os.environ["PYTHONSAFEPATH"]

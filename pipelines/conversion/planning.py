@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import Settings
@@ -170,27 +173,22 @@ def schedule(
     return tasks
 
 
-def _estimated_bytes(episode: Planned, contents: Contents) -> float:
-    return contents.bytes_per_step * (episode.steps or contents.usual_steps)
-
-
 def _cut(
     episodes: Sequence[Planned], contents: Contents, settings: Settings
 ) -> Iterator[list[Planned]]:
     """Runs of neighbours, so that a task reads its file front to back. Workers play no part."""
-    total = sum(_estimated_bytes(episode, contents) for episode in episodes)
+    sizes = [contents.estimate_bytes(episode) for episode in episodes]
+    total = sum(sizes)
     target = settings.shard_bytes or min(
         max(total / _TASKS_WANTED, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES
     )
-    batch, size = [], 0.0
-    for episode in episodes:
-        batch.append(episode)
-        size += _estimated_bytes(episode, contents)
-        if size >= target:
-            yield batch
-            batch, size = [], 0.0
-    if batch:
-        yield batch
+    # Cut at multiples of one size, so that no short task is left over to idle a worker.
+    share = total / max(1, round(total / target))
+    middles = np.cumsum(sizes) - np.array(sizes) / 2
+    for _, run in itertools.groupby(
+        zip(middles // share, episodes, strict=True), lambda pair: pair[0]
+    ):
+        yield [episode for _, episode in run]
 
 
 def _hold_out(episodes: list[Planned], first_new: int, fraction: float) -> list[Planned]:

@@ -61,8 +61,10 @@ def convert(
             job = Job(
                 str(listing.root), str(work.out), source_format, settings, plan.contents, skip_bad
             )
+            ids = {number for task in pending for number in task.episodes}
+            size = sum(plan.contents.estimate_bytes(e) for e in plan.episodes if e.id in ids)
             with _progress(work, plan):
-                launch.run(job, workers or usable_cores(), len(pending))
+                launch.run(job, min(workers or usable_cores(), len(pending)), size)
             if launch.is_dry_run:
                 log.info("Dry run: built the job graph for %d tasks and ran nothing.", len(pending))
                 return None

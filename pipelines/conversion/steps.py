@@ -239,19 +239,19 @@ class Steps:
         count = 1 if self._preview else self.length
         encoded: list[bytes] = []
         total = 0
-        for frame in frames.raw_frames(chosen.column, count, limits):
-            field, data = encoder.encode(frame)
+        for block in frames.raw_blocks(chosen.column, count, limits):
+            field, data = encoder.encode(block)
             if not encoded:
                 self.fields[key] = field
-                raw = frame if isinstance(frame, bytes) else np.asarray(frame).tobytes()
+                raw = block[0] if isinstance(block[0], bytes) else np.asarray(block[0]).tobytes()
                 self.digest = google_crc32c.extend(self.digest, raw)
             elif field != self.fields[key]:
                 raise BadSource(
                     f"Frame {len(encoded)} is {_name(field)} and the first is "
                     f"{_name(self.fields[key])}. Set one `size` and `encoding` under `images`"
                 )
-            encoded.append(data)
-            total += len(data) + 4
+            encoded += data
+            total += sum(map(len, data))
             # With the running total, this refuses a hopeless episode without encoding it all.
             expected = total * count // len(encoded) if len(encoded) >= _FRAMES_TO_JUDGE_SIZE else 0
             self.check_size(self.size + max(total, expected // 2))

@@ -63,6 +63,9 @@ class Contents(Config):
     bytes_per_step: float
     usual_steps: int
 
+    def estimate_bytes(self, episode: Planned) -> float:
+        return self.bytes_per_step * (episode.steps or self.usual_steps)
+
 
 @dataclass(frozen=True)
 class Plan(Config):

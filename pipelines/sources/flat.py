@@ -30,8 +30,6 @@ class Table:
 
 
 class FlatReader(Reader):
-    mostly_native = True
-
     def describe(self) -> Table:
         raise NotImplementedError
 

@@ -64,7 +64,6 @@ class Reader:
     patterns: ClassVar[tuple[str, ...]] = ()  # names of this format's files
     markers: ClassVar[tuple[str, ...]] = ()  # or files that make their folder one source
     generic: ClassVar[bool] = False  # detected only when no other format fits
-    mostly_native: ClassVar[bool] = False  # spends little time in Python, so threads can run it
     keeps_extra: ClassVar[bool] = False  # store `Episode.extra` without being asked
 
     @dataclass(frozen=True)

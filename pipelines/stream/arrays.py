@@ -17,7 +17,7 @@ xp = SimpleNamespace(
         name: getattr(tf, name)
         for name in (
             *("cos", "exp", "float32", "floor", "int32", "maximum", "minimum"),
-            *("repeat", "sin", "sqrt", "stack", "where", "zeros_like"),
+            *("sin", "sqrt", "stack", "where", "zeros_like"),
         )
     },
 )

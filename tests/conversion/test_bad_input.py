@@ -98,12 +98,14 @@ def test_pickles_are_never_loaded(tmp_path):
 
 def test_c6_an_episode_past_the_record_limit_is_refused_early(tmp_path, monkeypatch):
     encoded, encode = [], FrameEncoder.encode
-    monkeypatch.setattr(FrameEncoder, "encode", lambda *args: encoded.append(1) or encode(*args))
+    monkeypatch.setattr(
+        FrameEncoder, "encode", lambda *args: encoded.extend(args[1]) or encode(*args)
+    )
     with pytest.raises(TrackwayError, match=r"obs/cam.*100,000 bytes.*Resize its images"):
         make_dataset(
             tmp_path / "d", [demo(1000, cam=smooth_frames(1000))], limits={"episode_bytes": 100_000}
         )
-    assert len(encoded) < 20
+    assert len(encoded) < 50
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import io
 import tracemalloc
 
 import cv2
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -135,3 +136,14 @@ def test_c5_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0] < frames.nbytes / 2
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"chunks": (2, 80, 80, 3)}])
+def test_frames_are_the_same_however_hdf5_stores_them(tmp_path, storage):
+    frames = smooth_frames(5, (80, 80))
+    with h5py.File(tmp_path / "raw.h5", "w", userblock_size=1024) as file:
+        file["data/demo_0/actions"] = np.zeros((4, 1))
+        file.create_dataset("data/demo_0/obs/cam", data=frames[:4], **storage)
+        file.create_dataset("data/demo_0/next_obs/cam", data=frames[1:], **storage)
+    convert(tmp_path / "raw.h5", tmp_path / "d", images={"cam": {"encoding": "png"}})
+    np.testing.assert_array_equal(read_episodes(tmp_path / "d")[0]["observation/cam"], frames)

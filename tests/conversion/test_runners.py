@@ -6,7 +6,6 @@ import shlex
 
 import cv2
 import fsspec
-
 import pytest
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 

@@ -2,6 +2,7 @@ import colorsys
 import gc
 import tracemalloc
 
+import cv2
 import numpy as np
 import pytest
 
@@ -174,3 +175,36 @@ def test_l7_memory_is_flat_over_passes_and_reopened_validation(folder):
     tracemalloc.stop()
     assert resident_after < 1.05 * resident and files_after <= files
     assert held_after - held < 16 * 32 * 32 * 3 * 4  # four batches, out of hundreds
+
+
+def test_crop_and_resize_is_within_two_levels_of_opencv_in_floats():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        size = rng.integers(1, 90, 2)
+        frame = rng.integers(0, 256, (*size, 3), np.uint8)
+        height, width = rng.integers(1, size + 1).tolist()
+        top, left = rng.integers(0, size - (height, width) + 1).tolist()
+        padded = np.full(
+            (
+                3,
+                *np.maximum(1, rng.choice([1, 0.3, 0.95, 1.1, 4], 2) * (height, width)).astype(int),
+                3,
+            ),
+            7,
+            np.uint8,
+        )
+        images.crop_into(padded[1], frame, (height, width, top, left))
+        region = np.float32(frame[top : top + height, left : left + width])
+        assert np.abs(padded[1] - cv2.resize(region, padded.shape[2:0:-1])).max() < 2
+        assert (padded[[0, 2]] == 7).all()
+
+
+def test_a_batch_is_never_overwritten_while_any_part_of_it_is_held(folder):
+    data = load(folder, "moving", [16, 16], augment=CROP)
+    view = data.batch(0)["observation"]["image"]["moving"][3, 0, :2]
+    before = view.copy()
+    addresses = {
+        data.batch(step)["observation"]["image"]["moving"].ctypes.data for step in range(1, 9)
+    }
+    np.testing.assert_array_equal(view, before)
+    assert len(addresses) <= 2

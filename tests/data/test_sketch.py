@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from trackway.data.sketch import sort_rows
 from trackway.data.statistics import QUANTILES, Accumulator
 
 
@@ -28,3 +29,13 @@ def test_merged_statistics_match_numpy_with_rank_error_under_a_thousandth(order)
         ranks = (values <= found["quantiles"][str(fraction)]).mean(axis=0)
         assert np.abs(ranks - fraction).max() < 1e-3
     assert total.export()["sketch/x"].shape == (2, 4096)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_radix_sort_equals_numpys(dtype):
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    values = (rng.normal(size=(3, 5000)) * 10.0 ** rng.integers(-30, 30, (3, 5000))).astype(dtype)
+    values[1], values[2, :6] = 7, (0, -0.0, limits.max, limits.min, limits.smallest_subnormal, -1)
+    expected = np.sort(values, axis=1)
+    sort_rows(values)
+    np.testing.assert_array_equal(values, expected)

@@ -95,7 +95,7 @@ def assert_rows_match_the_index(batch, indexed, tolerance=1e-4):
 @pytest.mark.parametrize("more", [{}, {"images": {"cam": [300, 300]}, "augment": {"hue": 0.1}}])
 def test_tf_data_and_plain_threads_give_the_batches_of_their_steps(config, more):
     data = trackway.load(config | more)
-    count = 3 if more else 70
+    count = 3 if more else 140
     expected = [data.batch(step, 1, 2) for step in range(5, 5 + count)]
     dataset = pipelines.feed(data, start_step=5, process_index=1, process_count=2)
     assert isinstance(dataset, tf.data.Dataset) and dataset.element_spec["action"].shape == (
@@ -111,10 +111,10 @@ def test_an_error_inside_tf_data_comes_out_as_itself(config, monkeypatch):
     data = trackway.load(config)
     draw = data.mixer.draw
     monkeypatch.setattr(
-        data.mixer, "draw", lambda step, size: draw(step, size) if step < 40 else 1 / 0
+        data.mixer, "draw", lambda step, size: draw(step, size) if step < 140 else 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
-        list(itertools.islice(feeds.batches(data), 100))
+        list(itertools.islice(feeds.batches(data), 200))
 
 
 @pytest.mark.parametrize("names", [["arm", "cart"], ["arm"]])

@@ -1,5 +1,6 @@
 """Fills a batch's images: only the frames that were drawn, on every core."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackway.data import augment, images, mixing
+from trackway.data.buffers import BufferPool
 from trackway.data.config import DataConfig
 from trackway.data.episodes import Episodes
 from trackway.data.samples import Batch
@@ -14,8 +16,8 @@ from trackway.data.structure import Structure
 from trackway.errors import TrackwayError
 from trackway.machine import usable_cores
 
-_MAX_THREADS = 16  # Past this, the Python between OpenCV's calls is what limits.
-_ROWS_PER_JOB = 8
+_MAX_THREADS = 16  # Past this, the Python between native calls is what limits.
+_ROWS_PER_JOB = 16
 
 
 class Request(NamedTuple):
@@ -52,6 +54,7 @@ class Cameras:
         self._config = config
         self._structure = structure
         self.cache = images.FrameCache(config.image_cache_bytes)
+        self._buffers: dict[tuple[str, str], BufferPool] = defaultdict(BufferPool)
 
     def fill(self, batch: Batch, requests: Sequence[Request], keys: np.ndarray | None) -> None:
         """Add images to `batch`. `keys` [B] fix the augmentation; None gives centre crops."""
@@ -68,7 +71,7 @@ class Cameras:
                 whole = _Look(augment.centre_crops(1.0, count), [None] * count)
                 looks = dict.fromkeys(looks, whole)
             outputs = {
-                part: np.empty((count, steps.shape[1], *size, 3), np.uint8)
+                part: self._buffers[camera, part].empty((count, steps.shape[1], *size, 3))
                 for part, steps in requests[0].steps.items()
             }
             present = np.zeros(count, bool)
@@ -118,24 +121,22 @@ class Cameras:
         rows, episodes = request.rows[chosen], request.episodes[chosen]
         decoded: dict[tuple[int, int], np.ndarray] = {}
         for part, all_steps in request.steps.items():
-            steps, look = all_steps[chosen], looks[part]
+            steps, (crops, colours) = all_steps[chosen], looks[part]
             owners = np.repeat(episodes, steps.shape[1])
+            places = list(zip(owners.tolist(), steps.ravel().tolist(), strict=True))
             encoded = request.source.frames(key, owners, steps.ravel())
             boxes: dict[tuple[int, ...], list[list[int]]] = {}
-            for index, place in enumerate(
-                zip(owners.tolist(), steps.ravel().tolist(), strict=True)
-            ):
+            for index, place in enumerate(places):
+                sample, slot = divmod(index, steps.shape[1])
+                if slot == 0 and len(request.steps) == 1:
+                    decoded.clear()  # Its memory is still in the processor's cache for the next.
                 if place not in decoded:
                     decoded[place] = self._decode(request, key, place, encoded[index])
-                frame = decoded[place]
+                frame, row = decoded[place], rows[sample]
                 if frame.shape not in boxes:
-                    boxes[frame.shape] = augment.pixel_boxes(
-                        look.crops[rows], frame.shape[:2]
-                    ).tolist()
-                sample, slot = divmod(index, steps.shape[1])
-                row = rows[sample]
+                    boxes[frame.shape] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
                 images.crop_into(
-                    outputs[part][row, slot], frame, boxes[frame.shape][sample], look.colours[row]
+                    outputs[part][row, slot], frame, boxes[frame.shape][sample], colours[row]
                 )
 
     def _decode(

@@ -1,19 +1,26 @@
-"""Decodes, crops and colours single frames. OpenCV releases the GIL, so threads scale."""
+"""Decodes, crops and colours single frames. Each step releases the GIL, so threads scale."""
 
 import threading
 from collections.abc import Hashable, Sequence
 
 import cv2
 import numpy as np
+import simplejpeg
 
 from trackway.data import augment
+from trackway.data.resample import crop_and_resize
 
-_DECODE_FLAGS = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+_JPEG_START = b"\xff\xd8"
 
 
 def decode(encoded: np.ndarray) -> np.ndarray | None:
     """A JPEG or a PNG as RGB [H, W, 3], or None if it is neither."""
-    return cv2.imdecode(encoded, _DECODE_FLAGS) if len(encoded) else None
+    if encoded[:2].tobytes() != _JPEG_START:
+        return cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None
+    try:  # A quarter faster than OpenCV. Not strict, because cameras write harmless oddities.
+        return simplejpeg.decode_jpeg(encoded, strict=False)
+    except ValueError:
+        return None
 
 
 def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -30,8 +37,7 @@ def crop_into(
     out: np.ndarray, frame: np.ndarray, box: Sequence[int], colour: np.ndarray | None = None
 ) -> None:
     height, width, top, left = box
-    region = frame[top : top + height, left : left + width]
-    cv2.resize(region, (out.shape[1], out.shape[0]), dst=out, interpolation=cv2.INTER_LINEAR)
+    crop_and_resize(np.ascontiguousarray(frame), height, width, top, left, out)
     if colour is not None:
         cv2.transform(out, colour, dst=out)
 
@@ -39,7 +45,8 @@ def crop_into(
 def centre_view(frame: np.ndarray, size: Sequence[int], scale: float) -> np.ndarray:
     """What validation shows the model of a stored frame."""
     out = np.empty((*size, 3), np.uint8)
-    crop_into(out, frame, augment.pixel_boxes(augment.centre_crops(scale, 1), frame.shape[:2])[0])
+    box = augment.pixel_boxes(augment.centre_crops(scale, 1), frame.shape[:2])[0]
+    crop_into(out, frame, box.tolist())
     return out
 
 

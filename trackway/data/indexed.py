@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 
 from trackway.data import images, mixing, mixture, samples
@@ -42,8 +43,7 @@ class Samples:
         self.size = int(counts.sum())
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        episodes = self.ends.searchsorted(numbers, side="right")
-        return episodes, numbers - self.starts[episodes]
+        return _locate(self.starts, numbers)
 
     def drawn(self, episodes: np.ndarray, steps: np.ndarray, goal_draw: np.ndarray | None) -> Drawn:
         def read(key: str, at: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ class IndexedData(mixture.Mixture):
             raise TrackwayError(f"There is no batch for step {step}. Steps count from 0.")
         rows = self.process_rows(process_index, process_count)
         steps = range(step, step + count)
-        datasets, numbers = np.hstack([self.mixer.draw(at, size)[:, rows] for at in steps])
+        datasets, numbers = np.concatenate([self.mixer.draw(at, size)[:, rows] for at in steps], 1)
         keys = None
         if self.config.goal or self.config.images:
             keys = np.hstack([mixing.row_keys(self.mixer.step_key(at), size)[rows] for at in steps])
@@ -236,3 +236,15 @@ class IndexedData(mixture.Mixture):
         if config.images:
             self.cameras.fill(batch, requests, keys if augmented else None)
         return batch
+
+
+@numba.njit(cache=True, nogil=True)
+def _locate(starts: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A binary search of all rows in step, which has no branch to mispredict."""
+    episodes, span = np.zeros(len(numbers), np.int64), len(starts)
+    while span > 1:
+        half = span // 2
+        for row in range(len(numbers)):
+            episodes[row] += half * (starts[episodes[row] + half] <= numbers[row])
+        span -= half
+    return episodes, numbers - starts[episodes]

@@ -15,6 +15,8 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from trackway.errors import TrackwayError
+
 _WORD = np.uint32(0xFFFFFFFF)
 _FEISTEL_ROUNDS = 6
 
@@ -44,6 +46,10 @@ def feistel(value: Any, half: Any, key: Any) -> Any:
 
 
 def half_bits(size: int) -> np.uint32:
+    if size > 1 << 32:
+        raise TrackwayError(
+            f"A dataset has {size:,} samples, past the limit of 2^32. Split it in two."
+        )
     return np.uint32(max(2, ((size - 1).bit_length() + 1) // 2))
 
 
@@ -119,14 +125,21 @@ def uniform(keys: Any, index: Any, xp: Any = np) -> Any:
 def _permuted(
     epoch: int, position: int, count: int, size: int, half: np.uint32, key: np.uint32
 ) -> np.ndarray:
-    out = np.empty(count, np.int64)
+    values, keys = np.empty(count, np.uint32), np.empty(count, np.uint32)
     for row in range(count):
         if position == size:
             epoch, position = epoch + 1, 0
-        epoch_key = fold(key, np.uint32(epoch))
-        value = feistel(np.uint64(position), half, epoch_key)
-        while value >= np.uint64(size):
-            value = feistel(value, half, epoch_key)
-        out[row] = value
+        values[row], keys[row] = position, fold(key, np.uint32(epoch))
         position += 1
+    # In passes over the rows that have not landed yet, because a loop without branches vectorises.
+    out, rows = np.empty(count, np.int64), np.arange(count)
+    while count:
+        for row in range(count):
+            values[row] = feistel(values[row], half, keys[row])
+        left = 0
+        for row in range(count):
+            out[rows[row]] = values[row]
+            rows[left], values[left], keys[left] = rows[row], values[row], keys[row]
+            left += values[left] >= size
+        count = left
     return out

@@ -25,6 +25,7 @@ class Normalizer:
     """
 
     table: np.ndarray  # [4, D], or [4, K, D] with a row per scale: centre, spread, low, high
+    _tiled: dict[tuple[int, ...], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def fit(cls, statistics: Mapping[str, Any], mode: Mode, is_input: bool = False) -> "Normalizer":
@@ -64,15 +65,19 @@ class Normalizer:
         return table
 
     def normalize(self, values: Any, xp: Any = np) -> Any:
-        """Floats [..., D] to normalised float32."""
+        """Floats [B, K, D] to normalised float32."""
         if xp is not np:
             centre, gain, low, high = self._forward
             return xp.astype(
                 xp.minimum(xp.maximum((values - centre) * gain, low), high), xp.float32
             )
-        table = self._forward.reshape(4, -1)
-        rows = np.ascontiguousarray(values).reshape(-1, table.shape[1])
-        return _normalize(rows, table).reshape(values.shape)
+        shape = values.shape[1:]
+        if shape not in self._tiled:  # One long row for each sample vectorises well.
+            self._tiled[shape] = np.stack(
+                [np.broadcast_to(row, shape).ravel() for row in self._forward]
+            )
+        rows = np.ascontiguousarray(values).reshape(len(values), -1)
+        return _normalize(rows, self._tiled[shape]).reshape(values.shape)
 
     def unnormalize(self, values: np.ndarray) -> np.ndarray:
         """Normalised [..., D] to float64 in the dataset's units."""

@@ -1,5 +1,6 @@
 """What a sample is. Every feed builds the numeric part of its batches here."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,11 +67,11 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
             batch["goal"]["state_mask"] = per_sample(codec.goal_mask)
 
     if structure.action:
-        steps, real = windows.ahead(step, np.arange(config.n_action), last_target, xp)
+        steps, _ = windows.ahead(step, np.arange(config.n_action), last_target, xp)
         batch["action"] = codec.action(read, steps, now, xp)
-        batch["action_mask"] = xp.repeat(real[:, :, None], len(codec.action_mask), axis=2)
-        if padded:
-            batch["action_mask"] &= codec.action_mask
+        # The last clamped step tells how many actions are real, and so which mask applies.
+        masks = _action_masks(config.n_action, codec.action_mask.tobytes())
+        batch["action_mask"] = xp.take(masks, steps[:, -1] - step, axis=0)
 
     if config.scales:
         steps, batch["delta_mask"] = windows.ahead(step, config.scales, last, xp)
@@ -92,3 +93,9 @@ def mark_valid(batch: Batch, valid: np.ndarray) -> Batch:
     for key in batch.keys() & {"action_mask", "delta_mask"}:
         batch[key] = batch[key] & valid.reshape(-1, *[1] * (batch[key].ndim - 1))
     return batch | {"valid": valid}
+
+
+@functools.cache
+def _action_masks(length: int, present: bytes) -> np.ndarray:
+    """[length, length, A]: entry n is the mask of a chunk with n + 1 real actions."""
+    return np.tri(length, dtype=bool)[:, :, None] & np.frombuffer(present, bool)

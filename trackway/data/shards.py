@@ -4,17 +4,19 @@ import contextlib
 import mmap
 import resource
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import intrinsic
 
 from trackway.data import examples
 from trackway.data.examples import INT64_LIST, Span, decode_varints
 from trackway.data.index import indexed_lists, string_keys
+from trackway.data.intrinsics import copy_bytes, pointer, prefetch
 from trackway.data.scan import open_index
 from trackway.data.schema import Field, read_schema
+
+_CACHE_LINE = 64
+_SAMPLES_AHEAD = 6
 
 
 class StoredSplit:
@@ -33,6 +35,7 @@ class StoredSplit:
         self._shards = [_map(folder / shard.name) for shard in index.shards]
         episodes = [shard.episodes for shard in index.shards]
         self._shard_of = np.repeat(np.arange(len(episodes)), episodes)
+        # Addresses let one kernel call reach every shard; a list of arrays costs far more.
         bases = np.array([shard.ctypes.data for shard in self._shards], np.int64)
         self._addresses = bases[self._shard_of] + index.offsets
         self._first_steps = np.cumsum(index.lengths) - index.lengths
@@ -110,21 +113,11 @@ def _allow_open_files(count: int) -> None:
             )
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    """Addresses let one kernel call reach every shard; a list of arrays costs far more."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
-
-    return numba.types.voidptr(address), generate
-
-
 @numba.njit(cache=True, nogil=True)
 def _list_bytes(addresses: np.ndarray, spans: np.ndarray, column: int, episode: int) -> np.ndarray:
     assert 0 <= episode < len(addresses)
     start, stop = np.int64(spans[episode, column, 0]), np.int64(spans[episode, column, 1])
-    return numba.carray(_pointer(addresses[episode] + start), stop - start, np.uint8)
+    return numba.carray(pointer(addresses[episode] + start), stop - start, np.uint8)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -138,16 +131,28 @@ def _gather_rows(
     skip: int,
     out: np.ndarray,
 ) -> None:
-    width = out.shape[2]
-    for sample in range(len(episodes)):
-        data = _list_bytes(addresses, spans, column, episodes[sample])
-        for slot in range(steps.shape[1]):
-            step = steps[sample, slot]
-            assert 0 <= step < lengths[episodes[sample]]
-            # Unsigned, or numba's check for negative indices would stop the loop vectorising.
-            start = np.uint64(step * (skip + width) + skip)
-            for byte in range(np.uint64(width)):
-                out[sample, slot, byte] = data[start + byte]
+    count, slots, width = out.shape
+    starts = np.empty(count, np.intp)
+    for sample in range(count):
+        assert 0 <= episodes[sample] < len(addresses)
+        starts[sample] = addresses[episodes[sample]] + spans[episodes[sample], column, 0] + skip
+    stride, target = skip + width, np.intp(out.ctypes.data)
+    for sample in range(-_SAMPLES_AHEAD, count):
+        # Each sample misses the processor's caches, so ask for later ones while copying this one.
+        later = sample + _SAMPLES_AHEAD
+        if later < count:
+            first = starts[later] + steps[later, 0] * stride
+            for line in range(first, first + min(slots * stride, 1024) + _CACHE_LINE, _CACHE_LINE):
+                prefetch(line)
+        slot = 0 if sample >= 0 else slots
+        while slot < slots:
+            step, run = steps[sample, slot], 1
+            while not skip and slot + run < slots and steps[sample, slot + run] == step + run:
+                run += 1
+            assert step >= 0 and step + run <= lengths[episodes[sample]]
+            copy_bytes(target, starts[sample] + step * stride, run * width)
+            target += run * width
+            slot += run
 
 
 @numba.njit(cache=True, nogil=True)

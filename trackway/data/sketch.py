@@ -8,10 +8,14 @@ few such steps: the eight that 65,000 shards need cost under 0.1% in the worst c
 import dataclasses
 from collections.abc import Sequence
 
+import numba
 import numpy as np
 
 POINTS = 4096
 FAN_IN = 16
+
+_DIGIT_BITS = 11
+_RADIX = 1 << _DIGIT_BITS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,19 @@ class Summary:
         count = values.shape[1]
         ranks = (_midpoints(min(count, POINTS)) * count).astype(np.int64)
         return cls(values.take(ranks, axis=1), count)
+
+
+def sort_rows(values: np.ndarray) -> None:
+    """Sort each row of finite floats in place.
+
+    Sorting is most of the cost of converting state data. A radix sort takes the same few
+    nanoseconds a value everywhere, where NumPy's takes five times that on some processors.
+    """
+    if values.shape[1] < _RADIX:
+        values.sort(axis=1)
+    else:
+        bits = values.view(f"i{values.itemsize}")
+        _radix_sort(bits, bits.dtype.type(np.iinfo(bits.dtype).max))
 
 
 class Sketch:
@@ -68,7 +85,34 @@ def _select(summaries: Sequence[Summary], fractions: np.ndarray) -> np.ndarray:
     rows = []
     for dimension in range(len(summaries[0].points)):
         values = np.concatenate([summary.points[dimension] for summary in summaries])
-        order = np.argsort(values)
+        order = np.argsort(values, kind="stable")  # This kind merges runs that are in order.
         found = np.searchsorted(np.cumsum(weights[order]), ranks)
         rows.append(values[order[np.minimum(found, len(order) - 1)]])
     return np.stack(rows)
+
+
+@numba.njit(cache=True, nogil=True)
+def _radix_sort(rows: np.ndarray, magnitude: int) -> None:
+    """`rows` holds the floats' bits as signed integers, and `magnitude` masks all but the sign."""
+    width = 8 * rows.itemsize
+    starts = np.empty(_RADIX, np.uint32)
+    keys, spare = np.empty_like(rows[0]), np.empty_like(rows[0])
+    for row in rows:
+        # Flipping a negative's bits, and a positive's sign, makes unsigned order the float order.
+        for index in range(len(row)):
+            keys[index] = ~row[index] if row[index] < 0 else row[index] | ~magnitude
+        for shift in range(0, width, _DIGIT_BITS):
+            digit_mask = (1 << min(_DIGIT_BITS, width - shift)) - 1
+            starts[:] = 0
+            for key in keys:
+                starts[np.uint64(key >> shift & digit_mask)] += 1
+            total = 0
+            for digit in range(_RADIX):
+                starts[digit], total = total, total + starts[digit]
+            for key in keys:
+                place = np.uint64(key >> shift & digit_mask)
+                spare[starts[place]] = key
+                starts[place] += 1
+            keys, spare = spare, keys
+        for index in range(len(row)):
+            row[index] = keys[index] & magnitude if keys[index] < 0 else ~keys[index]

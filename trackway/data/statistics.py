@@ -9,7 +9,7 @@ import numpy as np
 
 from trackway.data import windows
 from trackway.data.schema import OBSERVATION
-from trackway.data.sketch import POINTS, Sketch, Summary
+from trackway.data.sketch import POINTS, Sketch, Summary, sort_rows
 
 STATISTICS_FILE = "statistics.json"
 STATISTICS_VERSION = 1
@@ -70,7 +70,7 @@ class _FieldAccumulator:
         block = np.empty((self._pending[0].shape[1], self._pending_rows), dtype)
         np.concatenate([rows.T for rows in self._pending], axis=1, out=block)
         self._pending, self._pending_rows = [], 0
-        block.sort(axis=1)
+        sort_rows(block)
         mean = block.mean(axis=1, dtype=np.float64)
         centred = block - mean[:, None]
         low, high = block[:, [0, -1]].T.astype(np.float64)
