@@ -5,7 +5,9 @@ UV := $(BIN)/uv
 READY := $(VENV)/.ready
 MAZE_DATA := runs/data/pointmaze-large
 
-.PHONY: setup demo test lint format pins
+LEGACY := $(VENV)-rlds
+
+.PHONY: setup demo test interop benchmarks lint format pins
 
 setup: $(READY)
 
@@ -33,6 +35,19 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# rlds runs only on Python 3.11, with the TensorFlow of its day.
+$(LEGACY)/.ready: tests/interop/requirements.txt | $(UV)
+	$(UV) venv --quiet --clear --no-project --python 3.11 $(LEGACY)
+	$(UV) pip install --quiet --python $(LEGACY)/bin/python -r $<
+	touch $@
+
+interop: $(READY) $(LEGACY)/.ready
+	RLDS_PYTHON=$(abspath $(LEGACY))/bin/python $(BIN)/pytest tests/interop/test_rlds_package.py
+
+benchmarks: $(READY)
+	$(BIN)/python -m benchmarks.conversion
+	$(BIN)/python -m benchmarks.loader
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -24,14 +24,17 @@ STEPS, FRAMES = 2_000_000, 10_000
 SECONDS, ROUNDS = 3.0, 3
 
 STATE: dict[str, Any] = {"batch_size": 256, "n_obs": 2, "n_action": 16}
-CROP = STATE | {"images": {"camera": [224, 224]}, "augment": {"scale_range": [0.8, 1.0]}}
+CROP: dict[str, Any] = STATE | {
+    "images": {"camera": [224, 224]},
+    "augment": {"scale_range": [0.8, 1.0]},
+}
 COLOURS = {
     "brightness": 0.1,
     "contrast_range": [0.9, 1.1],
     "saturation_range": [0.9, 1.1],
     "hue": 0.05,
 }
-COLOUR = CROP | {"augment": CROP["augment"] | COLOURS}
+COLOUR: dict[str, Any] = CROP | {"augment": CROP["augment"] | COLOURS}
 ON_DEVICE = COLOUR | {"augment": COLOUR["augment"] | {"on_device": True}}
 CACHED = {"image_cache_bytes": 2 << 30}  # room for every frame
 

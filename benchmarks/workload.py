@@ -1,6 +1,7 @@
 """The benchmarks' data: 29 state and 8 action dimensions, and one 256x256 camera."""
 
 from pathlib import Path
+from typing import Any
 
 import cv2
 import h5py
@@ -15,11 +16,11 @@ def photographs(count: int) -> np.ndarray:
     rng = np.random.default_rng(0)
     frames = np.empty((count, SIDE, SIDE, 3), np.uint8)
     for frame in frames:
-        total = np.zeros((SIDE, SIDE, 3), np.float32)
+        total: Any = np.zeros((SIDE, SIDE, 3), np.float32)
         for cells in (4, 8, 16, 32, 64, 128, 256):
             layer = rng.normal(size=(cells, cells, 1)) + 0.3 * rng.normal(size=(cells, cells, 3))
             total += (
-                cv2.resize(np.float32(layer), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+                cv2.resize(layer.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
                 / cells**0.78
             )
         frame[:] = np.clip(128 + 40 * total / total.std(), 0, 255)

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import pydantic
@@ -25,7 +25,7 @@ class Config:
 def parse(cls: type[T], values: Any) -> T:
     """Build `cls` from a mapping, a `ConfigDict` or an instance, checking every value."""
     try:
-        return _adapter(cls).validate_python(plain(values))
+        return _adapter(typing.cast(Hashable, cls)).validate_python(plain(values))
     except pydantic.ValidationError as error:
         raise TrackwayError(_explain(cls, error)) from None
 

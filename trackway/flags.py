@@ -20,7 +20,8 @@ class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, allow_abbrev=False)
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
@@ -71,9 +72,9 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
     config = ConfigDict(dict(values), type_safe=False, allow_dotted_keys=True)
     for key, value in overrides.items():
         node = config
-        while "." in key and key not in node.keys():
+        while "." in key and key not in list(node):
             # A dataset's or a camera's name may itself hold dots.
-            fits = [name for name in node.keys() if key.startswith(f"{name}.")]
+            fits = [name for name in node if key.startswith(f"{name}.")]
             name = max(fits, key=len, default=key.split(".")[0])
             if not isinstance(node.get(name), ConfigDict):
                 node[name] = ConfigDict(type_safe=False, allow_dotted_keys=True)

@@ -64,7 +64,7 @@ class BehaviourCloning:
         self._optimizer = make_optimizer(config.optimizer, config.steps)
         self._schedule = make_schedule(config.optimizer, config.steps)
         self._examples = {name: data.example(name) for name in data.names}
-        shardings = {
+        shardings: dict[str, Any] = {
             "in_shardings": (placement.replicated, placement.by_row),
             "out_shardings": placement.replicated,
         }

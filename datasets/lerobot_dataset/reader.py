@@ -72,7 +72,7 @@ class LeRobotReader(Reader):
     def read(self, name: str) -> Episode:
         episode = self._episodes[int(name)]
         rows = self._episode_rows(episode)
-        columns = {}
+        columns: dict[str, Any] = {}
         for key, feature in self._info["features"].items():
             if feature["dtype"] == "video":
                 columns[key] = Frames(len(rows), functools.partial(self._video, episode, key))

@@ -29,7 +29,7 @@ class RldsReader(Reader):
     @functools.cached_property
     def _places(self) -> dict[str, tuple[str, int]]:
         """Episode name -> its shard, and its place there."""
-        places = {}
+        places: dict[str, tuple[str, int]] = {}
         for split, shards in sorted(
             schema.read_splits(self.path).items(), key=lambda s: s[0] != "train"
         ):
@@ -122,4 +122,6 @@ def _column(values: Any, field: schema.Field) -> Any:
 def _decode_floats(png: bytes) -> np.ndarray:
     """TFDS keeps each float's four bytes as an RGBA pixel."""
     pixels = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise BadSource("A frame cannot be decoded. Repair or remove the episode")
     return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA).view(np.float32)

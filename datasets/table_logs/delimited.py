@@ -117,7 +117,7 @@ def _find_header(sample: Sequence[Row], given: int | None) -> Row:
     wide = [
         row for row in sample[:first] if sum(map(bool, row[1])) >= max(min(width, 2), width - 1)
     ]
-    wide = wide or sample[:first][-1:]
+    wide = wide or list(sample[:first][-1:])
     if not wide:
         raise BadSource(
             f"Line {sample[first][0]} holds numbers, with no header above it. Add a row of column "

@@ -23,7 +23,8 @@ _ROLES = {
     "timeout": r"(is_)?(timeouts?|truncated|truncations?)",
     "language": r"(language_)?instruction|language|task",
     "action": r"(actions?|act|cmd|command|ctrl)([\W_\d].*)?|[au]_?\d+",
-    "other": r"next[._].*|index|unnamed.*|__index_level_\d+__|(is_)?(success|first|last)|discount|seed|date|task_index",
+    "other": r"next[._].*|index|unnamed.*|__index_level_\d+__"
+    r"|(is_)?(success|first|last)|discount|seed|date|task_index",
 }
 
 

@@ -8,7 +8,7 @@ Only task descriptions pass through the shuffle. Episode bytes go from the sourc
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -46,7 +46,8 @@ class WriteShards(beam.DoFn):
 class Launch:
     """A runner and its options, checked before anything is written."""
 
-    def __init__(self, options: Sequence[str] | PipelineOptions | None, runner: Any = None) -> None:
+    def __init__(self, options: Any, runner: Any = None) -> None:
+        """`options` is a `PipelineOptions`, or a list of flags."""
         if not isinstance(options, PipelineOptions):
             options = PipelineOptions(list(options or ()))
         self.options = options

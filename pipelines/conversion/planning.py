@@ -41,7 +41,8 @@ def survey(
     for episode in old.episodes if old else ():
         known[episode.file][episode.name] = episode
     first_new = next_id = old.next_id if old else 0
-    sources, episodes = {}, []
+    sources: dict[str, SourceFile] = {}
+    episodes: list[Planned] = []
     has_own_val = False
     for file, stamp in stamps.items():
         before = old.sources.get(file) if old else None

@@ -14,7 +14,7 @@ from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Wr
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import as_path
 from trackway.data import records
-from trackway.data.examples import encode_example
+from trackway.data.examples import Column, encode_example
 from trackway.data.index import ShardIndexer, ShardStamp
 from trackway.data.schema import OBSERVATION
 from trackway.data.statistics import Accumulator
@@ -63,16 +63,18 @@ class Worker:
     def run(self, task: Task, episodes: list[Planned]) -> None:
         """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
         if self._work.stops() or self._work.is_finished(task.number):
-            return None
+            return
         for delay in (*_RETRY_DELAYS, None):
             try:
-                return self._write(task, episodes)
+                self._write(task, episodes)
             except _BadEpisodes as bad:
-                return self._work.stop(task.number, bad.faults)
+                self._work.stop(task.number, bad.faults)
             except (OSError, MemoryError) as error:
-                if delay is None:
-                    return self._work.stop(task.number, error=f"{type(error).__name__}: {error}")
-                time.sleep(delay)
+                if delay is not None:
+                    time.sleep(delay)
+                    continue
+                self._work.stop(task.number, error=f"{type(error).__name__}: {error}")
+            break
 
     def close(self) -> None:
         self._source.close()
@@ -84,7 +86,8 @@ class Worker:
         }
         indexers = {split: ShardIndexer(schema) for split in paths}
         statistics = Accumulator()
-        written, rejected = [], {}
+        written: list[Written] = []
+        rejected: dict[int, Fault] = {}
         with contextlib.ExitStack() as stack:
             files = {split: stack.enter_context(atomic_file(path)) for split, path in paths.items()}
             for episode in episodes:
@@ -125,7 +128,7 @@ class Worker:
 
 
 def _serialize(episode: Planned, steps: Steps) -> bytes:
-    own = (
+    own: tuple[Column, ...] = (
         np.array([episode.id]),
         np.array([steps.has_filler]),
         [episode.file.encode()],

@@ -34,7 +34,7 @@ class Member:
         first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
         self.shape, self._is_transposed, self.dtype = read_header(stream)
-        self._copy = resources.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES))
+        self._copy = resources.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES))  # noqa: SIM115
         self._copied = 0
 
     def __getitem__(self, rows: slice) -> np.ndarray:

@@ -9,10 +9,10 @@ from trackway.data.config import AugmentConfig
 
 DRAWS = 8  # for each sample and camera: four for the crop, four for the colour
 
-_LUMA = np.tile(np.float32([0.299, 0.587, 0.114]), (3, 1))
+_LUMA = np.tile(np.array([0.299, 0.587, 0.114], np.float32), (3, 1))
 _IDENTITY = np.eye(3, dtype=np.float32)
 _GREY = np.full((3, 3), 1 / 3, np.float32)
-_ABOUT_GREY = np.float32([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.float32(math.sqrt(3))
+_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]], np.float32) / math.sqrt(3)
 
 
 def random_crops(config: AugmentConfig, draws: Any, xp: Any = np) -> Any:
@@ -25,7 +25,7 @@ def random_crops(config: AugmentConfig, draws: Any, xp: Any = np) -> Any:
 
 
 def centre_crops(scale: float, count: int) -> np.ndarray:
-    return np.tile(np.float32([scale, scale, 0.5, 0.5]), (count, 1))
+    return np.tile(np.array([scale, scale, 0.5, 0.5], np.float32), (count, 1))
 
 
 def pixel_boxes(crops: Any, frame_size: Any, xp: Any = np) -> Any:

@@ -25,5 +25,5 @@ class BufferPool:
             buffer = np.empty(size + _ALIGNMENT, np.uint8)
         # Through a memoryview, or NumPy would make views refer to `buffer` and not to `array`.
         array = np.frombuffer(buffer.data, np.uint8, size, -buffer.ctypes.data % _ALIGNMENT)
-        weakref.finalize(array, self._free.append, buffer).atexit = False  # type: ignore[misc]
+        weakref.finalize(array, self._free.append, buffer).atexit = False
         return array.reshape(shape)

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import Field as Limits
 
 from trackway.config import Config
@@ -18,15 +25,16 @@ Encoding = Literal["sincos", Rotation]
 Feed = Literal["indexed", "device", "stream"]
 
 
-def _ascending(pair: Any) -> Any:
-    if isinstance(pair, list) and len(pair) == 2 and float(pair[0]) > float(pair[1]):
-        raise ValueError(f"{pair} runs backwards. Give [low, high].")
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError(f"{list(pair)} runs backwards. Give [low, high].")
     return pair
 
 
-def _ranged(**limits: float) -> Any:
-    number = Annotated[float, Limits(**limits)]  # type: ignore[call-overload]
-    return Annotated[tuple[number, number], BeforeValidator(_ascending)]
+_Share = Annotated[float, Limits(gt=0, le=1)]
+ScaleRange = Annotated[tuple[_Share, _Share], AfterValidator(_ascending)]
+RatioRange = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ascending)]
+FactorRange = Annotated[tuple[NonNegativeFloat, NonNegativeFloat], AfterValidator(_ascending)]
 
 
 @dataclass(frozen=True)
@@ -88,18 +96,13 @@ class GoalConfig(Config):
     aligned: bool = True  # a goal image shares its history's crop and colour
 
 
-ScaleRange = _ranged(gt=0, le=1)
-FactorRange = _ranged(ge=0)
-RatioRange = _ranged(gt=0)
-
-
 @dataclass(frozen=True)
 class AugmentConfig(Config):
-    scale_range: ScaleRange = (1.0, 1.0)  # type: ignore[valid-type]
-    aspect_ratio_range: RatioRange = (1.0, 1.0)  # type: ignore[valid-type]
+    scale_range: ScaleRange = (1.0, 1.0)
+    aspect_ratio_range: RatioRange = (1.0, 1.0)
     brightness: Annotated[float, Limits(ge=0, le=1)] = 0.0
-    contrast_range: FactorRange = (1.0, 1.0)  # type: ignore[valid-type]
-    saturation_range: FactorRange = (1.0, 1.0)  # type: ignore[valid-type]
+    contrast_range: FactorRange = (1.0, 1.0)
+    saturation_range: FactorRange = (1.0, 1.0)
     hue: Annotated[float, Limits(ge=0, le=0.5)] = 0.0
     on_device: bool = False
 

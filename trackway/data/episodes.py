@@ -106,7 +106,7 @@ class Episodes:
         return Table(path)
 
     def _apply(self, function: Callable) -> Iterator[tuple[int, Any]]:
-        for row in self._rows:
+        for row in self._rows.tolist():
             try:
                 yield row, function(self._trajectory(row))
             except Exception as error:

@@ -96,7 +96,7 @@ class ShardIndexer:
         self._strings.append(strings)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             name: np.array([row[column] for row in self._rows], dtype)
             for column, (name, dtype) in enumerate(_EPISODE_ARRAYS.items())
         }

@@ -88,9 +88,8 @@ def resolve(
     observed = state
     if config.goal:
         recorded = config.goal.source == "recorded"
-        goal_fields = config.goal.fields
-        if goal_fields is None:
-            goal_fields = ["goal"] if recorded else list(state)
+        usual_goal = ["goal"] if recorded else list(state)
+        goal_fields = usual_goal if config.goal.fields is None else config.goal.fields
         if recorded:
             observed = {name: width for name, width in state.items() if name not in goal_fields}
     delta_fields: Iterable[str] = ()

@@ -49,7 +49,7 @@ def save_policy(
         content | {"spec_fingerprint": fingerprint(content["spec"])},
         POLICY_VERSION,
     )
-    probe = {}
+    probe: dict[str, Any] = {}
     for number, dataset in enumerate(spec.structure.layouts):
         raw, batch = examples[dataset]
         probe |= {f"{number}/input/{key.removeprefix(OBSERVATION)}": v for key, v in raw.items()}

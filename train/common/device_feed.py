@@ -123,7 +123,9 @@ class DeviceFeed:
             drawn = Drawn(
                 functools.partial(_read, table["columns"], firsts),
                 steps,
-                *(table[bound][episodes] for bound in ("last", "last_action", "terminal")),
+                table["last"][episodes],
+                table["last_action"][episodes],
+                table["terminal"][episodes],
                 mixing.uniform(keys, [0], jnp),
             )
             part, _ = samples.build(data.config, data.codecs[name], drawn, jnp)

@@ -23,14 +23,15 @@ class Metrics:
         cells = {name: f"{float(value):.9g}" for name, value in values.items()}
         new_columns = [name for name in cells if name not in self._columns]
         self._columns += new_columns
-        if self._rows and int(self._rows[-1]["step"]) == step:
-            self._rows[-1] |= cells
-            return self._rewrite()
-        self._rows.append({"step": str(step), **cells})
-        if new_columns:
-            return self._rewrite()
-        with self._path.open("a", newline="") as file:
-            csv.DictWriter(file, self._columns, lineterminator="\n").writerow(self._rows[-1])
+        is_new_row = not self._rows or int(self._rows[-1]["step"]) != step
+        if is_new_row:
+            self._rows.append({"step": str(step)})
+        self._rows[-1] |= cells
+        if is_new_row and not new_columns:
+            with self._path.open("a", newline="") as file:
+                csv.DictWriter(file, self._columns, lineterminator="\n").writerow(self._rows[-1])
+        else:
+            self._rewrite()
 
     def _rewrite(self) -> None:
         text = io.StringIO()

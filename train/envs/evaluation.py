@@ -96,7 +96,7 @@ class Simulator:
 def choose_dataset(config: EvalConfig, names: Sequence[str]) -> str:
     if config.dataset is None and len(names) == 1:
         return names[0]
-    if config.dataset not in names:
+    if config.dataset is None or config.dataset not in names:
         raise TrackwayError(
             f"Set `eval.dataset` to the dataset whose units '{config.env}' has: {', '.join(names)}."
         )

@@ -81,17 +81,9 @@ def draw_rollouts(env: GoalMaze, rollouts: Sequence[Any], title: str, path: Path
         for rollout in own:
             colour = "tab:blue" if rollout.success else "tab:red"
             axes.plot(*np.transpose(rollout.positions), color=colour, alpha=0.6, linewidth=1)
-        axes.scatter(
-            *np.transpose([r.positions[0] for r in own]), c="black", s=10, zorder=3, label="start"
-        )
-        axes.scatter(
-            *np.transpose([r.goal for r in own]),
-            c="tab:orange",
-            marker="*",
-            s=50,
-            zorder=3,
-            label="goal",
-        )
+        starts, goals = np.array([(r.positions[0], r.goal) for r in own]).transpose(1, 2, 0)
+        axes.plot(starts[0], starts[1], "k.", label="start")
+        axes.plot(goals[0], goals[1], "*", color="tab:orange", label="goal")
         axes.set(
             title=f"Task {task}: {sum(r.success for r in own)} of {len(own)} reached",
             xticks=[],
