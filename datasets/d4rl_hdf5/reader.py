@@ -7,17 +7,15 @@ class D4rlReader(hdf5.Hdf5Reader, flat.FlatReader):
     Options = flat.BoundaryOptions  # type: ignore[assignment]
 
     def recognises(self) -> bool:
-        has_flags = "terminals" in self.file or "timeouts" in self.file
-        is_d3rlpy = "episode_terminals" in self.file
-        return (
-            "observations" in self.file and "actions" in self.file and has_flags and not is_d3rlpy
-        )
+        names = set(self.file)
+        has_flags = bool(names & {"terminals", "timeouts"}) and not names & flat.LOGGERS_FLAGS
+        return has_flags and names >= {"observations", "actions"}
 
     def describe(self) -> flat.Table:
         if not self.recognises():
             raise BadSource(
                 "It is not in D4RL's layout: `observations`, `actions`, and `terminals` or "
-                "`timeouts`. Remove it, or choose another format"
+                "`timeouts` with no other flags. Remove it, or try the format flat_arrays"
             )
         arrays = {k: v for k, v in hdf5.arrays(self.file).items() if not k.startswith("metadata/")}
         rows = len(arrays["actions"])

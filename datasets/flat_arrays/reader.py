@@ -18,10 +18,12 @@ _SPELLINGS = {
     "next": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
     "action": ("actions", "action", "acts", "act"),
     "reward": ("rewards", "reward", "rews", "rew"),
-    "terminal": ("terminals", "terminations", "terminated", "terminal", "dones", "done"),
+    "terminal": ("terminals", "terminations", "terminated", "terminal", "is_terminal"),
+    "done": ("dones", "done"),  # either kind of ending
     "timeout": ("timeouts", "truncations", "truncated", "timeout"),
 }
-_BOUNDARIES = ("episode_terminals", "episode_starts", "episode_ends", "indices")
+_STARTS, _ENDS = ("episode_starts", "is_first"), ("episode_terminals", "is_last")
+_IDS = ("episode_id", "episode_index")
 
 
 class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
@@ -40,9 +42,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
 
     def describe(self) -> flat.Table:
         arrays = self._arrays
-        action, reward, terminal, timeout = map(
-            self._name, ("action", "reward", "terminal", "timeout")
-        )
+        action, reward = self._name("action"), self._name("reward")
         if not arrays:
             raise BadSource("It holds no arrays. Remove it")
         observation = flat.group(arrays, self._name("observation"))
@@ -52,7 +52,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         rows = max(lengths, key=lambda length: (lengths[length], length))
         if action in arrays:
             rows = arrays[action].shape[0]
-        used = (terminal, timeout, *_BOUNDARIES)
+        used = ("terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS)
         observation = observation or {
             key: key
             for key, array in arrays.items()
@@ -60,7 +60,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             and array.dtype.kind in "biuf"
             and key not in (*used, action, reward)
         }
-        ends, terminated = self._episodes(rows, terminal, timeout)
+        ends, terminated = self._episodes(rows)
         observed = [arrays[key].shape[0] for key in observation.values()]
         return flat.Table(
             arrays,
@@ -71,35 +71,45 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             terminated,
             flat.group(arrays, self._name("next")),
             observes_one_more=set(observed) == {rows + len(ends)},
-            used=tuple(filter(None, used)),
+            used=used,
         )
 
-    def _episodes(
-        self, rows: int, terminal: str | None, timeout: str | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        arrays = self._arrays
-        listed = next((name for name in ("indices", "episode_ends") if name in arrays), None)
-        if listed == "indices" and "acts" not in arrays:
-            listed = None
-        boundaries = flat.read_flags(arrays, timeout, rows) | flat.read_flags(
-            arrays, "episode_terminals", rows
+    def _episodes(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        arrays, terminal = self._arrays, self._name("terminal")
+        timeouts, dones = (
+            flat.read_flags(arrays, self._name(r), rows) for r in ("timeout", "done")
         )
-        if "episode_starts" in arrays:
-            boundaries |= np.append(flat.read_flags(arrays, "episode_starts", rows)[1:], True)
-        if listed:
-            ends = np.asarray(arrays[listed][:], np.int64)
-            if listed == "indices":  # imitation leaves out the last end
-                ends = np.append(ends, rows)
-            if not len(ends) or ends[-1] != rows or (np.diff(ends, prepend=0) <= 0).any():
-                raise BadSource(f"Its ends must rise to the {rows} rows. Repair the file", listed)
-            boundaries[ends - 1] = True
-        if listed and terminal and arrays[terminal].shape[0] == len(ends):
+        explicit = self._explicit_ends(rows)
+        # imitation has one flag for each episode.
+        if explicit is not None and terminal and arrays[terminal].shape[0] == explicit.sum():
             terminals = np.zeros(rows, bool)
-            terminals[ends - 1] = flat.read_flags(arrays, terminal, len(ends))
+            terminals[explicit] = flat.read_flags(arrays, terminal, int(explicit.sum()))
         else:
-            terminals = flat.read_flags(arrays, terminal, rows)
-        is_explicit = bool(listed) or "episode_terminals" in arrays or "episode_starts" in arrays
-        return flat.find_ends(terminals, boundaries, self.options, self.warnings, not is_explicit)
+            terminals = flat.read_flags(arrays, terminal, rows) if terminal else dones & ~timeouts
+        boundaries = timeouts | (dones & bool(terminal) if explicit is None else explicit)
+        return flat.find_ends(terminals, boundaries, self.options, self.warnings, explicit is None)
+
+    def _explicit_ends(self, rows: int) -> np.ndarray | None:
+        """Flags on each episode's last row, if the file says where episodes end apart from how."""
+        arrays = self._arrays
+        found = [flat.read_flags(arrays, name, rows) for name in _ENDS if name in arrays]
+        found += [
+            np.append(flat.read_flags(arrays, name, rows)[1:], True)
+            for name in _STARTS
+            if name in arrays
+        ]
+        for name in (name for name in _IDS if name in arrays):
+            flat.check_rows(arrays[name], name, rows)
+            ids = np.ravel(arrays[name][:])
+            found.append(np.append(ids[1:] != ids[:-1], True))
+        for name in ("episode_ends", "indices" if "acts" in arrays else ""):
+            if name in arrays:
+                ends = np.asarray(arrays[name][:], np.int64)
+                ends = np.append(ends, rows) if name == "indices" else ends  # It omits the last.
+                if not len(ends) or ends[-1] != rows or (np.diff(ends, prepend=0) <= 0).any():
+                    raise BadSource(f"Its ends must rise to the {rows} rows. Repair the file", name)
+                found.append(np.isin(np.arange(1, rows + 1), ends))
+        return np.any(found, axis=0) if found else None
 
     def _name(self, role: str) -> str | None:
         return next((name for name in _SPELLINGS[role] if flat.group(self._arrays, name)), None)

@@ -28,7 +28,14 @@ class OgbenchReader(flat.FlatReader):
     def recognises(self) -> bool:
         names = self._arrays.keys()
         # With `valids` it is the loader's output, which `describe` refuses with the reason.
-        ordinary = {"rewards", "next_observations", "timeouts", "episode_terminals"}
+        ordinary = {
+            "reward",
+            "rewards",
+            "next_obs",
+            "next_observations",
+            "timeouts",
+            *flat.LOGGERS_FLAGS,
+        }
         return names >= _REQUIRED and ("valids" in names or not names & ordinary)
 
     def describe(self) -> flat.Table:

@@ -75,7 +75,7 @@ class RldsReader(Reader):
             for role in ("observation", "action")
         )
         return Episode(
-            observation.pop("observation", observation),
+            observation["observation"] if "observation" in self._schema.steps else observation,
             action or None,
             steps.pop("reward", None),
             terminated=bool(steps.pop("is_terminal", [False])[-1]),

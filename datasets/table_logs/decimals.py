@@ -10,7 +10,7 @@ from pipelines.sources import BadSource
 from .cells import Cells
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_SPELLINGS = str.maketrans({"\u2212": "-", "\u202f": " ", "\u2019": "'"})
 _OTHER_MARK = {".": ",", ",": "."}
 _PATTERNS = {
     mark: re.compile(

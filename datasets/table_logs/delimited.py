@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ Row = tuple[int, list[str]]  # a line number, and its cells
 
 def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
     text = _decode(data, options.encoding).rstrip("\x1a")
+    text = unicodedata.normalize("NFC", text).replace(
+        "\u00a0", " "
+    )  # Equal to the eye, so equal here.
     hint = re.match(r'"?sep=(.)"?\s*[\r\n]', text, re.IGNORECASE)
     separator = options.separator or (hint[1] if hint else _find_separator(text))
     sample = list(itertools.islice(_rows(text, separator), _ROWS_SAMPLED))
@@ -74,7 +78,8 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
             cells = [cell.strip() for cell in row]
             if not any(cells):
                 continue
-            if cells[0].startswith("#"):
+            # Among numbers, a cell such as Excel's #N/A is a value.
+            if cells[0].startswith("#") and (is_first or not any(map(decimals.is_number, cells))):
                 # NumPy's savetxt writes its header as a comment.
                 if not is_first or len(cells) == 1:
                     continue

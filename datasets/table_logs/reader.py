@@ -16,10 +16,12 @@ from .delimited import read_delimited
 
 _UNIT = r"(_?[(\[].*[)\]])?"
 _ROLES = {
-    "episode": r"(episode|ep|traj|trajectory|demo|rollout|trial|run)_?(id|idx|index|no|num|number)?",
+    "episode": r"(episode|ep|traj|trajectory|demo|rollout|trial|run|env|worker)"
+    r"_?(id|idx|index|no|num|number)?",
     "time": r"t|(time|timestamp|timestep|step|frame|tick)_?(id|idx|index|s|sec|ms|us|ns)?" + _UNIT,
     "reward": r"(next[._])?(rewards?|rew)" + _UNIT,
-    "terminal": r"(is_|next[._])?(terminals?|terminated|terminations?|dones?)",
+    "terminal": r"(is_|next[._])?(terminals?|terminated|terminations?)",
+    "done": r"(is_|next[._])?dones?",  # either kind of ending
     "timeout": r"(is_)?(timeouts?|truncated|truncations?)",
     "language": r"(language_)?instruction|language|task",
     "action": r"(actions?|act|cmd|command|ctrl)([\W_\d].*)?|[au]_?\d+",
@@ -79,18 +81,34 @@ class TableReader(Reader):
     def _episodes(self) -> dict[str, np.ndarray]:
         """Episode name -> its rows. Rows of parallel environments may be interleaved."""
         ids = [self._columns[name].labels(name) for name in self._roles["episode"]]
-        if not ids:
-            terminals, timeouts = (
-                self._flags(role, slice(None)) for role in ("terminal", "timeout")
-            )
-            ends, _ = flat.find_ends(terminals, timeouts, self.options, self.warnings)
-            rows = np.split(np.arange(len(terminals)), ends[:-1]) if len(ends) else []
-            return {str(number): own for number, own in enumerate(rows)}
+        if all(name.startswith(("env", "worker")) for name in self._roles["episode"]):
+            return self._split_on_flags(ids)
         # With several, such as `run` and `episode`, each combination is an episode.
         episodes: dict[str, list[int]] = {}
         for row, labels in enumerate(zip(*ids, strict=True)):
             episodes.setdefault("/".join(labels), []).append(row)
         return {name: np.array(rows) for name, rows in episodes.items()}
+
+    def _split_on_flags(self, ids: list[list[str]]) -> dict[str, np.ndarray]:
+        """Each environment's rows, or the whole file's, cut where a flag ends an episode."""
+        terminals, others = self._endings(slice(None))
+        labels = np.array(
+            ["/".join((*row, "")) for row in zip(*ids, strict=True)] or [""] * len(others)
+        )
+        episodes: dict[str, np.ndarray] = {}
+        for label in dict.fromkeys(labels.tolist()):
+            rows = np.flatnonzero(labels == label)
+            ends, _ = flat.find_ends(terminals[rows], others[rows], self.options, self.warnings)
+            episodes |= {f"{label}{n}": own for n, own in enumerate(np.split(rows, ends[:-1]))}
+        return episodes
+
+    def _endings(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """Flags of terminations, and of other endings."""
+        terminals, dones, timeouts = (
+            self._flags(role, rows) for role in ("terminal", "done", "timeout")
+        )
+        terminals = terminals if self._roles["terminal"] else dones & ~timeouts
+        return terminals, (dones | timeouts) & ~terminals
 
     def entries(self) -> Iterator[Entry]:
         return (Entry(name, len(rows)) for name, rows in self._episodes.items())
@@ -106,11 +124,18 @@ class TableReader(Reader):
         texts = [columns[key] for key in roles["language"] if columns[key].dtype == object]
         extra = [*roles["other"], *roles["time"], *roles["reward"][1:]]
         extra += [key for key in roles["language"] if columns[key] not in texts[:1]]
+        terminals, others = self._endings(acted)
+        ended = terminals | others
+        for row in np.flatnonzero(ended[:-1] & ~ended[1:] & (np.diff(acted) > 1))[:1]:
+            raise BadSource(
+                f"It ends at {columns[roles['episode'][0]].place(acted[row])}, and its number comes "
+                "back further down. Give each episode its own number, or each log its own file"
+            )
         return Episode(
             {key: columns[key].take(rows) for key in roles["observation"]},
             {key: columns[key].take(acted) for key in roles["action"]} or None,
             rewards[0] if rewards else None,
-            terminated=bool(self._flags("terminal", acted[-1:]).any()),
+            terminated=bool(terminals[-1:].any()),
             has_final_observation=has_final,
             language_instruction=[text or "" for text in texts[0].values[rows]] if texts else None,
             extra={key: columns[key].take(rows) for key in extra},
@@ -131,9 +156,12 @@ class TableReader(Reader):
         for name in self._roles["time"][:1]:
             times = self._columns[name].take(rows)
             if times.dtype.kind in "iufM" and times.values.ndim == 1:
-                for place in np.flatnonzero(times.values[1:] < times.values[:-1])[:1]:
+                later, earlier = times.values[1:], times.values[:-1]
+                # Coarse clocks repeat a time, but a step number comes once.
+                faults = later <= earlier if name.startswith("step") else later < earlier
+                for place in np.flatnonzero(faults)[:1]:
                     raise BadSource(
-                        f"It goes backwards at {times.place(place + 1)}. Sort the rows, or name "
+                        f"It does not advance at {times.place(place + 1)}. Sort the rows, or name "
                         "the column that tells episodes apart in `options.episode_column`",
                         name,
                     )

@@ -20,6 +20,7 @@ from trackway.data.schema import Field
 DEFAULT_QUALITY = 95
 
 _MOST_FRAMES_AT_ONCE = 32
+_LEAST_PHOTOGRAPH_SIDE = 32  # Smaller "frames" are usually grids of codes.
 _FLIP_CODES = {"vertical": 0, "horizontal": 1, "rotate_180": -1}
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
@@ -170,7 +171,8 @@ def _stored_field(
     is_depth = shape[2:] == (1,) and dtype in (np.uint8, np.uint16, np.float32)
     if not is_depth and (shape[2:] not in ((3,), (4,)) or dtype != np.uint8):
         raise BadSource(f"Frames of {dtype}{list(shape)} are no images. Give uint8 RGB")
-    stored_as = (encoding or "jpeg") if shape[2] == 3 else "png"
+    usual = "jpeg" if min(shape[:2]) >= _LEAST_PHOTOGRAPH_SIDE else "png"
+    stored_as = (encoding or usual) if shape[2] == 3 else "png"
     return Field((*(size or shape[:2]), shape[2]), dtype.name, stored_as)
 
 

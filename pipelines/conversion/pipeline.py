@@ -5,9 +5,6 @@
 Only task descriptions pass through the shuffle. Episode bytes go from the source to their shard.
 """
 
-import contextlib
-import logging
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +18,7 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.runners.runner import create_runner
 
+from pipelines.conversion.processes import run_with_worker_processes
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.errors import TrackwayError
 
@@ -108,26 +106,9 @@ class Launch:
             | "Spread" >> beam.Reshuffle()
             | "WriteShards" >> beam.ParDo(WriteShards(job))
         )
-        with _local_workers():
-            result = pipeline.run()
-            if not self.is_dry_run:
-                result.wait_until_finish()
-
-
-@contextlib.contextmanager
-def _local_workers() -> Iterator[None]:
-    """Quieten worker processes, and keep a `pipelines.py` in the working folder from shadowing ours."""
-
-    def is_worth_showing(record: logging.LogRecord) -> bool:
-        return "No semi_persistent_directory" not in record.getMessage()
-
-    worker_log = logging.getLogger("apache_beam.runners.portability.local_job_service")
-    worker_log.addFilter(is_worth_showing)
-    was_set = "PYTHONSAFEPATH" in os.environ
-    os.environ.setdefault("PYTHONSAFEPATH", "1")
-    try:
-        yield
-    finally:
-        worker_log.removeFilter(is_worth_showing)
-        if not was_set:
-            del os.environ["PYTHONSAFEPATH"]
+        if direct.direct_running_mode == "multi_processing":
+            run_with_worker_processes(pipeline.run)
+        elif self.is_dry_run:
+            pipeline.run()
+        else:
+            pipeline.run().wait_until_finish()

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,8 +16,10 @@ from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
 from pipelines.conversion.steps import OWN_METADATA, Steps
 from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
-from trackway.data.schema import Schema
+from trackway.data.schema import Field, Schema
 from trackway.errors import TrackwayError
+
+log = logging.getLogger("trackway.convert")
 
 FRESH_START = "Convert into a new folder, or delete this one."
 
@@ -90,7 +93,7 @@ def check_unchanged(
             )
         if found.sources[episode.file].stamp != old.sources[episode.file].stamp:
             try:
-                steps = source.steps(episode.file, episode.name, old.contents.schema, preview=True)
+                steps = source.steps(episode.file, episode.name, old.contents, preview=True)
             except Rejected as rejected:
                 raise TrackwayError(
                     f"{where} has changed: {rejected.fault} {FRESH_START}"
@@ -119,9 +122,13 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
             break
     if not previews:
         raise TrackwayError(str(rejections[0].fault))
-    layouts = [(steps.fields, {k: f for k, (f, _) in steps.metadata.items()}) for steps in previews]
-    fields, metadata = usual = max(layouts, key=layouts.count)
+    for pattern in set.intersection(*(steps.idle_exclusions for steps in previews)):
+        log.warning("warning: `exclude` names '%s', which the first episodes do not have.", pattern)
+    layouts = [_layout(steps) for steps in previews]
+    usual = max(layouts, key=layouts.count)
     alike = [steps for steps, layout in zip(previews, layouts, strict=True) if layout == usual]
+    fields = {key: _widest([steps.fields[key] for steps in alike]) for key in alike[0].fields}
+    metadata = {key: field for key, (field, _) in alike[0].metadata.items()}
     total_steps = sum(steps.length for steps in alike)
     return Contents(
         Schema(dict(sorted(fields.items())), metadata | OWN_METADATA),
@@ -131,6 +138,20 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
         sum(steps.size for steps in alike) / total_steps,
         total_steps // len(alike),
     )
+
+
+def _layout(steps: Steps) -> tuple:
+    """All that episodes must share. The types of their numbers may differ."""
+    fields = {
+        key: field.shape if field.is_numeric else field for key, field in steps.fields.items()
+    }
+    return fields, {key: field for key, (field, _) in steps.metadata.items()}, steps.action_fields
+
+
+def _widest(fields: Sequence[Field]) -> Field:
+    if not fields[0].is_numeric:
+        return fields[0]
+    return Field.tensor(fields[0].shape, np.result_type(*(field.dtype for field in fields)))
 
 
 def refuse_bad_files(found: Survey, skip_bad: bool) -> None:

@@ -30,6 +30,7 @@ class Selection(NamedTuple):
     steps: int  # counting a filler
     has_filler: bool
     unused: list[str]
+    idle_exclusions: set[str]  # patterns that match nothing here
 
 
 def as_column(values: Any) -> Column:
@@ -49,7 +50,10 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
         for group in (observed, acted, extra)
     ]
     as_observation, as_action = groups[2] | groups[1] | groups[0], groups[2] | groups[0] | groups[1]
-    excluded = _match(settings.exclude, as_observation, "exclude")
+    # A field that only some episodes have is just what gets excluded, so no match is no fault.
+    exclusions = {pattern: _matches(pattern, as_observation) for pattern in settings.exclude}
+    excluded = [name for names in exclusions.values() for name in names]
+    idle = {p for p, names in exclusions.items() if not names and p != "language_instruction"}
 
     action_names = _match(settings.action, as_action, "action") if settings.action else list(acted)
     action_names = [name for name in action_names if name not in excluded]
@@ -91,7 +95,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     if taken + (final and not actions) < 1:
         raise BadSource("It has no steps. Remove it")
     unused = [n for n in as_observation if n not in (*observation_names, *action_names, *kept)]
-    return Selection(stored, actions, taken + final, final and bool(actions), unused)
+    return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 
 def check_length(chosen: Chosen, least: int, most: int) -> None:
@@ -111,18 +115,10 @@ def _named(values: Any, lone_name: str) -> dict[str, Column]:
 
 
 def _match(patterns: Iterable[str], fields: Mapping[str, Chosen], setting: str) -> list[str]:
-    """Names in the order of the patterns. Either name of a field matches, as typed or loosely."""
+    """Names in the order of the patterns."""
     found: list[str] = []
     for pattern in patterns:
-        matches = [
-            name for name, chosen in fields.items() if pattern in (name, chosen.source_name)
-        ] or [
-            name
-            for name, chosen in fields.items()
-            if any(
-                fnmatch.fnmatchcase(_loose(n), _loose(pattern)) for n in (name, chosen.source_name)
-            )
-        ]
+        matches = _matches(pattern, fields)
         if not matches:
             raise SettingMismatch(
                 f"`{setting}` names '{pattern}', which matches no field. "
@@ -130,6 +126,16 @@ def _match(patterns: Iterable[str], fields: Mapping[str, Chosen], setting: str) 
             )
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _matches(pattern: str, fields: Mapping[str, Chosen]) -> list[str]:
+    """Either name of a field matches: as typed, or else as a glob that ignores case and spacing."""
+    exact = [name for name, chosen in fields.items() if pattern in (name, chosen.source_name)]
+    return exact or [
+        name
+        for name, chosen in fields.items()
+        if any(fnmatch.fnmatchcase(_loose(n), _loose(pattern)) for n in (name, chosen.source_name))
+    ]
 
 
 def _loose(name: str) -> str:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
@@ -14,8 +14,10 @@ from pipelines.sources.listing import as_path
 from pipelines.sources.reader import BadSource, Entry, Reader
 from trackway.config import Config
 from trackway.data.records import refuse_lfs_pointer
-from trackway.data.schema import Schema
 from trackway.errors import TrackwayError
+
+if TYPE_CHECKING:
+    from pipelines.conversion.work import Contents
 
 T = TypeVar("T")
 
@@ -70,11 +72,13 @@ class Source:
 
         return self._guarded(file, None, list_entries)
 
-    def steps(self, file: str, name: str, schema: Schema | None, preview: bool = False) -> Steps:
+    def steps(
+        self, file: str, name: str, contents: "Contents | None", preview: bool = False
+    ) -> Steps:
         def read(reader: Reader) -> Steps:
             steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
-            if schema:
-                steps.conform(schema)
+            if contents:
+                steps.conform(contents.schema, contents.action_fields)
             steps.derive()
             return steps
 

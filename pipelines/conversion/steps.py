@@ -27,6 +27,8 @@ from trackway.data.schema import (
 
 _FLAG = Field((), "bool")
 _FRAMES_TO_JUDGE_SIZE = 16
+_LANGUAGE = "language_instruction"
+_WHOLE_ACTIONS = {"action", "actions", "act", "acts"}
 
 
 class Steps:
@@ -39,6 +41,7 @@ class Steps:
         selection = select(episode, settings, keeps_extra)
         self.length, self.has_filler = selection.steps, selection.has_filler
         self.terminated, self.unused = bool(episode.terminated), selection.unused
+        self.idle_exclusions = selection.idle_exclusions
         self.fields: dict[str, Field] = {}
         self.columns: dict[str, Column] = {}
         self.source_names = {key: chosen.source_name for key, chosen in selection.stored.items()}
@@ -68,8 +71,11 @@ class Steps:
             with _about(chosen.source_name):
                 self._add_camera(key, chosen)
 
-    def conform(self, schema: Schema) -> None:
+    def conform(self, schema: Schema, action_fields: Mapping[str, int]) -> None:
         """Match the dataset's fields, casting numbers only where no value changes."""
+        self._order_actions(action_fields)
+        if _LANGUAGE in schema.steps and _LANGUAGE not in self.fields:
+            self.fields[_LANGUAGE], self.columns[_LANGUAGE] = TEXT, [b""] * self.length
         given = self.fields | {key: field for key, (field, _) in self.metadata.items()}
         wanted = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
         wanted |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
@@ -122,6 +128,20 @@ class Steps:
     @property
     def numbers(self) -> dict[str, np.ndarray]:
         return {key: c for key, c in self.columns.items() if isinstance(c, np.ndarray)}
+
+    def _order_actions(self, wanted: Mapping[str, int]) -> None:
+        """Files may list the same action columns in different orders."""
+        mine = self.action_fields
+        if list(mine) == list(wanted) or {*mine, *wanted} <= _WHOLE_ACTIONS:
+            return
+        if mine != wanted:
+            raise BadSource(
+                f"Its actions are {', '.join(mine) or 'absent'}, and the other episodes' are "
+                f"{', '.join(wanted) or 'absent'}. Name the common ones with `action`"
+            )
+        ends = np.cumsum(list(mine.values()))[:-1]
+        parts = dict(zip(mine, np.hsplit(self.numbers["action"], ends), strict=True))
+        self.columns["action"] = np.hstack([parts[name] for name in wanted])
 
     def _read(self, chosen: Chosen, rows: int) -> Any:
         """Up to `rows` rows of a field: finite numbers, or text as a list of bytes."""
@@ -209,7 +229,7 @@ class Steps:
         }
 
     def _add_language(self, instruction: Any) -> None:
-        if instruction is None:
+        if instruction is None or _LANGUAGE in self._settings.exclude:
             return
         if isinstance(instruction, str | bytes):
             texts = [
@@ -217,10 +237,10 @@ class Steps:
             ] * self.length
             self._reserve(len(texts[0]) * self.length)
         else:
-            chosen = Chosen("language_instruction", np.array(instruction, object))
+            chosen = Chosen(_LANGUAGE, np.array(instruction, object))
             check_length(chosen, self.length - self.has_filler, self.length + 1)
             texts = self._read(chosen, self.length)
-        self._add("language_instruction", texts + texts[-1:] * (self.length - len(texts)))
+        self._add(_LANGUAGE, texts + texts[-1:] * (self.length - len(texts)))
 
     def _check_camera_settings(self, cameras: Mapping[str, Chosen]) -> None:
         names = [key.removeprefix(OBSERVATION) for key in cameras]

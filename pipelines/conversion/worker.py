@@ -94,7 +94,9 @@ class Worker:
                 # Once the build must stop, a quick look at the rest names their faults too.
                 stopping = bool(rejected) and not job.skip_bad
                 try:
-                    steps = self._source.steps(episode.file, episode.name, schema, preview=stopping)
+                    steps = self._source.steps(
+                        episode.file, episode.name, job.contents, preview=stopping
+                    )
                 except Rejected as rejection:
                     rejected[episode.id] = rejection.fault
                     continue

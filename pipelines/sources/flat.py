@@ -12,6 +12,15 @@ from pipelines.sources.columns import Buffered, Rows
 from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader
 from trackway.config import Config
 
+# Arrays that say where episodes end, and that neither D4RL nor OGBench has.
+LOGGERS_FLAGS = frozenset(
+    (
+        *("done", "dones", "terminal", "terminated", "terminations", "timeout", "truncated"),
+        *("truncations", "episode_terminals", "episode_starts", "episode_ends", "episode_id"),
+        *("episode_index", "is_first", "is_last", "is_terminal"),
+    )
+)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -37,6 +46,7 @@ class FlatReader(Reader):
     def _table(self) -> Table:
         table = self.describe()
         rows = int(table.ends[-1]) if len(table.ends) else 0
+        _refuse_batches(table)
         observed = rows + table.observes_one_more * len(table.ends)
         expected = dict.fromkeys(
             [*table.next_observation.values(), table.action, table.reward], rows
@@ -141,6 +151,19 @@ def read_flags(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.
     if values.size != rows or not np.isin(values, (0, 1)).all():
         raise BadSource("It must hold one flag, 0 or 1, for each row. Repair the file", name)
     return values.reshape(rows) != 0
+
+
+def _refuse_batches(table: Table) -> None:
+    shape = (
+        table.arrays[table.action].shape if table.action and table.action in table.arrays else ()
+    )
+    seconds = {table.arrays[key].shape[1:2] for key in table.observation.values()}
+    if len(shape) > 2 and seconds <= {(shape[1],), (shape[1] + 1,)}:
+        raise BadSource(
+            f"Its shape {list(shape)} looks like several episodes or environments side by side. "
+            "Save one row for each step, with `episode_ends`, or one file for each episode",
+            table.action,
+        )
 
 
 def check_rows(array: Column, name: str, rows: int) -> None:

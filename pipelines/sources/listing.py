@@ -14,6 +14,7 @@ from trackway.files import AnyPath, fingerprint
 
 # Where each file system puts the time of the last change.
 _TIME_KEYS = ("mtime", "updated", "LastModified", "last_modified", "created")
+_PLAN = "receipts/plan.json"
 
 
 def as_path(location: Any) -> AnyPath:
@@ -40,6 +41,10 @@ class Listing:
         if leave_out is not None and str(leave_out).startswith(f"{source}/"):
             prefix = str(leave_out).removeprefix(f"{source}/") + "/"
             self._files = {k: v for k, v in self._files.items() if not k.startswith(prefix)}
+        # An earlier conversion's output is no raw data, unless nothing else is there.
+        outputs = tuple(n.removesuffix(_PLAN) for n in self._files if n.endswith(f"/{_PLAN}"))
+        others = {k: v for k, v in self._files.items() if not k.startswith(outputs)}
+        self._files = others or self._files
         self.root = source if self._is_folder else source.parent
 
     def locate(self, name: str) -> AnyPath:

@@ -134,7 +134,8 @@ class StreamData(mixture.Mixture):
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
         source = self._sources[name]
         files = sum(shard.episodes > 0 for shard in source.shards[source.splits["train"]])
-        by_file = files >= _SHARDS_PER_PROCESS * part[1]
+        # A filter could empty all of one process's shards.
+        by_file = source.is_whole and files >= _SHARDS_PER_PROCESS * part[1]
         pairs = source.dataset("train", seed, part if by_file else (0, 1), shuffled=True).repeat()
         windows = self._windows(name, pairs, seed, (0, 1) if by_file else part)
         budget = self.config.shuffle_bytes * self.shares[name]
@@ -198,8 +199,8 @@ class StreamData(mixture.Mixture):
             build, num_parallel_calls=2
         )
 
-    def _episode_samples(self, name: str, trajectory: Any, facts: Any) -> Any:
-        values = (facts["length"], facts["has_filler"], _is_terminal(trajectory))
+    def _episode_samples(self, name: str, _: Any, facts: Any) -> Any:
+        values = (facts["length"], facts["has_filler"], facts["terminal"])
         schema = self._sources[name].schema
         return samples.sample_counts(self.config, schema, *(tf.cast(v, tf.int64) for v in values))
 
@@ -250,10 +251,6 @@ def _columns(trajectory: Any) -> dict[str, Any]:
     return {key.removeprefix(f"{METADATA}/"): value for key, value in flatten(trajectory).items()}
 
 
-def _is_terminal(trajectory: Any) -> Any:
-    return tf.reduce_any(tf.cast(trajectory.get("is_terminal", [False])[-1:], tf.bool))
-
-
 def _drawn(flat: dict[str, Any], facts: Any, step: Any, goal_draw: Any) -> Drawn:
     def read(key: str, steps: Any) -> Any:
         rows = tf.reshape(flat[key], (-1, flat[key].shape[1:].num_elements()))
@@ -261,7 +258,7 @@ def _drawn(flat: dict[str, Any], facts: Any, step: Any, goal_draw: Any) -> Drawn
 
     last = tf.zeros_like(step) + tf.cast(facts["length"] - 1, tf.int64)
     last_action = last - tf.cast(facts["has_filler"], tf.int64)
-    return Drawn(read, step, last, last_action, (step >= 0) & _is_terminal(flat), goal_draw)
+    return Drawn(read, step, last, last_action, (step >= 0) & facts["terminal"], goal_draw)
 
 
 def _strings(flat: dict[str, Any], key: str | None, steps: Any) -> Any:

@@ -104,9 +104,7 @@ class Trajectories:
         length = tf.shape(next(iter(flat.values())))[0]
         is_ours = HAS_FILLER in columns
         episode_id = columns[EPISODE_ID][0] if is_ours else ordinal
-        has_filler = tf.reduce_any(
-            tf.cast(columns.get(HAS_FILLER, flat.get("is_last", [False]))[-1:], tf.bool)
-        )
+        has_filler = _last_flag(columns.get(HAS_FILLER, flat.get("is_last", [False])))
         if self._config.last_action != "recorded":
             has_filler = tf.constant(self._config.last_action == "filler")
         flat |= {
@@ -115,7 +113,11 @@ class Trajectories:
         }
         flat |= {"_len": tf.repeat(length, length), "_traj_index": tf.repeat(episode_id, length)}
         flat[FRAME_INDEX] = tf.range(length)
-        return nest(flat), {"id": episode_id, "has_filler": has_filler, "length": length}
+        endings = {
+            "has_filler": has_filler,
+            "terminal": _last_flag(flat.get("is_terminal", [False])),
+        }
+        return nest(flat), {"id": episode_id, "length": length, **endings}
 
     def _is_selected(self, _: Any, facts: dict[str, Any]) -> Any:
         is_excluded = tf.reduce_any(facts["id"] == tf.constant(self._excluded, tf.int64))
@@ -126,10 +128,16 @@ class Trajectories:
         def apply(trajectory: dict[str, Any], facts: dict[str, Any]) -> Any:
             changed = dict(transform(dict(trajectory)))
             rows = tf.shape(tf.nest.flatten(changed["observation"])[0])[0]
-            frames = changed.setdefault(FRAME_INDEX, tf.range(rows))[:rows]
-            kept_last = tf.reduce_any(frames[-1:] == facts["length"] - 1)
-            facts = {**facts, "has_filler": facts["has_filler"] & kept_last, "length": rows}
-            return changed | {FRAME_INDEX: frames}, facts
+            frames = changed.get(FRAME_INDEX, tf.range(facts["length"]))
+            remedy = f"The transform dropped steps, but not from '{FRAME_INDEX}'. Slice every entry alike."
+            with tf.control_dependencies(
+                [tf.debugging.assert_equal(tf.shape(frames)[0], rows, remedy)]
+            ):
+                kept_last = tf.reduce_any(frames[-1:] == facts["length"] - 1)
+            endings = {key: facts[key] & kept_last for key in ("has_filler", "terminal")}
+            if "is_terminal" in changed:
+                endings["terminal"] = _last_flag(changed["is_terminal"])
+            return changed | {FRAME_INDEX: frames}, facts | endings | {"length": rows}
 
         return apply
 
@@ -164,6 +172,10 @@ class Trajectories:
                 f"Dataset '{self._name}': the `stream` feed calls its `{setting}` on TensorFlow tensors, "
                 f"and that failed ({str(error).strip().splitlines()[-1].strip()}). Use TensorFlow operations."
             ) from error
+
+
+def _last_flag(flags: Any) -> Any:
+    return tf.reduce_any(tf.cast(flags[-1:], tf.bool))
 
 
 def _decode(values: Any, field: Field) -> Any:

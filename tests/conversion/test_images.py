@@ -147,3 +147,9 @@ def test_frames_are_the_same_however_hdf5_stores_them(tmp_path, storage):
         file.create_dataset("data/demo_0/next_obs/cam", data=frames[1:], **storage)
     convert(tmp_path / "raw.h5", tmp_path / "d", images={"cam": {"encoding": "png"}})
     np.testing.assert_array_equal(read_episodes(tmp_path / "d")[0]["observation/cam"], frames)
+
+
+def test_a_small_grid_of_codes_is_kept_exactly(tmp_path):
+    grid = np.random.default_rng(0).integers(0, 10, (3, 7, 7, 3), np.uint8)
+    [stored] = read_episodes(make_dataset(tmp_path / "d", [demo(3, grid=grid)]))
+    np.testing.assert_array_equal(stored["observation/grid"], grid)

@@ -206,3 +206,24 @@ def test_dataflow_mistakes_are_caught_before_submission(tmp_path):
 def test_the_worker_image_has_the_pinned_beam():
     pinned = re.search(r"apache-beam==(\S+)", (ROOT / "requirements.txt").read_text())[1]
     assert f"BEAM_VERSION={pinned}\n" in (ROOT / "docker/worker.Dockerfile").read_text()
+
+
+def test_a_worker_process_that_dies_ends_the_command_with_a_remedy(tmp_path):
+    jpegs = write_recordings(tmp_path / "raw", 6)
+    # The launcher previews only the first five.
+    die = "if self.path.stem == 'take5' and os.environ.get('DIE'): os.kill(os.getpid(), 9)\n        log ="
+    (tmp_path / "teleop.py").write_text("import os\n" + READER.replace("log =", die))
+    command = (
+        "trackway",
+        "convert",
+        "raw",
+        "out",
+        "--format",
+        "teleop.py",
+        "--config.shard_bytes=1",
+    )
+    processes = ("--", "--direct_running_mode=multi_processing", "--direct_num_workers=2")
+    result = run(*command, *processes, cwd=tmp_path, env={"DIE": "1"}, check=False)
+    assert result.returncode == 1 and "error: A worker process died" in result.stderr
+    run(*command, cwd=tmp_path)
+    assert_recordings(tmp_path / "out", 6, jpegs)

@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import trackway
-from tests.support import demo, make_dataset, solid
+from tests.support import demo, make_dataset, run, solid
 from trackway import TrackwayError
 from trackway.data import measure, rotations
 from trackway.data.behaviour import behaviour_fingerprint
@@ -309,3 +309,20 @@ function = functools.partial(Scaled({}), shift={})
 
     assert fingerprint(1, 1, 1, 1, 1) == fingerprint(1, 1, 1, 1, 1)
     assert len({fingerprint(*(1 + (np.arange(5) == changed))) for changed in range(-1, 5)}) == 6
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import helpers.units\ndef f(t): return helpers.units.fix(t)",
+        "def f(t):\n from helpers import units\n return units.fix(t)",
+    ],
+)
+def test_a_fingerprint_follows_a_users_own_package(tmp_path, code):
+    (tmp_path / "helpers").mkdir()
+    script = f"{code}\nfrom trackway.data.behaviour import *\nprint(behaviour_fingerprint(f))"
+    found = []
+    for gain in (1, 1, 1000):
+        (tmp_path / "helpers/units.py").write_text(f"def fix(t): return t * {gain}")
+        found.append(run("python", "-c", script, cwd=tmp_path).stdout)
+    assert found[0] == found[1] != found[2]

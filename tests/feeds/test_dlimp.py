@@ -36,9 +36,9 @@ def test_our_episodes_are_dlimps_and_its_transforms_apply(tmp_path):
     )
     assert decoded["observation"]["image"].shape == (4, 48, 64, 3)
     dataset["transform"] = lambda t: dlimp.transforms.add_next_obs(
-        t | {"obs": t["observation"]}, pad=False
+        t | {"observations": t["observation"]}, pad=False
     )
-    dataset["state"] = {"next": "next_obs/state"}
+    dataset["state"] = {"next": "next_observations/state"}
     batch = next(pipelines.feed(pipelines.open_data(config)).as_numpy_iterator())
     for row, (episode, step) in enumerate(zip(batch["episode_id"], batch["step_id"], strict=True)):
         np.testing.assert_array_equal(

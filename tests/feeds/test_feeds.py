@@ -310,3 +310,19 @@ next(iter(pipelines.feed(trackway.load({config!r}))))
 print(tensorflow.config.get_visible_devices("GPU"), float(jax.numpy.ones(2).sum()))
 """
     assert run("python", "-c", code).stdout.strip() == "[] 2.0"
+
+
+def test_transforms_keep_endings_and_a_filter_starves_no_stream_process(tmp_path):
+    episodes = [demo(4, seed, final=True, terminal=True) for seed in range(8)]
+    dataset = {
+        "path": make_dataset(tmp_path / "d", episodes, shard_bytes=1),
+        "exclude": [1, 3, 5, 7],
+    }
+    dataset["transform"] = lambda t: {key: t[key] for key in ("observation", "action", "reward")}
+    config = {"datasets": {"d": dataset}, "transitions": True, "batch_size": 32}
+    [streamed] = take(pipelines.feed(trackway.load(config | {"feed": "stream"}), 0, 1, 2), 1)
+    for batch in (streamed, trackway.load(config).batch(0)):
+        assert batch["terminated"].any() and (batch["terminated"] == (batch["step_id"] == 3)).all()
+    dataset["transform"] = lambda t: t | {"observation": {"state": t["observation"]["state"][1:]}}
+    with pytest.raises(TrackwayError, match="Slice every entry alike"):
+        pipelines.open_data(config | {"feed": "stream"})

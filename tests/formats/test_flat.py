@@ -168,8 +168,30 @@ def test_a_missing_zarr_chunk_is_reported(tmp_path):
             [False, True],
         ),
         ({"obs": ROWS, "acts": ROWS, "dones": flags(3, 8), "rews": ROWS}, [True, True]),
+        (
+            {"observations": ROWS, "actions": ROWS, "dones": flags(3, 8), "timeouts": flags(3)},
+            [False, True],
+        ),
+        (
+            {"observations": ROWS, "actions": ROWS, "terminals": flags(8), "truncations": flags(3)},
+            [False, True],
+        ),
+        (
+            {"obs": ROWS, "actions": ROWS, "terminated": flags(8), "dones": flags(3, 8)},
+            [False, True],
+        ),
+        ({"obs": ROWS, "actions": ROWS, "episode_id": [5] * 4 + [2] * 5}, [False, False]),
     ],
-    ids=["d3rlpy", "stable-baselines", "gymnasium", "dones"],
+    ids=[
+        "d3rlpy",
+        "stable-baselines",
+        "gymnasium",
+        "dones",
+        "timeouts",
+        "truncations",
+        "both",
+        "ids",
+    ],
 )
 @pytest.mark.parametrize("suffix", [".npz", ".h5"])
 def test_common_spellings(tmp_path, arrays, terminated, suffix):
@@ -222,3 +244,28 @@ def test_buffered_reads_equal_plain_slices(monkeypatch):
         start = int(np.clip(start + rng.integers(-12, 20), 0, 200)) % 200
         rows = slice(start, start + int(rng.integers(0, 30)))
         np.testing.assert_array_equal(buffered[rows], values[rows])
+
+
+def test_episodes_side_by_side_are_not_mistaken_for_steps(tmp_path):
+    np.savez(tmp_path / "a.npz", observations=np.ones((5, 50, 4)), actions=np.ones((5, 50, 2)))
+    with pytest.raises(TrackwayError, match="side by side"):
+        converted(tmp_path / "a.npz")
+
+
+def test_files_may_differ_in_number_types_and_in_an_excluded_field(tmp_path, caplog):
+    (tmp_path / "raw").mkdir()
+    for number, reward in enumerate([0, 0, 0.1]):
+        more = {"effort": ROWS} if number else {}
+        np.savez(
+            tmp_path / f"raw/{number}.npz",
+            qpos=ROWS,
+            actions=ROWS,
+            rewards=np.full(9, reward),
+            **more,
+        )
+    assert [e["reward"][0] for e in converted(tmp_path / "raw", exclude="effort,efort")] == [
+        0,
+        0,
+        0.1,
+    ]
+    assert "'efort'" in caplog.text and "'effort'" not in caplog.text

@@ -43,7 +43,8 @@ def test_resizing_and_adding_features_keeps_everything_else(foreign, tmp_path):
 
 def test_our_own_output_converts_to_itself(tmp_path):
     depth = np.random.default_rng(0).random((4, 32, 32, 1), np.float32)
-    episodes = [demo(4, final=True, terminal=True, depth=depth), demo(4, 1, depth=depth)]
+    more = {"depth": depth, "observation": np.arange(4.0)}  # Gymnasium-Robotics has that name.
+    episodes = [demo(4, final=True, terminal=True, **more), demo(4, 1, **more)]
     first = read_episodes(make_dataset(tmp_path / "a", episodes, chunk=2))
     convert(tmp_path / "a", tmp_path / "b", chunk=2)
     second = read_episodes(tmp_path / "b")

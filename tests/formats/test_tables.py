@@ -65,6 +65,7 @@ AS_SAVED = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "an empty column": lines(HEADER + ",notes", *(row + "," for row in BODY)),
     "other case and spaces": lines(" Episode , Time,Joint 1, JOINT 2 ,Action 0,Reward,Done", *BODY),
+    "no-break spaces": CLEAN.replace("joint_1", "Joint\u00a01").replace("1200", "1\u00a0200"),
     "other episode name": CLEAN.replace("episode", "Traj ID"),
     "words for flags": lines(
         HEADER, *(row[:-1] + ("TRUE" if row[-1] == "1" else "False") for row in BODY)
@@ -91,8 +92,14 @@ def test_files_as_people_save_them_equal_a_clean_one(tmp_path, form):
         (CLEAN.replace("3.125", "oops"), "'joint_2': Line 4 has 'oops'"),
         (CLEAN.replace("3.125", ""), "'joint_2': Line 4 is empty"),
         (CLEAN + "Total,0.2,8,1207,10,0.5,1\n", "Line 6 has 'Total'"),
-        (lines(HEADER, *reversed(BODY)), "'time': It goes backwards at line 3"),
+        (lines(HEADER, *reversed(BODY)), "'time': It does not advance at line 3"),
         ("x;action\n1,234;1\n2,500;2\n", r"Line 2 has '1,234'.*options\.decimal"),
+        ("x,y,action\n0,0,1\n#N/A,1,2\n3,3,4\n", "Line 3 has '#N/A'"),
+        (
+            "episode,x,action,done\n0,1,1,0\n0,1,1,1\n1,1,1,1\n0,1,1,0\n",
+            "ends at line 3, and its number comes back",
+        ),
+        ("step,x,action\n0,1,1\n0,2,2\n", "does not advance at line 3"),
         (HEADER, "no rows"),
         (b"PK\x03\x04....", "workbook"),
     ],
@@ -141,3 +148,33 @@ def test_a_file_per_episode_with_chosen_columns_and_language(tmp_path):
     assert (
         second["language_instruction"].tolist() == [b"wave"] and "observation/torque" not in second
     )
+
+
+def test_action_columns_are_matched_by_name_across_files(tmp_path):
+    (tmp_path / "raw").mkdir()
+    for number, text in enumerate(
+        [
+            "x,a_1,a_2,task\n0,1,100,go",
+            "x,a_2,a_1,task\n0,100,1,go",
+            "x,a_1,a_2,task\n0,1,100,",
+            "x,a_1,a_3,task\n0,1,7,go",
+        ]
+    ):
+        (tmp_path / f"raw/{number}.csv").write_text(text)
+    manifest = convert(tmp_path / "raw", tmp_path / "raw/out", skip_bad=True)
+    assert [episode["action"].tolist() for episode in read_episodes(tmp_path / "raw/out")] == [
+        [[1, 100]]
+    ] * 3
+    assert "Its actions are a_1, a_3" in manifest["rejected"][0]["reason"]
+    # The first output lies inside the source, and is not mistaken for it.
+    assert (
+        convert(tmp_path / "raw", tmp_path / "raw/again", skip_bad=True)["format"] == "table_logs"
+    )
+
+
+def test_parallel_environments_and_done_at_a_timeout(tmp_path):
+    content = lines(
+        "env_id,x,action,done,truncated", "0,1,1,0,0", "1,2,2,1,1", "0,3,3,1,0", "1,4,4,0,0"
+    )
+    found = {name: (episode[1], episode[3]) for name, episode in read(tmp_path, content).items()}
+    assert found == {"0/0": ([1, 3], True), "1/0": ([2], False), "1/1": ([4], False)}

@@ -212,3 +212,14 @@ def test_s10_a_raw_frame_gives_the_network_what_the_loader_gave(tmp_path):
     )
     expected = loaded["observation"]["image"]["cam"][loaded["step_id"] == 1][0]
     np.testing.assert_array_equal(policy.network_input()["image"]["cam"][0], expected)
+
+
+def test_a_policy_says_when_its_data_went_through_code_that_it_lacks(tmp_path, caplog):
+    dataset = {
+        "path": make_dataset(tmp_path / "d", [demo(9)]),
+        "transform": lambda t: t | {"action": 2 * t["action"]},
+    }
+    train(tmp_path / "run", {"d": dataset}, steps=1)
+    caplog.clear()
+    trackway.load_policy(tmp_path / "run")
+    assert "as they were after it" in caplog.text

@@ -1,7 +1,10 @@
 """A fingerprint of what a user's function does, so that editing it invalidates cached results."""
 
+import contextlib
+import dis
 import functools
 import hashlib
+import importlib
 import sys
 import sysconfig
 import types
@@ -84,11 +87,14 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
         return [function.__module__, function.__qualname__, closure]
     names = sorted(_names(function.__code__))
     used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    # `helpers.scale(x)` names a module and an attribute: the attribute is what may change.
-    modules = [
-        m for m in [*used.values(), *closure] if isinstance(m, types.ModuleType) and _is_own(m)
-    ]
-    members = [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    # `package.helpers.scale(x)` names modules and an attribute: the attribute is what may change.
+    reached = [*used.values(), *closure, *_imported(function.__code__)]
+    members = []
+    for module in reached:  # The list grows as submodules turn up.
+        if isinstance(module, types.ModuleType) and _is_own(module):
+            found = [vars(module)[name] for name in names if name in vars(module)]
+            reached += [m for m in found if not any(m is known for known in reached)]
+            members += found
     return [
         function.__code__,
         function.__defaults__,
@@ -104,8 +110,22 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _imported(code: types.CodeType) -> Iterator[types.ModuleType]:
+    """The modules that a function imports in its own body."""
+    name = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            is_module = instruction.opname == "IMPORT_NAME"
+            name = instruction.argval if is_module else name
+            with contextlib.suppress(ImportError, TypeError, ValueError):
+                yield importlib.import_module(name if is_module else f"{name}.{instruction.argval}")
+        elif isinstance(instruction.argval, types.CodeType):
+            yield from _imported(instruction.argval)
+
+
 def _is_own(module: types.ModuleType) -> bool:
     path = getattr(module, "__file__", None)
+    path = path or next(iter(getattr(module, "__path__", ())), None)  # a folder with no __init__
     return module.__name__ == "__main__" if path is None else not path.startswith(_LIBRARIES)
 
 

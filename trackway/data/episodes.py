@@ -82,10 +82,20 @@ class Episodes:
         return self._table.read(FRAME_INDEX, episodes, steps[:, None])[:, 0, 0]
 
     def terminal(self) -> np.ndarray:
-        if "is_terminal" not in self.schema.steps:
-            return np.zeros(len(self.lengths), bool)
-        last = self.lengths[:, None] - 1
-        return self.numbers("is_terminal", np.arange(len(last)), last)[:, 0, 0] > 0
+        last = self.lengths - 1
+        episodes = np.arange(len(last))
+        if "is_terminal" in self.schema.steps:
+            return self.numbers("is_terminal", episodes, last[:, None])[:, 0, 0] > 0
+        if "is_terminal" not in self._stored.schema.steps:
+            return np.zeros(len(last), bool)
+        stored_last = self.stored_steps(episodes, last)[:, None]  # A transform left the flag out.
+        return self._stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
+
+    def origin(self, episode_id: int) -> dict[str, Any] | None:
+        """An episode's shard and its metadata, or None if this split does not have it."""
+        for row in self._rows[self.ids == episode_id][:1]:
+            return self._stored.describe(row)
+        return None
 
     def _cache_path(self, kind: str, function: Callable) -> Path:
         inputs = [self._stored.fingerprint, self._rows.tolist(), behaviour_fingerprint(function)]

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
@@ -177,6 +178,21 @@ class IndexedData(mixture.Mixture):
             f"Dataset '{dataset}' has no training sample at episode {episode_id}, step {step_id}. "
             "Take the ids from a batch."
         )
+
+    def trace(self, batch: Batch, row: int) -> dict[str, Any]:
+        """Where a row came from: its dataset, shard and frame, and its episode's metadata."""
+        name = sorted(self.config.datasets)[int(batch["dataset_id"][row])]
+        episode_id = int(batch["episode_id"][row])
+        for split in (self.train, self._val):
+            if name in split and (origin := split[name].source.origin(episode_id)):
+                return origin | {"dataset": name, "frame": int(batch["step_id"][row])}
+        raise TrackwayError(
+            f"Dataset '{name}' has no episode {episode_id}. Pass one of its batches."
+        )
+
+    def __reduce__(self) -> tuple:
+        """Another process opens the shards for itself: mapped addresses mean nothing there."""
+        return type(self), (self.config, self.statistics)
 
     def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
         """The first training step: its stored fields by key, and the batch of one that it makes."""

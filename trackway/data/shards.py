@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import resource
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,7 +14,7 @@ from trackway.data.examples import INT64_LIST, Span, decode_varints
 from trackway.data.index import indexed_lists, string_keys
 from trackway.data.intrinsics import copy_bytes, pointer, prefetch
 from trackway.data.scan import open_index
-from trackway.data.schema import Field, read_schema
+from trackway.data.schema import TEXT, Field, read_schema
 
 _CACHE_LINE = 64
 _SAMPLES_AHEAD = 6
@@ -87,6 +88,18 @@ class StoredSplit:
         if isinstance(values, np.ndarray):
             return values
         return np.array([value.decode(errors="replace") for value in values], object)
+
+    def describe(self, episode: int) -> dict[str, Any]:
+        keys = [
+            key for key, field in self.schema.episode.items() if field.is_numeric or field == TEXT
+        ]
+        metadata = {
+            key.removeprefix("episode_metadata/"): self.column(key, episode).tolist()[0]
+            for key in keys
+        }
+        return metadata | {
+            "shard": str(self.folder / self._index.shards[self._shard_of[episode]].name)
+        }
 
     def _list(self, key: str, episode: int) -> tuple[bytes, Span]:
         column, field = self._columns[key]

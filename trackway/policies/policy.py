@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from trackway.errors import TrackwayError
 from trackway.policies.networks import PolicyNetwork
 from trackway.policies.spec import PolicySpec
 from trackway.trees import flatten
+
+log = logging.getLogger(__name__)
 
 Action = np.ndarray | dict[str, np.ndarray]
 
@@ -33,6 +36,12 @@ class Policy:
     def __init__(self, spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> None:
         self.spec, self.params, self.dataset = spec, params, dataset
         self.codec = Codec(spec.structure, dataset, statistics, spec.scales)
+        if dataset in spec.transformed:
+            log.warning(
+                "Dataset '%s' went through a `transform`, which is code and is not saved. This policy "
+                "takes and gives values as they were after it.",
+                dataset,
+            )
         self.network = spec.build_network()
         self.actions_per_plan = max(1, spec.n_action // 2)
         layout = self.codec.layout

@@ -21,6 +21,7 @@ class PolicySpec(Config):
     scales: tuple[int, ...]
     images: dict[str, tuple[int, int]]
     crop_scale: float
+    transformed: tuple[str, ...]  # datasets that went through a trajectory transform
     kind: Literal["bc"] = "bc"
 
     @classmethod
@@ -34,6 +35,7 @@ class PolicySpec(Config):
             config.scales,
             config.images,
             config.augment.centre_scale,
+            tuple(name for name in data.names if config.datasets[name].transform),
         )
 
     def build_network(self) -> PolicyNetwork:
