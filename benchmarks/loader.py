@@ -1,5 +1,6 @@
 """The loader beside the conventional tf.data recipe: `python -m benchmarks.loader`."""
 
+import gc
 import itertools
 import os
 import statistics
@@ -151,6 +152,7 @@ def seconds_to_first_batch(folder: Path, config: dict[str, Any]) -> float:
 def cold_rate(folder: Path, config: dict[str, Any], batches: int) -> float:
     """The first batches after the dataset has been dropped from the page cache."""
     load(folder, config).batch(10**6)
+    gc.collect()  # The kernel keeps pages that are still mapped.
     os.sync()
     for path in folder.glob("*.*"):
         with path.open("rb") as file:

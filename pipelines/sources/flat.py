@@ -154,7 +154,7 @@ def read_flags(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.
 
 
 def _refuse_batches(table: Table) -> None:
-    shape = (
+    shape: tuple[int, ...] = (
         table.arrays[table.action].shape if table.action and table.action in table.arrays else ()
     )
     seconds = {table.arrays[key].shape[1:2] for key in table.observation.values()}

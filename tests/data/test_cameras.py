@@ -208,3 +208,19 @@ def test_a_batch_is_never_overwritten_while_any_part_of_it_is_held(folder):
     }
     np.testing.assert_array_equal(view, before)
     assert len(addresses) <= 2
+
+
+def test_whole_jpegs_of_two_sizes_are_delivered_at_the_larger(tmp_path):
+    frames = {"small": smooth_frames(2, (36, 48)), "large": smooth_frames(2, (48, 64))}
+    datasets = {
+        name: {"path": make_dataset(tmp_path / name, [demo(2, cam=f)])}
+        for name, f in frames.items()
+    }
+    config = {"datasets": datasets, "batch_size": 4, "n_obs": 2}
+    whole = trackway.load(
+        config | {"images": {"cam": [8, 8]}, "augment": {"on_device": True}}
+    ).batch(0)
+    assert_same(
+        whole["observation"]["image"],
+        trackway.load(config | {"images": {"cam": [48, 64]}}).batch(0)["observation"]["image"],
+    )

@@ -33,6 +33,7 @@ class Request(NamedTuple):
 class _Look(NamedTuple):
     crops: np.ndarray  # [B, 4]
     colours: Any  # [B, 3, 4], or a None for each row
+    is_whole: bool = False  # neither cropped nor coloured
 
 
 def delivered_size(config: DataConfig, structure: Structure, camera: str) -> tuple[int, int]:
@@ -68,7 +69,7 @@ class Cameras:
                 size = delivered_size(config, self._structure, camera)
                 for part, look in looks.items():
                     batch[part].setdefault("augment", {})[camera] = self._for_device(look, size)
-                whole = _Look(augment.centre_crops(1.0, count), [None] * count)
+                whole = _Look(augment.centre_crops(1.0, count), [None] * count, is_whole=True)
                 looks = dict.fromkeys(looks, whole)
             outputs = {
                 part: self._buffers[camera, part].empty((count, steps.shape[1], *size, 3))
@@ -121,23 +122,28 @@ class Cameras:
         rows, episodes = request.rows[chosen], request.episodes[chosen]
         decoded: dict[tuple[int, int], np.ndarray] = {}
         for part, all_steps in request.steps.items():
-            steps, (crops, colours) = all_steps[chosen], looks[part]
+            steps, (crops, colours, is_whole) = all_steps[chosen], looks[part]
             owners = np.repeat(episodes, steps.shape[1])
             places = list(zip(owners.tolist(), steps.ravel().tolist(), strict=True))
             encoded = request.source.frames(key, owners, steps.ravel())
             boxes: dict[tuple[int, ...], list[list[int]]] = {}
             for index, place in enumerate(places):
                 sample, slot = divmod(index, steps.shape[1])
+                out = outputs[part][rows[sample], slot]
+                if (
+                    is_whole
+                    and not self._config.image_cache_bytes
+                    and images.decode_into(out, encoded[index])
+                ):
+                    continue
                 if slot == 0 and len(request.steps) == 1:
                     decoded.clear()  # Its memory is still in the processor's cache for the next.
                 if place not in decoded:
                     decoded[place] = self._decode(request, key, place, encoded[index])
-                frame, row = decoded[place], rows[sample]
+                frame = decoded[place]
                 if frame.shape not in boxes:
                     boxes[frame.shape] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
-                images.crop_into(
-                    outputs[part][row, slot], frame, boxes[frame.shape][sample], colours[row]
-                )
+                images.crop_into(out, frame, boxes[frame.shape][sample], colours[rows[sample]])
 
     def _decode(
         self, request: Request, key: str, place: tuple[int, int], encoded: np.ndarray

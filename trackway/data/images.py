@@ -23,6 +23,14 @@ def decode(encoded: np.ndarray) -> np.ndarray | None:
         return None
 
 
+def decode_into(out: np.ndarray, encoded: np.ndarray) -> bool:
+    """Decode a JPEG of exactly the size of `out` in place. Return false for anything else."""
+    try:
+        return simplejpeg.decode_jpeg(encoded, buffer=out, strict=False).shape == out.shape
+    except ValueError:
+        return False
+
+
 def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """The resize that conversion applies: averaging when it shrinks, so nothing aliases."""
     height, width = size
