@@ -17,7 +17,7 @@ $(UV):
 
 # Without compiled bytecode, TensorFlow's first import takes about 20 s.
 $(READY): pyproject.toml requirements.txt | $(UV)
-	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.txt -e .
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps -r requirements.txt -e .
 	touch $@
 
 $(MAZE_DATA).hdf5: | $(READY)
@@ -54,5 +54,5 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 pins: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate \
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --no-emit-package labmaze \
 		--custom-compile-command "make pins" --extra all --group dev pyproject.toml -o requirements.txt

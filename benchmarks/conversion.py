@@ -14,10 +14,11 @@ from benchmarks.harness import Measured, isolated, megabytes, print_machine, pri
 from trackway.machine import usable_cores
 
 STEPS, FRAMES, ROUNDS = 4_000_000, 60_000, 3
+STOCK_PART = 10  # The stock builder is slow and its rate is steady, so it converts a tenth.
 
 
 def trackway_seconds(raw: Path, tiny: Path, out: Path) -> tuple[float, float]:
-    """The time without start-up, and that start-up: a job of one episode for each worker process."""
+    """The time, and how much of it is start-up: a job of one episode for each worker process."""
     from pipelines.conversion import convert
 
     def timed(source: Path, *settings: Any, **options: Any) -> float:
@@ -31,13 +32,13 @@ def trackway_seconds(raw: Path, tiny: Path, out: Path) -> tuple[float, float]:
     start_up = timed(
         tiny, {"shard_bytes": 1}, beam_options=["--direct_running_mode=multi_processing"]
     )
-    return timed(raw) - start_up, start_up
+    return timed(raw), start_up
 
 
-def stock_seconds(raw: Path, out: Path) -> float:
+def stock_seconds(raw: Path, out: Path, episodes: int) -> float:
     from benchmarks.stock_builder import build
 
-    for most_episodes in (1, None):
+    for most_episodes in (1, episodes):
         start = time.perf_counter()
         build(raw, out, most_episodes)
         elapsed = time.perf_counter() - start
@@ -92,12 +93,23 @@ def main() -> None:
             for _ in range(ROUNDS)
         ]
         state_once, image_once, bare = (median(list(runs)) for runs in zip(*rounds, strict=True))
-        state, image = (state_once, ours(states[1])), (image_once, ours(images[1]))
+        pairs = (state_once, ours(states[1])), (image_once, ours(images[1]))
         stock_state, stock_image = (
-            isolated(stock_seconds, raw[0], out) for raw in (states, images)
+            isolated(stock_seconds, raw[0], out, steps // length // STOCK_PART)
+            for raw, steps, length in (
+                (states, STEPS, workload.STATE_EPISODE),
+                (images, FRAMES, workload.IMAGE_EPISODE),
+            )
         )
 
-    print(f"Starting the worker processes takes {statistics.median(start_ups):.1f} s.")
+    start_up = statistics.median(start_ups)
+    state, image = (
+        [Measured(run.value - start_up, run.peak_bytes) for run in pair] for pair in pairs
+    )
+    stock_state, stock_image = (
+        Measured(run.value * STOCK_PART, 0) for run in (stock_state, stock_image)
+    )
+    print(f"Starting the worker processes takes {start_up:.1f} s.")
     rows = [
         (f"{STEPS:,} state steps", STEPS, state[0], "stock TFDS", stock_state, "at least 20"),
         (f"{FRAMES:,} raw frames", FRAMES, image[0], "bare JPEG encoding", bare, "at least 0.7"),

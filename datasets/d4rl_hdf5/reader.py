@@ -19,8 +19,10 @@ class D4rlReader(hdf5.Hdf5Reader, flat.FlatReader):
             )
         arrays = {k: v for k, v in hdf5.arrays(self.file).items() if not k.startswith("metadata/")}
         rows = len(arrays["actions"])
-        terminals, timeouts = (flat.read_flags(arrays, k, rows) for k in ("terminals", "timeouts"))
-        ends, terminated = flat.find_ends(terminals, timeouts, self.options, self.warnings)
+        terminals, timeouts = (
+            flat.flagged_rows(arrays, k, rows) for k in ("terminals", "timeouts")
+        )
+        ends, terminated = flat.find_ends(rows, terminals, timeouts, self.options, self.warnings)
         return flat.Table(
             arrays,
             flat.group(arrays, "observations"),

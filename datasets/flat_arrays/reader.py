@@ -77,39 +77,45 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
     def _episodes(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         arrays, terminal = self._arrays, self._name("terminal")
         timeouts, dones = (
-            flat.read_flags(arrays, self._name(r), rows) for r in ("timeout", "done")
+            flat.flagged_rows(arrays, self._name(r), rows) for r in ("timeout", "done")
         )
-        explicit = self._explicit_ends(rows)
-        # imitation has one flag for each episode.
-        if explicit is not None and terminal and arrays[terminal].shape[0] == explicit.sum():
-            terminals = np.zeros(rows, bool)
-            terminals[explicit] = flat.read_flags(arrays, terminal, int(explicit.sum()))
+        explicit = self._last_rows(rows)
+        if not terminal:
+            terminals, dones = np.setdiff1d(dones, timeouts), dones[:0]
+        elif explicit is not None and arrays[terminal].shape[0] == len(explicit):
+            terminals = explicit[
+                flat.flagged_rows(arrays, terminal, len(explicit))
+            ]  # as in imitation
         else:
-            terminals = flat.read_flags(arrays, terminal, rows) if terminal else dones & ~timeouts
-        boundaries = timeouts | (dones & bool(terminal) if explicit is None else explicit)
-        return flat.find_ends(terminals, boundaries, self.options, self.warnings, explicit is None)
+            terminals = flat.flagged_rows(arrays, terminal, rows)
+        boundaries = np.union1d(timeouts, dones if explicit is None else explicit)
+        return flat.find_ends(
+            rows, terminals, boundaries, self.options, self.warnings, explicit is None
+        )
 
-    def _explicit_ends(self, rows: int) -> np.ndarray | None:
-        """Flags on each episode's last row, if the file says where episodes end apart from how."""
+    def _last_rows(self, rows: int) -> np.ndarray | None:
+        """Each episode's last row, if the file says where episodes end apart from how."""
         arrays = self._arrays
-        found = [flat.read_flags(arrays, name, rows) for name in _ENDS if name in arrays]
-        found += [
-            np.append(flat.read_flags(arrays, name, rows)[1:], True)
+        ends = [flat.flagged_rows(arrays, name, rows) + 1 for name in _ENDS if name in arrays]
+        ends += [
+            np.append(flat.flagged_rows(arrays, name, rows), rows)
             for name in _STARTS
             if name in arrays
         ]
         for name in (name for name in _IDS if name in arrays):
             flat.check_rows(arrays[name], name, rows)
             ids = np.ravel(arrays[name][:])
-            found.append(np.append(ids[1:] != ids[:-1], True))
+            ends.append(np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, rows))
         for name in ("episode_ends", "indices" if "acts" in arrays else ""):
             if name in arrays:
-                ends = np.asarray(arrays[name][:], np.int64)
-                ends = np.append(ends, rows) if name == "indices" else ends  # It omits the last.
-                if not len(ends) or ends[-1] != rows or (np.diff(ends, prepend=0) <= 0).any():
+                listed = np.asarray(arrays[name][:], np.int64)
+                listed = (
+                    np.append(listed, rows) if name == "indices" else listed
+                )  # It omits the last.
+                if not len(listed) or listed[-1] != rows or (np.diff(listed, prepend=0) <= 0).any():
                     raise BadSource(f"Its ends must rise to the {rows} rows. Repair the file", name)
-                found.append(np.isin(np.arange(1, rows + 1), ends))
-        return np.any(found, axis=0) if found else None
+                ends.append(listed)
+        return np.setdiff1d(np.concatenate(ends), [0]) - 1 if ends else None
 
     def _name(self, role: str) -> str | None:
         return next((name for name in _SPELLINGS[role] if flat.group(self._arrays, name)), None)

@@ -51,14 +51,14 @@ class OgbenchReader(flat.FlatReader):
                 min(made),
             )
         rows = arrays["actions"].shape[0]
-        boundaries = flat.read_flags(arrays, "terminals", rows)
-        if (boundaries[1:] & boundaries[:-1]).any():
+        boundaries = flat.flagged_rows(arrays, "terminals", rows)
+        if (np.diff(boundaries) == 1).any():
             raise BadSource(
                 "It flags two rows in a row, as the loader's compact output does. Convert the original file",
                 "terminals",
             )
         ends, _ = flat.find_ends(
-            np.zeros(rows, bool), boundaries, flat.BoundaryOptions(), self.warnings
+            rows, boundaries[:0], boundaries, flat.BoundaryOptions(), self.warnings
         )
         observation = flat.group(arrays, "observations")
         return flat.Table(

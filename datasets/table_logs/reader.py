@@ -98,7 +98,8 @@ class TableReader(Reader):
         episodes: dict[str, np.ndarray] = {}
         for label in dict.fromkeys(labels.tolist()):
             rows = np.flatnonzero(labels == label)
-            ends, _ = flat.find_ends(terminals[rows], others[rows], self.options, self.warnings)
+            flagged = np.flatnonzero(terminals[rows]), np.flatnonzero(others[rows])
+            ends, _ = flat.find_ends(len(rows), *flagged, self.options, self.warnings)
             episodes |= {f"{label}{n}": own for n, own in enumerate(np.split(rows, ends[:-1]))}
         return episodes
 
@@ -149,7 +150,7 @@ class TableReader(Reader):
                 values = self._columns[name].take(rows)[:]
             except BadSource as error:
                 raise BadSource(str(error), name) from None
-            flags |= flat.read_flags({name: values}, name, len(flags))
+            flags[flat.flagged_rows({name: values}, name, len(flags))] = True
         return flags
 
     def _check_order(self, rows: np.ndarray) -> None:

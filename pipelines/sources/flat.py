@@ -12,6 +12,8 @@ from pipelines.sources.columns import Buffered, Rows
 from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader
 from trackway.config import Config
 
+_FLAGS_AT_ONCE = 1 << 20
+
 # Arrays that say where episodes end, and that neither D4RL nor OGBench has.
 LOGGERS_FLAGS = frozenset(
     (
@@ -112,45 +114,48 @@ class BoundaryOptions(Config):
 
 
 def find_ends(
+    rows: int,
     terminals: np.ndarray,
     boundaries: np.ndarray,
     options: BoundaryOptions,
     warnings: list[str],
     terminals_end_episodes: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each episode's exclusive end, and whether it terminated. Every row is kept."""
-    if options.preset == "antmaze" and not boundaries.any() and not options.max_episode_steps:
+    """From the numbers of the flagged rows: each episode's exclusive end, and whether it terminated."""
+    if options.preset == "antmaze" and not len(boundaries) and not options.max_episode_steps:
         raise BadSource("The antmaze preset needs timeouts. Set `options.max_episode_steps`")
     if terminals_end_episodes and options.preset != "antmaze":
-        boundaries = boundaries | terminals
-        if repeats := np.count_nonzero(terminals[1:] & terminals[:-1]):
+        boundaries = np.union1d(boundaries, terminals)
+        if repeats := np.count_nonzero(np.diff(terminals) == 1):
             warnings.append(
                 f"{repeats} terminal flags directly follow another, giving one-step episodes. "
                 "If they do not reset the environment, as in AntMaze, set `options.preset=antmaze`."
             )
-    ends = np.flatnonzero(boundaries) + 1
-    if len(boundaries) and not boundaries[-1]:
+    ends = boundaries + 1
+    if tail := rows - (ends[-1] if len(ends) else 0):
         if len(ends):
-            tail = len(boundaries) - ends[-1]
             warnings.append(f"The last {tail} rows have no end flag. They are kept as truncated.")
-        ends = np.append(ends, len(boundaries))
+        ends = np.append(ends, rows)
     if limit := options.max_episode_steps:
         starts = np.concatenate([[0], ends[:-1]])
         cuts = [np.arange(a + limit, b, limit) for a, b in zip(starts, ends, strict=False)]
         ends = np.sort(np.concatenate([ends, *cuts]))
-    return ends, terminals[ends - 1]
+    return ends, np.isin(ends - 1, terminals, kind="sort")
 
 
-def read_flags(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.ndarray:
-    """A flag for each row, from an array [N] or [N, 1]. All are false if the array is absent."""
-    if name not in arrays:
-        return np.zeros(rows, bool)
-    assert name is not None
-    values = np.asarray(arrays[name][:])
-    check_rows(values, name, rows)
-    if values.size != rows or not np.isin(values, (0, 1)).all():
-        raise BadSource("It must hold one flag, 0 or 1, for each row. Repair the file", name)
-    return values.reshape(rows) != 0
+def flagged_rows(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.ndarray:
+    """The rows at which an array [N] or [N, 1] is set; none if it is absent. It is read in blocks."""
+    found = [np.empty(0, np.int64)]
+    if name is not None and name in arrays:
+        check_rows(arrays[name], name, rows)
+        for start in range(0, rows, _FLAGS_AT_ONCE):
+            values = np.asarray(arrays[name][start : start + _FLAGS_AT_ONCE])
+            if values.size != len(values) or ((values != 0) & (values != 1)).any():
+                raise BadSource(
+                    "It must hold one flag, 0 or 1, for each row. Repair the file", name
+                )
+            found.append(start + np.flatnonzero(values))
+    return np.concatenate(found)
 
 
 def _refuse_batches(table: Table) -> None:
