@@ -54,5 +54,6 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 pins: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --no-emit-package labmaze \
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate \
+		--no-emit-package labmaze --no-emit-package opencv-python \
 		--custom-compile-command "make pins" --extra all --group dev pyproject.toml -o requirements.txt

@@ -7,6 +7,8 @@ from tests.support import ROOT
 
 # Nothing here may look for a cloud, claim a GPU, or write to the user's own cache.
 os.environ |= {"NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
+# Most of a tiny network's time would go to optimising its code.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -29,11 +29,16 @@ def load(config: DataConfig | Mapping[str, Any]) -> IndexedData | StreamOnly:
     return open_mixture(parse(DataConfig, config))
 
 
-def load_policy(path: str | os.PathLike[str], dataset: str | None = None) -> Policy:
-    """Load one checkpoint folder, or a run's latest.
+def load_policy(
+    path: str | os.PathLike[str],
+    dataset: str | None = None,
+    execution: Mapping[str, Any] | None = None,
+) -> Policy:
+    """Load one checkpoint folder, or a run's latest, from a disk or a bucket.
 
     After training on a mixture, `dataset` names the one whose units the policy should use.
+    `execution` replaces the run's settings of that name, such as `{"ensemble": True}`.
     """
     from trackway.policies.checkpoint import load_policy
 
-    return load_policy(path, dataset)
+    return load_policy(path, dataset, execution)

@@ -57,6 +57,15 @@ def describe(value: Any) -> Any:
     )
 
 
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` on top, at every depth."""
+    result = dict(base)
+    for key, value in changes.items():
+        is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if is_nested else value
+    return result
+
+
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Yield (dotted key, old value, new value) wherever two plain trees differ."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):

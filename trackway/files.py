@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import uuid
@@ -38,8 +39,12 @@ def atomic_file(path: AnyPath) -> Iterator[IO[bytes]]:
 
 def write_json(path: AnyPath, content: Mapping[str, Any], version: int | None = None) -> None:
     stamp = {} if version is None else {"format_version": version}
+    pieces = json.JSONEncoder(indent=1, allow_nan=False).iterencode({**stamp, **content})
     with atomic_file(path) as file:
-        file.write(json.dumps({**stamp, **content}, indent=1, allow_nan=False).encode() + b"\n")
+        # Joined all at once, a manifest's pieces would take kilobytes for each episode.
+        while text := "".join(itertools.islice(pieces, 10_000)):
+            file.write(text.encode())
+        file.write(b"\n")
 
 
 def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:

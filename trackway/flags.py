@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ml_collections import ConfigDict
 
-from trackway.config import plain
+from trackway.config import merged, plain
 from trackway.errors import TrackwayError
 from trackway.files import read_json, shipped_folder
 
@@ -65,6 +65,11 @@ def read_config(name: str | None) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise TrackwayError(f"{name} must be JSON, or Python whose get_config() returns a dict.")
     return values
+
+
+def extend(preset: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that states only how it differs from another, such as a shipped preset."""
+    return merged(read_config(preset), changes)
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 from trackway.errors import require
 
 
-def progress_bar(label: str, total: int, done: int = 0, unit: str = "step") -> Any:
+def progress_bar(
+    label: str, total: int, done: int = 0, unit: str = "step", hidden: bool = False
+) -> Any:
     """Redraws often on a terminal, and seldom where it goes to a log file."""
     interval = 0.1 if sys.stderr.isatty() else 30
     return require("tqdm", "train").tqdm(
@@ -14,6 +16,7 @@ def progress_bar(label: str, total: int, done: int = 0, unit: str = "step") -> A
         total=total,
         initial=done,
         unit=unit,
+        disable=hidden,
         mininterval=interval,
         maxinterval=60,
         dynamic_ncols=True,

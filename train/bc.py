@@ -1,133 +1,97 @@
 """Behaviour cloning: `python -m train.bc --data DATASET`."""
 
-import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
+from trackway.config import parse
+from trackway.data.codec import action_key
 from trackway.data.samples import Batch
 from trackway.errors import TrackwayError
+from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
-from trackway.policies.checkpoint import save_policy
-from trackway.policies.networks import NetworkConfig
-from trackway.policies.policy import Policy
+from trackway.policies.cloning import NetworkConfig
+from trackway.policies.execution import ExecutionConfig
 from trackway.policies.spec import PolicySpec
 from train.common.cli import run_trainer
-from train.common.config import TrainConfig
-from train.common.data import open_run_data, training_batches
-from train.common.loop import fit
-from train.common.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from train.common.config import OfflineConfig
+from train.common.data import open_training_data, require_actions
+from train.common.offline import OfflineLearner, Stage, action_error_sums
+from train.common.optimizer import Learning, Optimizer
 from train.common.run import Run
-from train.common.sharding import Placement
-
-_BATCH_KEYS = ("observation", "action", "action_mask")
 
 
 @dataclass(frozen=True)
-class BCConfig(TrainConfig):
+class BCConfig(OfflineConfig):
     network: NetworkConfig = field(default_factory=NetworkConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
 
-    def __post_init__(self) -> None:
-        if self.data.goal or self.data.feed == "device":
-            raise TrackwayError(
-                "train.bc takes neither `data.goal` nor the `device` feed. Drop the setting; "
-                "a recorded goal can stay an ordinary state field."
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            needs_bounds = parse(NetworkConfig, given.get("network", {})).head.needs_bounds
+        except TrackwayError:
+            return {}  # Parsing the whole config names the fault by its whole key.
+        return {"data": {"normalize": {"action": "bounds"}}} if needs_bounds else {}
+
+
+class BehaviourCloning(OfflineLearner):
+    def __init__(self, config: BCConfig, data: Any) -> None:
+        _check_data(config, data)
+        super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
+        self._optimizer = Optimizer(config.optimizer, config.steps)
+        self.stages = [Stage(data, self.update, self._validation_sums)]
+
+    def initial_state(self) -> Learning:
+        return self._optimizer.init(self.initial_params())
+
+    def acting_params(self, state: Learning) -> Any:
+        return state.acting_params
+
+    def update(self, state: Learning, batch: Batch) -> tuple[Learning, dict[str, Any]]:
+        batch = augment_batch(batch, self.spec.images)
+        key, rngs = self.step_keys(state.step)
+
+        def loss(params: Any) -> tuple[jax.Array, dict[str, Any]]:
+            total, count = self.network.apply(
+                {"params": params}, batch, key, method="loss", rngs=rngs
             )
+            return total / jnp.maximum(count, 1), {}
+
+        return self._optimizer.descend(state, loss)
+
+    def _validation_sums(self, params: Any, batch: Batch, key: jax.Array) -> dict[str, Any]:
+        loss = self.network.apply({"params": params}, batch, key, method="loss")
+        return {"loss": loss} | action_error_sums(self.network, params, batch, key)
 
 
-class State(NamedTuple):
-    step: Any
-    params: Any
-    optimizer: Any
-
-
-class BehaviourCloning:
-    def __init__(self, config: BCConfig, data: Any, placement: Placement) -> None:
-        for name, layout in data.structure.layouts.items():
-            if not layout.action:
+def _check_data(config: BCConfig, data: Any) -> None:
+    require_actions(data)
+    head = config.network.head
+    for dataset, layout in data.structure.layouts.items():
+        if not (layout.state or layout.cameras):
+            raise TrackwayError(
+                f"Dataset '{dataset}' has no numeric observation. Name its cameras in `data.images`."
+            )
+        for name, slot in layout.action.items() if head.needs_bounds else ():
+            measured = data.statistics[dataset][action_key(name)]
+            is_wide = np.abs([measured["min"], measured["max"]]).max() > 1 + 1e-5
+            if slot.mode == "gaussian" or (slot.mode == "none" and is_wide):
                 raise TrackwayError(
-                    f"Dataset '{name}' has no actions to clone. Convert it with --action."
+                    f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "
+                    f"'{dataset}' exceeds under the normalisation '{slot.mode}'. "
+                    "Set --config.data.normalize.action=bounds, or use the flow head."
                 )
-            if not (layout.state or layout.cameras):
-                raise TrackwayError(
-                    f"Dataset '{name}' has no numeric observation. Name its cameras in `data.images`."
-                )
-        self._config, self._data, self._placement = config, data, placement
-        self._spec = PolicySpec.for_data(data, config.network)
-        self._network = self._spec.build_network()
-        self._optimizer = make_optimizer(config.optimizer, config.steps)
-        self._schedule = make_schedule(config.optimizer, config.steps)
-        self._examples = {name: data.example(name) for name in data.names}
-        shardings: dict[str, Any] = {
-            "in_shardings": (placement.replicated, placement.by_row),
-            "out_shardings": placement.replicated,
-        }
-        self._jitted_update = jax.jit(self._update, donate_argnums=0, **shardings)
-        self._jitted_loss = jax.jit(self._summed_loss, **shardings)
-
-    def initial_state(self) -> State:
-        params = jax.jit(self._spec.initial_params)(jax.random.key(self._config.seed))
-        return State(jnp.int32(0), params, self._optimizer.init(params))
-
-    def update(self, state: State, batch: Batch) -> tuple[State, Mapping[str, jax.Array]]:
-        return self._jitted_update(state, self._on_devices(batch))
-
-    def validate(self, state: State) -> dict[str, float]:
-        losses = {}
-        for name in self._data.names:
-            batches = itertools.islice(self._data.validation(name), self._config.val_steps)
-            sums = [
-                jax.device_get(self._jitted_loss(state.params, self._on_devices(b)))
-                for b in batches
-            ]
-            if count := sum(count for _, count in sums):
-                losses[f"val/{name}/loss"] = sum(total for total, _ in sums) / count
-        return losses
-
-    def policy(self, state: State, dataset: str) -> Policy:
-        params = jax.device_put(jax.device_get(state.params))
-        return Policy(self._spec, params, dataset, self._data.statistics[dataset])
-
-    def save_policy(self, state: State, folder: Path) -> None:
-        params = jax.device_get(state.params)
-        save_policy(folder, self._spec, params, self._data.statistics, self._examples)
-
-    def _on_devices(self, batch: Batch) -> Batch:
-        return self._placement.shard({key: batch[key] for key in _BATCH_KEYS})
-
-    def _summed_loss(self, params: Any, batch: Batch) -> Any:
-        batch = augment_batch(batch, self._spec.images)
-        return self._network.apply({"params": params}, batch, method="loss")
-
-    def _update(self, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
-        def mean_loss(params: Any) -> jax.Array:
-            total, count = self._summed_loss(params, batch)
-            return total / count
-
-        loss, gradients = jax.value_and_grad(mean_loss)(state.params)
-        changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        metrics = {
-            "loss": loss,
-            "gradient_norm": optax.tree.norm(gradients),
-            "learning_rate": self._schedule(state.step),
-        }
-        return State(state.step + 1, optax.apply_updates(state.params, changes), optimizer), metrics
 
 
-def train(config: BCConfig, folder: Path) -> State:
-    placement = Placement()
-    placement.check_batch_size(config.data.batch_size)
+def train(config: BCConfig, folder: AnyPath) -> Learning:
     run = Run(folder, config)
-    data = open_run_data(run)
-    learner = BehaviourCloning(config, data, placement)
-    state = placement.replicate(run.restore(learner.initial_state()))
-    return fit(run, data, learner, state, training_batches(run, data))
+    data = open_training_data(config.data, config.record, run.saved_statistics())
+    run.check_same_data(data.fingerprints)
+    return BehaviourCloning(config, data).train(run)
 
 
 if __name__ == "__main__":

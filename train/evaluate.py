@@ -1,50 +1,77 @@
 """Scores a trained policy in a simulator: `python -m train.evaluate RUN`."""
 
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from trackway import flags
+from trackway import buckets, flags
 from trackway.config import parse
 from trackway.errors import TrackwayError, run_command
-from trackway.files import read_json
+from trackway.files import AnyPath, read_json
 from train.envs import evaluation
-from train.envs.config import EvalConfig
+from train.envs.config import EnvConfig, EvalConfig
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="python -m train.evaluate",
         description="Score a policy, and write eval.json into RUN. Defaults come from the run's config.",
+        epilog="--config.eval.KEY=VALUE and --config.execution.KEY=VALUE change those settings.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run, or one checkpoint folder")
+    parser.add_argument("run", metavar="RUN", help="a run, or one checkpoint folder")
     parser.add_argument("--episodes", metavar="N", type=flags.positive_int)
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id")
     parser.add_argument("--seed", metavar="N", help="the first episode's seed")
     parser.add_argument("--dataset", metavar="NAME", help="after a mixture, whose units to use")
+    rest, overrides = flags.split_overrides(arguments)
     given = {
-        name: value
-        for name, value in vars(parser.parse_args(arguments)).items()
-        if value is not None
+        name: value for name, value in vars(parser.parse_args(rest)).items() if value is not None
     }
-    run = given.pop("run").expanduser()
+    if others := [key for key in overrides if key.split(".")[0] not in ("eval", "execution")]:
+        raise TrackwayError(
+            f"--config.{others[0]} cannot change after training. Give keys of `eval` or `execution`."
+        )
+    evaluate(buckets.as_path(given.pop("run")), given, overrides)
 
+
+def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     from trackway.policies import checkpoint  # JAX is slow to import, and --help does not need it.
 
-    folder = checkpoint.find_checkpoint(run)
-    saved = read_json(folder / checkpoint.CONFIG_FILE).get("eval", {})
-    if given.get("env", saved.get("env")) != saved.get("env"):
-        saved.pop("env_options", None)
-    config = parse(EvalConfig, saved | given)
-    if config.env is None:
-        raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
-    policy = checkpoint.load_policy(folder, config.dataset)
-    simulator = evaluation.Simulator(config)
-    simulator.check_fits(policy)
-    result = simulator.evaluate(policy, run, int(folder.name) if folder.name.isdigit() else None)
+    with checkpoint.open_checkpoint(run) as folder, tempfile.TemporaryDirectory() as scratch:
+        saved = read_json(folder / checkpoint.CONFIG_FILE)
+        saved = flags.override(
+            saved | {"eval": choose_environment(saved["eval"], given)}, overrides
+        )
+        config = parse(EvalConfig, saved["eval"])
+        evaluator = evaluation.Evaluator(config, checkpoint.read_spec(folder))
+        if not evaluator:
+            raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
+
+        def make_policy(dataset: str) -> Any:
+            return checkpoint.load_policy(folder, dataset, saved.get("execution"))
+
+        evaluator.check_fits(make_policy)
+        out = Path(scratch) if buckets.is_remote(run) else run
+        result = evaluator.evaluate(
+            make_policy, out, int(folder.name) if folder.name.isdigit() else None
+        )
+        for path in Path(scratch).iterdir():
+            buckets.copy_file(path, run / path.name)
+    parts = result.get("datasets", {"": result}).values()
+    files = [evaluation.EVAL_FILE, *(name for part in parts for name in part["files"])]
     print(evaluation.summary(result))
-    pictures = [run / evaluation.PICTURE_FILE] if "success_by_task" in result else []
-    print("Wrote", " and ".join(map(str, [run / evaluation.EVAL_FILE, *pictures])))
+    print(f"Wrote {', '.join(files)} in {run}")
+    return result
+
+
+def choose_environment(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """--dataset picks one of a mixture's environments, and another --env drops the old one's options."""
+    settings = saved | saved["envs"].get(given.get("dataset"), {})
+    if given.get("env", settings["env"]) != settings["env"]:
+        settings = {key: value for key, value in settings.items() if key not in vars(EnvConfig())}
+    return settings | ({"envs": {}} if given.keys() & {"env", "dataset"} else {}) | given
 
 
 if __name__ == "__main__":

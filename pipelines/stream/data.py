@@ -225,7 +225,8 @@ class StreamData(mixture.Mixture):
                 for e in mixture.read_manifest(source.folder)["episodes"]
                 if e["split"] == "train"
             )
-        path = cache_folder() / "sizes" / fingerprint([source.fingerprint, self.config.transitions])
+        windows = self.config.transitions, self.config.sequences and self.config.n_action
+        path = cache_folder() / "sizes" / fingerprint([source.fingerprint, windows])
         if not path.exists():
             counts = source.dataset("train").map(functools.partial(self._episode_samples, name))
             total = int(counts.reduce(np.int64(0), tf.add))

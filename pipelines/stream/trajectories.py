@@ -48,10 +48,11 @@ class Trajectories:
         self._excluded = excluded_ids(config)
         self.is_whole = not (self._excluded or config.filter or config.transform)
         self.is_whole &= config.min_length == 1 and config.last_action == "recorded"
+        self.is_whole &= config.fraction == 1
 
         functions = [behaviour_fingerprint(f) for f in (config.filter, config.transform)]
         stamps = [self._stamp(shard.name) for shard in self.shards[config.split]]
-        choices = [self._excluded, config.min_length, config.last_action]
+        choices = [self._excluded, config.min_length, config.last_action, config.fraction]
         self.fingerprint = fingerprint([stamps, functions, choices])
         self.schema = self._transformed_schema()
 
@@ -121,6 +122,7 @@ class Trajectories:
 
     def _is_selected(self, _: Any, facts: dict[str, Any]) -> Any:
         is_excluded = tf.reduce_any(facts["id"] == tf.constant(self._excluded, tf.int64))
+        is_excluded |= ~self._config.is_in_fraction(tf.cast(facts["id"], tf.int64))
         return (facts["length"] >= self._config.min_length) & ~is_excluded
 
     @staticmethod

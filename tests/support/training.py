@@ -1,20 +1,33 @@
 import csv
 
 import jax
+import numpy as np
 
-from trackway.config import parse
+from trackway.config import merged, parse
+from trackway.policies.policy import predict
 from train import bc
 
-TINY = {"steps": 30, "network": {"hidden_dims": [16], "image_channels": [4]}, "log_freq": 1}
+TINY = {"steps": 30, "network": {"hidden_dims": [16], "encoder": {"channels": [4]}}, "log_freq": 1}
 
 
-def train(folder, datasets, data=None, **settings):
-    """Train in this process, and return the final weights."""
+def configure(config_class, datasets, data=None, **settings):
     datasets = {
         name: own if isinstance(own, dict) else {"path": own} for name, own in datasets.items()
     }
-    values = TINY | settings | {"data": {"datasets": datasets, "batch_size": 16, **(data or {})}}
-    return jax.device_get(bc.train(parse(bc.BCConfig, values), folder).params)
+    data = {"datasets": datasets, "batch_size": 16, **(data or {})}
+    return parse(config_class, {"log_freq": 1, **settings, "data": data})
+
+
+def train(folder, datasets, data=None, **settings):
+    """Clone in this process, and return the final weights."""
+    config = configure(bc.BCConfig, datasets, data, **merged(TINY, settings))
+    return jax.device_get(bc.train(config, folder).params)
+
+
+def outputs(policy, batch):
+    """What the policy's network makes of a loader's batch."""
+    keys = np.zeros(len(batch["step_id"]), np.uint32)
+    return jax.device_get(predict(policy.network, policy.params, batch, keys))
 
 
 def metric(folder, name):

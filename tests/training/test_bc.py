@@ -6,24 +6,22 @@ import numpy as np
 import pytest
 
 import trackway
-from tests.support import assert_same, demo, make_dataset, run, smooth_frames, solid
-from tests.support.training import TINY, metric, train
+from tests.support import assert_same, demo, make_dataset, read_episodes, run, smooth_frames, solid
+from tests.support.training import TINY, metric, outputs, train
 from trackway import TrackwayError
-from trackway.policies.networks import L2Head, NetworkConfig
-from trackway.policies.spec import PolicySpec
-from train.common.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from train.common.optimizer import Optimizer, OptimizerConfig, make_schedule
 
 # Runs the real entry point, with a SIGTERM that arrives during a chosen update.
 INTERRUPTED = """
 import os, runpy, signal, sys
-from train.common import loop
-fetch, calls = loop._Throughput.fetch, []
-def counted(self, batches):
+from train.common.feeding import HostFeeding
+advance, calls = HostFeeding.advance, []
+def counted(*arguments):
     calls.append(1)
     if len(calls) == int(os.environ["STOP_AFTER"]):
         os.kill(os.getpid(), signal.SIGTERM)
-    return fetch(self, batches)
-loop._Throughput.fetch = counted
+    return advance(*arguments)
+HostFeeding.advance = counted
 runpy.run_module("train.bc", run_name="__main__")
 """
 
@@ -45,40 +43,6 @@ def write_config(path, folder, **data):
     return path
 
 
-def test_the_l2_loss_by_hand():
-    params = {"params": {"output": {"kernel": np.zeros((1, 4)), "bias": np.array([1.0, 2, 3, 4])}}}
-    mask = np.array([[[True, True], [True, False]]])
-    losses = L2Head(2, 2).apply(
-        params, np.zeros((1, 1)), np.array([[[0.0, 0], [1, 9]]]), mask, method="losses"
-    )
-    assert losses.tolist() == [[1 + 4, 4]]
-
-
-def test_l6_padding_changes_no_loss_or_gradient(folder):
-    data = trackway.load({"datasets": {"d": {"path": folder}}, "n_action": 8})
-    spec, batch = PolicySpec.for_data(data, NetworkConfig((8,))), data.batch(0)
-    params = spec.initial_params(jax.random.key(0))
-
-    def loss_and_gradient(action):
-        loss = jax.value_and_grad(
-            lambda p: spec.build_network().apply(
-                {"params": p}, batch | {"action": action}, method="loss"
-            ),
-            has_aux=True,
-        )
-        (total, count), gradient = loss(params)
-        return {"total": total, "count": count, "gradient": gradient}
-
-    assert not batch["action_mask"].all()
-    expected = loss_and_gradient(batch["action"])
-    assert expected["count"] == batch["action_mask"][..., 0].sum()
-    for padding in (1e9, np.nan):
-        assert_same(
-            loss_and_gradient(np.where(batch["action_mask"], batch["action"], np.float32(padding))),
-            expected,
-        )
-
-
 def test_the_schedule_warms_up_then_follows_a_cosine_and_only_kernels_decay():
     config = OptimizerConfig(
         learning_rate=1.0, final_learning_rate=0.0, warmup_steps=9, weight_decay=0.5
@@ -87,11 +51,33 @@ def test_the_schedule_warms_up_then_follows_a_cosine_and_only_kernels_decay():
     assert [float(schedule(step)) for step in (0, 4, 9, 59, 109)] == pytest.approx(
         [0.1, 0.5, 1, 0.5, 0], abs=1e-6
     )
-    params, optimizer = {"kernel": np.ones((1, 1)), "bias": np.ones(1)}, make_optimizer(config, 109)
-    changes, _ = optimizer.update(
-        jax.tree.map(np.zeros_like, params), optimizer.init(params), params
+    optimizer = Optimizer(config, 109)
+    state = optimizer.init({"kernel": np.ones((1, 1)), "bias": np.ones(1)})
+    params = optimizer.descend(state, lambda _: (0.0, {}))[0].params
+    assert (params["kernel"].item(), params["bias"].item()) == (pytest.approx(0.95), 1)
+
+
+def test_a_constant_schedule_still_decays_weights():
+    config = OptimizerConfig(learning_rate=0.1, schedule="constant", warmup_steps=0, weight_decay=1)
+    optimizer = Optimizer(config, 2)
+    state = optimizer.init({"kernel": np.ones((1, 1))})
+    for _ in range(3):
+        state, _ = optimizer.descend(state, lambda _: (0.0, {}))
+    assert state.params["kernel"].item() == pytest.approx(0.9**3)
+
+
+def test_clipping_and_weight_averaging_by_hand():
+    config = OptimizerConfig(
+        learning_rate=1, schedule="constant", warmup_steps=0, clip_gradient=2, ema_decay=0.15
     )
-    assert (changes["kernel"].item(), changes["bias"].item()) == (pytest.approx(-0.05), 0)
+    optimizer = Optimizer(config, 10)
+    state, averages = optimizer.init({"bias": np.zeros(1)}), []
+    # Both gradients are clipped to 2, so Adam takes two equal steps.
+    for slope in (1000.0, 5.0):
+        state, metrics = optimizer.descend(state, lambda p, s=slope: (s * p["bias"].sum(), {}))
+        averages.append(state.acting_params["bias"].item())
+    assert (state.params["bias"].item(), metrics["gradient_norm"]) == pytest.approx((-2, 5), 1e-4)
+    assert averages == pytest.approx([-0.9, 0.15 * -0.9 + 0.85 * -2], 1e-4)
 
 
 def test_l1_a_run_stopped_twice_equals_one_that_never_stopped(folder, tmp_path):
@@ -161,12 +147,71 @@ def test_a_diverged_run_stops_without_saving(folder, tmp_path):
     assert not list((tmp_path / "run").glob("checkpoints/*"))
 
 
-def test_validation_is_the_mean_loss_over_each_held_out_step(folder, tmp_path):
+@pytest.mark.parametrize("feed", ["indexed", "device"])
+def test_a_non_finite_loss_names_its_batch_and_leaves_the_last_good_checkpoint(tmp_path, feed):
+    episodes = [demo(1 if seed == 7 else 20, seed) for seed in range(12)]
+    episodes[7]["actions"][:] = 1e30  # Its square overflows.
+    datasets = {"d": {"path": make_dataset(tmp_path / "d", episodes)}}
+    data = {"batch_size": 4, "normalize": "none", "feed": feed}
+    loader = trackway.load({"datasets": datasets, **data})
+    bad = next(step for step in range(56) if 7 in loader.batch(step)["episode_id"])
+    assert bad > 4
+    with pytest.raises(TrackwayError) as error:
+        train(
+            tmp_path / "run", datasets, data, steps=60, log_freq=0, save_freq=4, keep_checkpoints=1
+        )
+    held = sorted(set(loader.batch(bad)["episode_id"].tolist()))
+    assert f"loss is inf at step {bad + 1}. Its batch held episodes {held} of 'd'" in str(
+        error.value
+    )
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [str(bad // 4 * 4)]
+    assert np.isfinite(trackway.load_policy(tmp_path / "run").act(np.zeros(3))).all()
+
+
+def test_the_device_feed_trains_as_the_indexed_one_does(folder, tmp_path):
+    settings = {
+        "log_freq": 10,
+        "scan_steps": 5,
+        "network": {"head": {"kind": "flow", "denoiser": {"width": 8}}},
+    }
+    weights = [
+        train(tmp_path / feed, {"arm": folder}, {"feed": feed, "n_action": 3}, **settings)
+        for feed in ("indexed", "device")
+    ]
+    assert_same(*weights, 1e-4)
+    np.testing.assert_allclose(*(metric(tmp_path / f, "loss") for f in ("indexed", "device")), 1e-4)
+
+
+def test_the_policy_is_the_weight_average_and_bfloat16_leaves_float32_weights(folder, tmp_path):
+    weights = train(tmp_path / "full", {"arm": folder})
+    brief = train(
+        tmp_path / "brief", {"arm": folder}, precision="bfloat16", optimizer={"ema_decay": 0.9}
+    )
+    losses = [np.array(metric(tmp_path / name, "loss"))[:, 1] for name in ("full", "brief")]
+    assert 1e-5 < np.abs(losses[0] / losses[1] - 1).max() < 0.02
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(brief)} == {"float32"}
+    assert_same(brief, weights, 0.02)
+    acting = trackway.load_policy(tmp_path / "brief").params
+    assert not np.allclose(acting["head"]["output"]["bias"], brief["head"]["output"]["bias"], 1e-3)
+
+
+def test_validation_is_the_mean_over_each_held_out_step_with_errors_in_physical_units(
+    folder, tmp_path
+):
     train(tmp_path / "run", {"a": folder, "b": make_dataset(tmp_path / "b", [demo(9)])}, steps=3)
     policy = trackway.load_policy(tmp_path / "run", "a")
     batch = next(trackway.load({"datasets": {"a": {"path": folder}}}).validation("a"))
-    errors = policy.network.apply({"params": policy.params}, batch["observation"]) - batch["action"]
-    expected = np.square(errors)[batch["valid"]].sum(axis=-1).mean()
+    errors = (outputs(policy, batch)["action"] - batch["action"])[batch["valid"], 0]
+    held_out = np.concatenate(
+        [
+            [policy.act({"state": state}) for state in episode["observation/state"]]
+            - episode["action"]
+            for episode in read_episodes(folder, "val")
+        ]
+    )
+    rmse = np.sqrt(np.square(held_out).mean())
+    assert metric(tmp_path / "run", "val/a/action_rmse") == [(3, pytest.approx(rmse, rel=1e-5))]
+    expected = np.square(errors).sum(axis=-1).mean()
     assert metric(tmp_path / "run", "val/a/loss") == [(3, pytest.approx(expected, rel=1e-5))]
     assert "val/b" not in (tmp_path / "run/metrics.csv").read_text()
 
@@ -175,19 +220,20 @@ def test_batches_are_sharded_on_four_devices_and_the_losses_match_one(folder, tm
     code = """
 import sys
 from train import bc
+from train.common import feeding
 from train.common.cli import run_trainer
-update = bc.BehaviourCloning.update
-def spy(self, state, batch):
-    placed = self._on_devices(batch)
+advance = feeding.HostFeeding.advance
+def spy(self, state, step, until):
+    placed = feeding.on_devices(self._data.batch(step), self._placement)
     rows = sorted((s.index[0].start, len(s.data), s.device.id) for s in placed["action"].addressable_shards)
     assert rows == [(0, 4, 0), (4, 4, 1), (8, 4, 2), (12, 4, 3)], rows
-    if state.step == 0:
-        assert "all-reduce" in self._jitted_update.lower(state, placed).compile().as_text()
-    state, metrics = update(self, state, batch)
-    kernel = state.params["trunk"]["layer_0"]["kernel"]
+    if step == 0:
+        assert "all-reduce" in self.update.lower(state, placed).compile().as_text()
+    result = advance(self, state, step, until)
+    kernel = result.state.params["trunk"]["layer_0"]["kernel"]
     assert kernel.is_fully_replicated and len(kernel.devices()) == 4
-    return state, metrics
-bc.BehaviourCloning.update = spy
+    return result
+feeding.HostFeeding.advance = spy
 run_trainer("bc", bc.BCConfig, bc.train)
 """
     config = write_config(tmp_path / "c.json", folder, n_action=8)

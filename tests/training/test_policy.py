@@ -9,7 +9,7 @@ import pytest
 import trackway
 from tests.support import convert, demo, make_dataset, read_episodes, run, smooth_frames, solid
 from tests.support.aloha import write_aloha
-from tests.support.training import train
+from tests.support.training import outputs, train
 from trackway import TrackwayError
 
 
@@ -160,10 +160,7 @@ def test_history_chunks_and_relative_actions_follow_the_loader(tmp_path):
         policy.reset(seed=0)
         for step in range(7):
             planned_at = step - step % 2  # Half of each chunk is executed.
-            observation = loader.sample("d", 0, planned_at)["observation"]
-            output = np.asarray(policy.network.apply({"params": policy.params}, observation))[
-                0, step % 2
-            ]
+            output = outputs(policy, loader.sample("d", 0, planned_at))["action"][0, step % 2]
             closed = output[:1] * grip["std"] + grip["mean"]
             expected = [
                 *(1 - 2 * closed),
@@ -189,7 +186,7 @@ def test_c9_red_stays_red_in_the_dataset_the_batch_and_the_policy_input(tmp_path
         trackway.load({"datasets": {"d": {"path": tmp_path / "d"}}, **data}).batch(0)[
             "observation"
         ]["image"]["top"][0, 0],
-        policy.network_input()["image"]["top"][0, 0],
+        policy.network_input()["observation"]["image"]["top"][0, 0],
     ):
         np.testing.assert_allclose(frame[24, 24], (255, 0, 0), atol=10)
 
@@ -211,7 +208,9 @@ def test_s10_a_raw_frame_gives_the_network_what_the_loader_gave(tmp_path):
         ).validation("d")
     )
     expected = loaded["observation"]["image"]["cam"][loaded["step_id"] == 1][0]
-    np.testing.assert_array_equal(policy.network_input()["image"]["cam"][0], expected)
+    np.testing.assert_array_equal(
+        policy.network_input()["observation"]["image"]["cam"][0], expected
+    )
 
 
 def test_a_policy_says_when_its_data_went_through_code_that_it_lacks(tmp_path, caplog):

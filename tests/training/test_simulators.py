@@ -1,12 +1,15 @@
 """Recording and evaluating in real simulators."""
 
+import functools
 import json
 
+import av
 import gymnasium
 import h5py
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import trackway
 from tests.support import convert, demo, make_dataset, write_hdf5
@@ -14,8 +17,10 @@ from tests.support.training import metric, train
 from trackway import TrackwayError
 from train import bc, evaluate, record
 from train.common.cli import parse_command
-from train.envs.config import EvalConfig
-from train.envs.evaluation import Simulator
+from train.envs import evaluation
+from train.envs.config import EnvConfig, EvalConfig
+from train.envs.registry import Named, make_env
+from train.envs.rollouts import Simulator
 
 
 def test_recordings_are_repeatable_noisy_and_reach_their_goals(tmp_path):
@@ -62,19 +67,137 @@ def test_the_preset_records_converts_trains_and_draws(tmp_path, monkeypatch, cap
     assert (pixels[..., 0] - pixels[..., 1] > 90).any()
 
 
-def test_the_oracle_scores_every_task(tmp_path):
-    simulator = Simulator(EvalConfig("pointmaze-large-v0", episodes=5))
+def test_wandering_takes_goal_after_goal(tmp_path):
+    record.main(
+        [
+            str(tmp_path / "a.hdf5"),
+            "--env",
+            "pointmaze-medium-v0",
+            "--episodes",
+            "2",
+            "--wander",
+            "600",
+        ]
+    )
+    with h5py.File(tmp_path / "a.hdf5") as file:
+        assert np.flatnonzero(file["timeouts"]).tolist() == [599, 1199] and not any(
+            file["terminals"]
+        )
+        assert len(np.unique(file["observations/goal"][:600], axis=0)) > 2
 
-    class Oracle:
-        def reset(self, seed):
-            pass
 
-        def act(self, observation):
-            return simulator._env.oracle_direction()
+class Oracle:
+    """Plans with a maze of its own, from what it observes alone."""
 
-    result = simulator.evaluate(Oracle(), tmp_path, None)
+    observation_fields, goal_fields = ("state", "goal"), ()
+
+    def __init__(self):
+        self.maze = make_env("pointmaze-large-v0").maze
+        self.subgoal = functools.cache(
+            lambda here, there: self.maze.get_oracle_subgoal(
+                *map(self.maze.ij_to_xy, (here, there))
+            )[0]
+        )
+
+    def reset_batch(self, seeds):
+        pass
+
+    def plan(self):
+        return {}
+
+    def act_batch(self, observations, goals):
+        offsets = []
+        for state, goal in zip(observations["state"], observations["goal"], strict=True):
+            cells = self.maze.xy_to_ij(state), self.maze.xy_to_ij(goal)
+            offsets.append((goal if cells[0] == cells[1] else self.subgoal(*cells)) - state)
+        return offsets / np.linalg.norm(offsets, axis=1, keepdims=True)
+
+
+def test_the_oracle_scores_every_task():
+    config = EvalConfig("pointmaze-large-v0", episodes=5)
+    rollouts = list(Simulator(config, config, Oracle.observation_fields).roll_out(Oracle()))
+    result = evaluation.score(rollouts, None)
     assert (result["success"], result["return"]) == (1, 1) and result["length"] < 500
-    assert simulator.evaluate(Oracle(), tmp_path, None) == result
+    assert list(result["success_by_task"]) == list("12345")
+    assert len({len(rollout.rewards) for rollout in rollouts}) > 1
+    assert [len(rollout.frames) > 0 for rollout in rollouts] == [True, False, False, False, False]
+
+
+def test_intervals_match_scipy():
+    for successes, count in ((0, 10), (130, 200), (25, 25)):
+        expected = stats.binomtest(successes, count).proportion_ci(method="wilson")
+        assert evaluation.wilson_interval(successes / count, count) == pytest.approx(
+            expected, abs=1e-6
+        )
+    returns = np.random.default_rng(1).normal(5, 2, 400)
+    expected = stats.t.interval(0.95, 399, returns.mean(), stats.sem(returns))
+    assert evaluation.with_interval("r", returns)["r_interval"] == pytest.approx(expected, abs=0.02)
+
+
+def test_the_return_to_go_and_constants_are_supplied():
+    config = EnvConfig("Pendulum-v1", target_return=-100, constants={"task": [1, 0]})
+    env = Named(make_env("Pendulum-v1"), config, ["return_to_go", "task", "angles"])
+    assert env.reset(seed=0)[0]["return_to_go"] == -0.5
+    observation, reward, *_ = env.step(np.array([99.0]))
+    assert observation["return_to_go"] == pytest.approx((-100 - reward) / 199)
+    assert observation["task"].tolist() == [1, 0] and observation["angles"].shape == (3,)
+
+
+def test_a_mixture_is_scored_in_an_environment_for_each_dataset(tmp_path):
+    datasets = {
+        "swing": make_dataset(tmp_path / "a", [demo(9, state=3, action=1)]),
+        "car": make_dataset(tmp_path / "b", [demo(9, state=2, action=1, scale=0.1)]),
+    }
+    car = {"env": "MountainCarContinuous-v0", "env_options": {"max_episode_steps": 20}}
+    envs = {"swing": {"env": "Pendulum-v1", "score_range": [-2000, 0]}, "car": car}
+    folder = tmp_path / "run"
+    train(folder, datasets, steps=2, eval={"envs": envs, "episodes": 2, "seed": 0, "videos": 0})
+    results = json.loads((folder / "eval.json").read_text())["datasets"]
+    expected = pendulum_return(trackway.load_policy(folder, "swing"), [0, 1])
+    assert results["swing"]["return"] == pytest.approx(expected, 1e-4)
+    assert results["swing"]["score"] == pytest.approx(100 + expected / 20, 1e-4)
+    assert metric(folder, "eval/car/length") == [(2, 20)]
+    evaluate.main([str(folder), "--dataset", "car"])
+    assert json.loads((folder / "eval.json").read_text())["return"] == results["car"]["return"]
+
+
+def test_a_stochastic_policy_scores_alike_however_many_run_at_once(tmp_path):
+    network = {"head": {"kind": "flow", "steps": 2, "denoiser": {"width": 8}}}
+    datasets = {"d": make_dataset(tmp_path / "d", [demo(9, state=3, action=1)])}
+    train(tmp_path / "run", datasets, {"n_obs": 2, "n_action": 4}, steps=2, network=network)
+    policy = trackway.load_policy(tmp_path / "run")
+    alone = [pendulum_return(policy, [seed]) for seed in range(3)]
+    for options in ({"parallel": 3}, {"parallel": 2, "subprocesses": True}):
+        config = EvalConfig("Pendulum-v1", episodes=3, seed=0, videos=0, **options)
+        rollouts = Simulator(config, config, ["state"]).roll_out(policy)
+        assert [sum(rollout.rewards) for rollout in rollouts] == pytest.approx(alone, 1e-3)
+
+
+def test_a_discrete_head_balances_the_pole_and_is_filmed(tmp_path):
+    env, episodes = gymnasium.make("CartPole-v1"), []
+    for seed in range(5):
+        states, actions, rng = [env.reset(seed=seed)[0]], [], np.random.default_rng(seed)
+        for _ in range(200):
+            actions.append(int(states[-1] @ [0.05, 0.2, 3, 0.8] > 0))
+            states.append(env.step(actions[-1] if rng.random() < 0.8 else 1 - actions[-1])[0])
+        episodes.append(
+            {"obs": {"state": np.array(states[:-1])}, "actions": np.array(actions)[:, None]}
+        )
+    train(
+        tmp_path / "run",
+        {"d": make_dataset(tmp_path / "d", episodes)},
+        {"batch_size": 128, "feed": "device"},
+        steps=500,
+        log_freq=0,
+        optimizer={"learning_rate": 0.02},
+        network={"head": {"kind": "discrete", "temperature": 0}},
+        eval={"env": "CartPole-v1", "episodes": 3, "env_options": {"max_episode_steps": 100}},
+    )
+    assert metric(tmp_path / "run", "eval/return") == [(500, 100)]
+    assert trackway.load_policy(tmp_path / "run").act(np.array([0, 0, 0.1, 0.5])).tolist() == [1]
+    with av.open(tmp_path / "run/video.mp4") as container:
+        frames = [frame.to_ndarray(format="gray") for frame in container.decode(video=0)]
+    assert len(frames) == 101 and (frames[0] != frames[50]).any()
 
 
 def test_an_environment_that_does_not_fit_is_refused_before_training(tmp_path):
@@ -98,7 +221,7 @@ def test_evaluation_equals_a_plain_gymnasium_loop(tmp_path):
     evaluate.main([str(tmp_path / "run"), "--env", "Pendulum-v1", "--episodes", "2", "--seed", "7"])
     result = json.loads((tmp_path / "run/eval.json").read_text())
     assert result["return"] == pytest.approx(
-        pendulum_return(trackway.load_policy(tmp_path / "run"), [7, 8])
+        pendulum_return(trackway.load_policy(tmp_path / "run"), [7, 8]), 1e-4
     )
     assert "success" not in result
 

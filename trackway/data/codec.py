@@ -3,6 +3,7 @@
 The three feeds and the policy all go through here, so they cannot disagree.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -97,15 +98,52 @@ class Codec:
 
     def commands(self, actions: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `action`: each declared field's columns, in the stored units."""
-        commands = {}
-        for name, encoded in _unpack(self.structure.action, self._action, actions).items():
+        plain = self.plain_actions(actions, read, now)
+        return {name: self.layout.action[name].unselect(values) for name, values in plain.items()}
+
+    def plain_actions(
+        self, actions: np.ndarray, read: Read, now: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Each declared field decoded and no longer relative, but not yet in the stored units."""
+        fields = {}
+        for name, encoded in self.unnormalize_action(actions).items():
             slot = self.layout.action[name]
-            plain = slot.decode(encoded)
+            fields[name] = slot.decode(encoded)
             if slot.relative_to:
                 base = self.layout.state[slot.relative_to]
-                plain = slot.add(plain, base.select(read(base.key, now)), base.kind)
-            commands[name] = slot.unselect(plain)
-        return commands
+                fields[name] = slot.add(fields[name], base.select(read(base.key, now)), base.kind)
+        return fields
+
+    def waypoints(self, deltas: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
+        """The inverse of `delta`: where each field will be, [B, K, D] in the stored units."""
+        fields = {}
+        for name, delta in _unpack(self.structure.delta, self._delta, deltas).items():
+            slot = self.layout.state[name]
+            fields[name] = slot.unselect(slot.advance(slot.select(read(slot.key, now)), delta))
+        return fields
+
+    @functools.cached_property
+    def action_units(self) -> dict[str, tuple[slice, np.ndarray]]:
+        """Each field's columns of an action, and how many stored units one normalised unit is."""
+        units, start = {}, 0
+        for name, width in self.structure.action.items():
+            if normalizer := self._action.get(name):
+                slot, spread = self.layout.action[name], normalizer.table[1]
+                if not slot.encoding:
+                    spread = np.abs(slot.unselect(spread) - slot.unselect(0 * spread))
+                units[name] = slice(start, start + normalizer.width), spread
+            start += width
+        return units
+
+    def clip_action(self, actions: np.ndarray) -> np.ndarray:
+        """Normalised actions as they will be carried out."""
+        clipped = actions.copy()
+        for name, (columns, _) in self.action_units.items():
+            clipped[..., columns] = actions[..., columns].clip(*self._action[name].table[2:])
+        return clipped
+
+    def unnormalize_state(self, states: np.ndarray) -> dict[str, np.ndarray]:
+        return _unpack(self.structure.state, self._state, states)
 
     def unnormalize_action(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         """Each declared field as it was before normalisation: still encoded, still relative."""

@@ -81,19 +81,32 @@ class DatasetConfig(Config):
     images: dict[str, str] = field(default_factory=dict)
     language: str | None = None
     last_action: Literal["recorded", "real", "filler"] = "recorded"
+    action_mask: str | None = None  # a stored flag that is false where an action is unusable
+    statistics_of: str | None = None  # another dataset of the same robot, whose units this shares
+    fraction: _Share = 1.0
     min_length: PositiveInt = 1
     exclude: tuple[int, ...] | str = ()
     filter: Callable[[dict[str, Any]], Any] | None = None
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
+    def is_in_fraction(self, episode_ids: Any) -> Any:
+        """Evenly spaced ids, from the first on. A choice holds as the dataset grows."""
+        parts = 1_000_000
+        share = max(1, round(self.fraction * parts))
+        return episode_ids % parts * share % parts < share
+
 
 @dataclass(frozen=True)
 class GoalConfig(Config):
-    source: Literal["future", "recorded"] = "future"
+    source: Literal["future", "final", "recorded"] = "future"
     fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
     horizon: PositiveInt | None = None
     images: bool = True
     aligned: bool = True  # a goal image shares its history's crop and colour
+
+    @property
+    def is_relabelled(self) -> bool:
+        return self.source != "recorded"
 
 
 @dataclass(frozen=True)
@@ -132,6 +145,7 @@ class DataConfig(Config):
     goal: GoalConfig | None = None
     language: bool = False
     transitions: bool = False
+    sequences: bool = False  # whole chunks alone, with the states that they pass through
     images: dict[str, tuple[PositiveInt, PositiveInt]] = field(default_factory=dict)
     augment: AugmentConfig = AugmentConfig()
     image_cache_bytes: NonNegativeInt = 0
@@ -141,6 +155,13 @@ class DataConfig(Config):
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):
             raise TrackwayError(f"`scales` repeats a value: {list(self.scales)}. Give each once.")
+        for name, dataset in self.datasets.items():
+            other = self.datasets.get(dataset.statistics_of or "")
+            if dataset.statistics_of and not (other and other.weight and not other.statistics_of):
+                raise TrackwayError(
+                    f"Dataset '{name}' cannot take the statistics of '{dataset.statistics_of}'. "
+                    "Name a dataset of the mixture that has a weight, and statistics of its own."
+                )
 
     def active_datasets(self) -> dict[str, DatasetConfig]:
         """Those with a positive weight, by sorted name."""

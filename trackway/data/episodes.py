@@ -27,6 +27,7 @@ class Episodes:
     def __init__(self, stored: StoredSplit, config: DatasetConfig) -> None:
         self._stored = stored
         excluded = np.isin(stored.episode_ids, excluded_ids(config))
+        excluded |= ~config.is_in_fraction(stored.episode_ids)
         self._rows = np.flatnonzero(~excluded & (stored.lengths >= config.min_length))
         if config.filter:
             self._rows = self._filtered(config.filter)

@@ -29,6 +29,7 @@ class _Need(NamedTuple):
     slot: Slot
     reach: int = 0  # a delta's scale, or the chunk length of a relative action
     base: Slot | None = None
+    flag: str | None = None  # the stored key that marks usable actions
 
 
 def find_statistics(
@@ -68,7 +69,8 @@ def _needs(config: DataConfig, structure: Structure, dataset: str) -> dict[str, 
     needs = {codec.state_key(name): _Need("state", slot) for name, slot in layout.state.items()}
     for name, slot in layout.action.items():
         base = layout.state.get(slot.relative_to or "")
-        needs[codec.action_key(name)] = _Need("action", slot, config.n_action if base else 1, base)
+        reach = config.n_action if base else 1
+        needs[codec.action_key(name)] = _Need("action", slot, reach, base, layout.action_mask)
     for name in sorted(structure.delta.keys() & layout.state.keys()):
         for scale in config.scales:
             needs[delta_key(scale, name)] = _Need("delta", layout.state[name], scale)
@@ -79,8 +81,10 @@ def _from_stored(need: _Need, stored: Statistics) -> dict[str, Any] | None:
     slot = need.slot
     # Stored observations count the final one and stored actions omit the filler: no crossing over.
     same_rows = slot.key.startswith(OBSERVATION) == (need.role != "action")
-    if not (slot.is_untransformed and same_rows) or (
-        need.role == "delta" and slot.kind != "vector"
+    if (
+        need.flag
+        or not (slot.is_untransformed and same_rows)
+        or (need.role == "delta" and slot.kind != "vector")
     ):
         return None
     name = slot.key.removeprefix(OBSERVATION)
@@ -109,6 +113,11 @@ def _measure(needs: Mapping[str, _Need], dataset: str, blocks: Blocks) -> Statis
             accumulator.add(key, values[real])
     measured = accumulator.result()
     for key in needs.keys() - measured.keys():
+        if flag := needs[key].flag:
+            raise TrackwayError(
+                f"Dataset '{dataset}' has no usable action: {flag} is never set. "
+                "Name another `action_mask`."
+            )
         log.warning("Dataset '%s' has no episode long enough for %s: all are masked.", dataset, key)
         zeros = [0.0] * needs[key].slot.delta_width
         measured[key] = {"count": 0, "mean": zeros, "std": zeros, "min": zeros, "max": zeros}
@@ -124,7 +133,10 @@ def _values(need: _Need, drawn: Drawn) -> tuple[np.ndarray, np.ndarray]:
         steps, real = windows.ahead(drawn.step, [need.reach], drawn.last)
         return codec.delta_values(need.slot, drawn.read, steps, now), real
     steps, real = windows.ahead(drawn.step, np.arange(need.reach), drawn.last_action)
-    return codec.action_values(need.slot, need.base, drawn.read, np.maximum(steps, 0), now), real
+    steps = np.maximum(steps, 0)
+    if need.flag:
+        real &= drawn.read(need.flag, steps)[..., 0] > 0
+    return codec.action_values(need.slot, need.base, drawn.read, steps, now), real
 
 
 def _report_degenerate(dataset: str, statistics: Statistics) -> None:

@@ -24,7 +24,10 @@ class Mixture:
     ) -> None:
         self.config = config
         self.structure = structure
-        self.statistics = statistics
+        self.statistics = statistics = {
+            name: _with_borrowed(statistics, name, config.datasets[name].statistics_of)
+            for name in sizes
+        }
         self.sizes = sizes  # samples in each dataset's training split
         self.fingerprints = fingerprints  # of each dataset's selected training episodes
         self.names = list(sizes)
@@ -54,6 +57,20 @@ class Mixture:
         return slice(process_index * share, (process_index + 1) * share)
 
 
+def _with_borrowed(
+    statistics: Mapping[str, Statistics], name: str, lender: str | None
+) -> Statistics:
+    """A field that the lender lacks keeps its own statistics."""
+    own, other = statistics[name], statistics.get(lender or "", {})
+    for key in own.keys() & other.keys():
+        if len(own[key]["mean"]) != len(other[key]["mean"]):
+            raise TrackwayError(
+                f"Dataset '{name}' cannot take the statistics of '{lender}': their {key} differ "
+                "in width. Drop `statistics_of`."
+            )
+    return {key: other.get(key, entry) for key, entry in own.items()}
+
+
 def choose_splits(name: str, config: DatasetConfig, available: Iterable[str]) -> dict[str, str]:
     """Map "train", and "val" where there is one, to the dataset's own splits."""
     available = list(available)
@@ -74,7 +91,8 @@ def refuse_empty(name: str, size: int) -> None:
     if size == 0:
         raise TrackwayError(
             f"Dataset '{name}' has no training samples left. "
-            "Loosen its `filter`, `exclude` or `min_length`, or give it weight 0."
+            "Loosen its `filter`, `exclude` or `min_length`, shorten any `sequences`, "
+            "or give it weight 0."
         )
 
 

@@ -31,9 +31,13 @@ def sample_counts(
 
     A filler is never one. Neither is a transition that was cut off before its next observation.
     """
+    count = length - has_filler if schema.has_actions else length
     if config.transitions:
-        return length - 1 + (1 - has_filler) * terminal
-    return length - has_filler if schema.has_actions else length
+        count = length - 1 + (1 - has_filler) * terminal
+    if config.sequences:
+        count = count - (config.n_action - 1)
+        count = (count + abs(count)) // 2  # max(count, 0), for arrays and tensors alike
+    return count
 
 
 def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple[Batch, Batch]:
@@ -55,8 +59,10 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
     last_target = last_action
     if config.goal:
         goal_step = step
-        if config.goal.source == "future":
-            goal_step = windows.future_goal(step, last, config.goal.horizon, goal_draw, xp)
+        if config.goal.is_relabelled:
+            goal_step = last
+            if config.goal.source == "future":
+                goal_step = windows.future_goal(step, last, config.goal.horizon, goal_draw, xp)
             # Actions from the goal on do not lead to it.
             last_target = xp.minimum(last_action, xp.maximum(goal_step - 1, step))
             if config.goal.images:
@@ -72,6 +78,8 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
         # The last clamped step tells how many actions are real, and so which mask applies.
         masks = _action_masks(config.n_action, codec.action_mask.tobytes())
         batch["action_mask"] = xp.take(masks, steps[:, -1] - step, axis=0)
+        if flag := codec.layout.action_mask:
+            batch["action_mask"] &= read(flag, steps) > 0
 
     if config.scales:
         steps, batch["delta_mask"] = windows.ahead(step, config.scales, last, xp)
@@ -85,6 +93,13 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
         batch["reward"] = xp.astype(read("reward", now)[:, 0, 0], xp.float32)
         batch["terminated"] = terminal & (step >= last_action)
         batch["truncated"] = ~terminal & (step + 1 >= last)
+
+    if config.sequences:
+        steps, _ = windows.ahead(step, np.arange(config.n_action + 1), last, xp)
+        batch["state_sequence"] = codec.state(read, steps, xp)
+        if config.transitions:
+            batch["reward_sequence"] = xp.astype(read("reward", steps[:, :-1])[..., 0], xp.float32)
+            batch["sequence_terminated"] = terminal & (step + config.n_action > last_action)
     return batch, frames
 
 

@@ -100,6 +100,19 @@ class Slot(Config):
         """Rotations give an axis-angle vector, which is zero when nothing turns."""
         return self.subtract(future, present, self.kind, xp, "axis_angle")
 
+    def advance(self, present: np.ndarray, delta: np.ndarray) -> np.ndarray:
+        """The inverse of `delta`."""
+        if self.is_rotation:
+            delta = _convert(delta, "axis_angle", self.kind, np)
+        return self.add(delta, present, self.kind)
+
+    def average(self, plain: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The weighted mean over the first axis, which takes angles the short way round."""
+        if len(plain) == 1:
+            return plain[0]
+        deltas = self.delta(plain, np.broadcast_to(plain[-1], plain.shape))
+        return self.advance(plain[-1], np.tensordot(weights, deltas, 1))
+
 
 def _convert(values: Any, kind: str, wanted: str, xp: Any) -> Any:
     return rotations.from_quaternion(rotations.to_quaternion(values, kind, xp), wanted, xp)

@@ -40,6 +40,7 @@ class Layout(Config):
     action: dict[str, Slot]
     cameras: dict[str, Camera]
     language: str | None
+    action_mask: str | None
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,9 @@ def resolve(
 
 def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layout:
     state = _slots(config, "observation", config.state, dataset.state, schema)
+    flag = _action_flag(dataset, schema)
+    if config.state is None and not dataset.state:  # The flag describes the data, not the robot.
+        state = {name: slot for name, slot in state.items() if slot.key != flag}
     action = _slots(config, "action", config.action, dataset.action, schema)
     for name, slot in state.items():
         if slot.relative_to:
@@ -148,7 +152,20 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     language = next((key for key in wanted if key in texts), None)
     if dataset.language and not language:
         raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")
-    return Layout(state, action, cameras, language)
+    return Layout(state, action, cameras, language, flag)
+
+
+def _action_flag(dataset: DatasetConfig, schema: Schema) -> str | None:
+    if dataset.action_mask is None:
+        return None
+    flags = [key for key, field in schema.steps.items() if field.is_numeric and field.size == 1]
+    key = _find(dataset.action_mask, "observation", schema)
+    if key not in flags:
+        raise TrackwayError(
+            f"`action_mask` needs one number for each step, and '{dataset.action_mask}' is none. "
+            f"Choose from: {', '.join(flags)}."
+        )
+    return key
 
 
 def _slots(

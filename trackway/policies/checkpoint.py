@@ -1,37 +1,36 @@
 """The part of a checkpoint that makes a policy: JSON and arrays, with no pickle and no code."""
 
+import contextlib
+import dataclasses
+import logging
 import os
-import zipfile
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
+from trackway import buckets
 from trackway.config import parse, plain
-from trackway.data.samples import Batch
-from trackway.data.schema import OBSERVATION
 from trackway.data.statistics import STATISTICS_VERSION, Statistics
 from trackway.errors import TrackwayError
-from trackway.files import fingerprint, read_json, write_json
-from trackway.policies.policy import Policy, predict
+from trackway.files import AnyPath, fingerprint, read_json, write_json
+from trackway.policies.execution import ExecutionConfig
+from trackway.policies.policy import Policy
+from trackway.policies.probe import Examples, replay_probe, write_probe
 from trackway.policies.spec import PolicySpec
 from trackway.policies.weights import restore_tree, save_tree
+
+log = logging.getLogger(__name__)
 
 CHECKPOINTS_FOLDER = "checkpoints"
 CONFIG_FILE = "config.json"
 POLICY_FILE = "policy.json"
 PARAMS_FOLDER = "params"
-PROBE_FILE = "probe.npz"
+STATE_FOLDER = "train_state"
 STATISTICS_FILE = "dataset_statistics.json"
 POLICY_VERSION = 1
-
-# In normalised units: above rounding between machines and decoders, below any real fault.
-_STATE_TOLERANCE, _IMAGE_TOLERANCE = 1e-3, 2e-2
-
-# Dataset name -> one step's stored fields, and the batch that the loader makes of it.
-Examples = Mapping[str, tuple[Mapping[str, np.ndarray], Batch]]
 
 
 def save_policy(
@@ -49,15 +48,7 @@ def save_policy(
         content | {"spec_fingerprint": fingerprint(content["spec"])},
         POLICY_VERSION,
     )
-    probe: dict[str, Any] = {}
-    for number, dataset in enumerate(spec.structure.layouts):
-        raw, batch = examples[dataset]
-        probe |= {f"{number}/input/{key.removeprefix(OBSERVATION)}": v for key, v in raw.items()}
-        # From the loader's batch, so that replaying compares the policy's path with training's.
-        probe[f"{number}/action"] = np.asarray(
-            predict(spec.build_network(), params, batch["observation"])
-        )
-    np.savez(folder / PROBE_FILE, allow_pickle=False, **probe)
+    write_probe(folder, spec, params, examples)
 
 
 def write_statistics(folder: Path, statistics: Mapping[str, Statistics]) -> None:
@@ -78,14 +69,33 @@ def read_statistics(checkpoint: Path) -> dict[str, Statistics]:
     return statistics
 
 
-def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first. One that is still being written has another name."""
-    found = (run / CHECKPOINTS_FOLDER).glob("*")
-    return sorted((path for path in found if path.name.isdigit()), key=lambda path: int(path.name))
+def read_spec(checkpoint: Path) -> PolicySpec:
+    saved = read_json(checkpoint / POLICY_FILE, POLICY_VERSION)
+    if fingerprint(saved.get("spec")) != saved.get("spec_fingerprint"):
+        raise TrackwayError(
+            f"{checkpoint / POLICY_FILE} was edited or damaged. Restore the original."
+        )
+    return parse(PolicySpec, saved["spec"])
 
 
-def find_checkpoint(path: str | os.PathLike[str]) -> Path:
-    folder = Path(path).expanduser()
+def read_params(checkpoint: Path, spec: PolicySpec) -> Any:
+    like = jax.eval_shape(spec.initial_params, jax.random.key(0))
+    return restore_tree(checkpoint / PARAMS_FOLDER, like)
+
+
+def list_checkpoints(run: AnyPath) -> list[AnyPath]:
+    """Whole ones, oldest first.
+
+    On a disk, one that is being written has another name. In a bucket, it lacks its policy file.
+    """
+    found = [path for path in (run / CHECKPOINTS_FOLDER).glob("*") if path.name.isdigit()]
+    if buckets.is_remote(run):
+        found = [path for path in found if (path / POLICY_FILE).exists()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def find_checkpoint(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
+    folder = buckets.as_path(path)
     if not folder.exists():
         raise TrackwayError(f"{folder} does not exist. Give a run or a checkpoint folder.")
     if (folder / POLICY_FILE).exists() or (folder / PARAMS_FOLDER).exists():
@@ -97,46 +107,47 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
     )
 
 
-def load_policy(path: str | os.PathLike[str], dataset: str | None = None) -> Policy:
+@contextlib.contextmanager
+def open_checkpoint(path: str | os.PathLike[str] | AnyPath) -> Iterator[Path]:
+    """A checkpoint on the local disk. One in a bucket is fetched, without its training state."""
     folder = find_checkpoint(path)
-    saved = read_json(folder / POLICY_FILE, POLICY_VERSION)
-    if fingerprint(saved.get("spec")) != saved.get("spec_fingerprint"):
-        raise TrackwayError(f"{folder / POLICY_FILE} was edited or damaged. Restore the original.")
-    spec = parse(PolicySpec, saved["spec"])
-    statistics = read_statistics(folder)
-    names = list(spec.structure.layouts)
-    if dataset is None and len(names) == 1:
-        dataset = names[0]
-    if dataset not in names:
-        cause = "was trained on a mixture" if dataset is None else f"knows no dataset '{dataset}'"
-        raise TrackwayError(
-            f"{folder} {cause}, and each dataset has its own units. "
-            f"Set `dataset` to one of: {', '.join(names)}."
-        )
-    params = restore_tree(
-        folder / PARAMS_FOLDER, jax.eval_shape(spec.initial_params, jax.random.key(0))
-    )
-    policy = Policy(spec, jax.device_put(params), dataset, statistics[dataset])
-    _replay(policy, folder, names.index(dataset))
+    if not buckets.is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        buckets.download(folder, Path(scratch) / folder.name, skip=STATE_FOLDER)
+        yield Path(scratch) / folder.name
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    dataset: str | None = None,
+    execution: ExecutionConfig | Mapping[str, Any] | None = None,
+) -> Policy:
+    with open_checkpoint(path) as folder:
+        spec, statistics = read_spec(folder), read_statistics(folder)
+        if execution is not None:
+            if spec.network.kind not in ("bc", "planner"):
+                raise TrackwayError(f"{path} acts one step at a time. Drop `execution`.")
+            spec = dataclasses.replace(spec, execution=parse(ExecutionConfig, execution))
+        chosen = dataset or spec.default_dataset
+        if chosen is None or chosen not in statistics:
+            cause = f"knows no dataset '{dataset}'" if dataset else "was trained on a mixture"
+            raise TrackwayError(
+                f"{path} {cause}, and each dataset has its own units. "
+                f"Set `dataset` to one of: {', '.join(spec.structure.layouts)}."
+            )
+        if chosen in spec.transformed:
+            log.warning(
+                "Dataset '%s' went through a `transform`, which is code and is not saved. This policy "
+                "takes and gives values as they were after it.",
+                chosen,
+            )
+        policy = make_policy(spec, read_params(folder, spec), chosen, statistics[chosen])
+        replay_probe(folder, policy)
     return policy
 
 
-def _replay(policy: Policy, folder: Path, number: int) -> None:
-    try:
-        with np.load(folder / PROBE_FILE) as probe:
-            policy.observe(
-                {name: probe[f"{number}/input/{name}"] for name in policy.observation_fields}
-            )
-            expected = probe[f"{number}/action"]
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise TrackwayError(
-            f"{folder / PROBE_FILE} cannot be read ({error}). Restore the original."
-        ) from None
-    action = predict(policy.network, policy.params, policy.network_input())
-    tolerance = _IMAGE_TOLERANCE if policy.spec.images else _STATE_TOLERANCE
-    if action.shape != expected.shape or not np.allclose(action, expected, tolerance, tolerance):
-        raise TrackwayError(
-            f"{folder} no longer gives the action that it gave when it was saved, so its weights or "
-            "its preprocessing have changed. Copy the whole checkpoint again."
-        )
-    policy.reset()
+def make_policy(spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> Policy:
+    """`params` may be spread over devices and processes. The policy keeps a copy on one device."""
+    return Policy(spec, jax.device_put(jax.device_get(params)), dataset, statistics)

@@ -1,33 +1,31 @@
 """A trained policy: raw observations in, commands in the dataset's own units out."""
 
-import collections
 import functools
-import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from trackway.data import images, windows
-from trackway.data.codec import Codec, Read
-from trackway.data.schema import OBSERVATION, Field
+from trackway.data import mixing
+from trackway.data.codec import Codec
+from trackway.data.schema import Field
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
-from trackway.policies.networks import PolicyNetwork
+from trackway.policies.execution import Chunks, Fields
+from trackway.policies.inputs import Inputs
 from trackway.policies.spec import PolicySpec
-from trackway.trees import flatten
+from trackway.trees import map_leaves
 
-log = logging.getLogger(__name__)
-
+Observation = Mapping[str, Any] | np.ndarray
 Action = np.ndarray | dict[str, np.ndarray]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def predict(network: PolicyNetwork, params: Any, observation: Mapping[str, Any]) -> Any:
+def predict(network: Any, params: Any, inputs: Mapping[str, Any], keys: np.ndarray) -> Any:
     # GPUs multiply at reduced precision by default, and a policy should act alike everywhere.
     with jax.default_matmul_precision("highest"):
-        return network.apply({"params": params}, observation)
+        return network.apply({"params": params}, inputs, keys)
 
 
 class Policy:
@@ -36,96 +34,101 @@ class Policy:
     def __init__(self, spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> None:
         self.spec, self.params, self.dataset = spec, params, dataset
         self.codec = Codec(spec.structure, dataset, statistics, spec.scales)
-        if dataset in spec.transformed:
-            log.warning(
-                "Dataset '%s' went through a `transform`, which is code and is not saved. This policy "
-                "takes and gives values as they were after it.",
-                dataset,
-            )
         self.network = spec.build_network()
-        self.actions_per_plan = max(1, spec.n_action // 2)
-        layout = self.codec.layout
-        self._numbers = {slot.key: slot.stored for slot in layout.state.values()}
-        self._history: collections.deque[dict[str, Any]] = collections.deque(maxlen=spec.n_obs)
-        self._planned: collections.deque[Action] = collections.deque()
+        self._inputs = Inputs(spec, self.codec)
+        self.reset(seed=0)
 
     @property
     def observation_fields(self) -> dict[str, Field]:
         """What `act` needs, by the dataset's own names."""
-        cameras = {camera.key: camera.stored for camera in self.codec.layout.cameras.values()}
-        return {key.removeprefix(OBSERVATION): f for key, f in (self._numbers | cameras).items()}
+        return self._inputs.stored_fields()
+
+    @property
+    def goal_fields(self) -> dict[str, Field]:
+        """What its `goal` needs. Empty unless it was trained on relabelled goals."""
+        return self._inputs.stored_fields(of_goal=True)
 
     def reset(self, seed: int | None = None) -> None:
-        """Start an episode. An L2 head draws nothing at random, so `seed` does not affect it."""
-        self._history.clear()
-        self._planned.clear()
+        """Start an episode. Without a seed, its draws follow from those of the last one."""
+        self.reset_batch([int(self._keys[0]) if seed is None else seed])
 
-    def act(self, observation: Mapping[str, Any] | np.ndarray) -> Action:
+    def act(self, observation: Observation, goal: Observation | None = None) -> Action:
         """Take one step. A policy with a single field also takes that field's array alone."""
-        self.observe(observation)
-        if not self._planned:
-            chunk = np.asarray(predict(self.network, self.params, self.network_input()))
-            commands = self.codec.commands(
-                chunk, self._read(), np.array([[len(self._history) - 1]])
-            )
-            for step in range(self.actions_per_plan):
-                self._planned.append(self._as_stored({n: c[0, step] for n, c in commands.items()}))
-        return self._planned.popleft()
+        return map_leaves(lambda rows: rows[0], self.act_batch(*map(_one_row, (observation, goal))))
 
-    def observe(self, observation: Mapping[str, Any] | np.ndarray) -> None:
+    def observe(self, observation: Observation, goal: Observation | None = None) -> None:
         """Add an observation to the history without acting."""
-        needed = list(self.observation_fields)
-        if not isinstance(observation, Mapping) and len(needed) == 1:
-            observation = {needed[0]: observation}
-        given = flatten(observation) if isinstance(observation, Mapping) else {}
-        if missing := [name for name in needed if name not in given]:
-            raise TrackwayError(
-                f"The observation lacks '{missing[0]}'. Pass a dict of: {', '.join(needed)}."
-            )
-        step = {
-            key: _checked_numbers(key.removeprefix(OBSERVATION), given, f)
-            for key, f in self._numbers.items()
-        }
-        for name, camera in self.codec.layout.cameras.items():
-            frame = _checked_frame(camera.key.removeprefix(OBSERVATION), given, camera.stored)
-            step[f"camera:{name}"] = images.centre_view(
-                frame, self.spec.images[name], self.spec.crop_scale
-            )
-        self._history.append(step)
+        self._inputs.add(_one_row(observation), _one_row(goal), 1)
+
+    def reset_batch(self, seeds: Sequence[int]) -> None:
+        """Start an episode for each seed. Each goes as it would alone."""
+        self._keys = np.array([mixing.make_key(int(seed)) for seed in seeds])
+        self._inputs.clear()
+        self._chunks = Chunks(self.spec.execution, self.spec.n_action)
+        self._plan: Fields = {}
+        self._choice: np.ndarray | None = None
+
+    def observe_batch(
+        self, observations: Observation, goals: Observation | None = None
+    ) -> dict[str, Any]:
+        """As `observe`, with a leading axis over the episodes. Return `network_input()`."""
+        self._inputs.add(observations, goals, len(self._keys))
+        return self._inputs.batch()
+
+    def act_batch(self, observations: Observation, goals: Observation | None = None) -> Action:
+        """As `act`, with a leading axis over the episodes."""
+        self._inputs.add(observations, goals, len(self._keys))
+        if self._chunks.needs_plan:
+            self._replan()
+        actions, weights = self._chunks.take()
+        slots = self.codec.layout.action.items()
+        return self._as_stored({n: s.unselect(s.average(actions[n], weights)) for n, s in slots})
+
+    def plan(self, episode: int = 0) -> Fields:
+        """A planner's latest plan: where each field will be after each of `spec.scales` steps.
+
+        Each is [K, D] in the dataset's units. Other policies give an empty dict.
+        """
+        return {name: waypoints[episode] for name, waypoints in self._plan.items()}
 
     def network_input(self) -> dict[str, Any]:
-        """The history as the loader would give it: the `observation` of a batch of one."""
-        spec, cameras = self.spec, self.codec.layout.cameras
-        steps = windows.history(np.array([len(self._history) - 1]), spec.n_obs)
-        read = self._read()
-        observation: dict[str, Any] = {"state": self.codec.state(read, steps)}
-        if spec.images:
-            observation["image"] = {
-                name: read(f"camera:{name}", steps)
-                if name in cameras
-                else np.zeros((1, spec.n_obs, *size, 3), np.uint8)
-                for name, size in spec.images.items()
-            }
-        if spec.structure.is_padded:
-            observation["state_mask"] = self.codec.state_mask[None]
-            if spec.images:
-                observation["image_mask"] = {
-                    name: np.array([name in cameras]) for name in spec.images
-                }
-        return observation
+        """The history as the loader would give it: a batch's `observation`, and any `goal`."""
+        return self._inputs.batch()
 
-    def _read(self) -> Read:
-        return lambda key, steps: np.stack([step[key] for step in self._history])[steps]
+    def predict(self, inputs: Mapping[str, Any], keys: np.ndarray) -> dict[str, Any]:
+        """The network's normalised outputs. `keys` holds a uint32 for each row."""
+        return predict(self.network, self.params, inputs, keys)
 
-    def _as_stored(self, commands: dict[str, np.ndarray]) -> Action:
+    def commands(self, chunks: np.ndarray) -> Action:
+        """The first action of normalised chunks [N, T, A], as `act_batch` would give it now."""
+        commands = self.codec.commands(chunks, self._inputs.read, self._inputs.now)
+        return self._as_stored({name: values[:, 0] for name, values in commands.items()})
+
+    def _replan(self) -> None:
+        step, inputs = self._chunks.step, self._inputs.batch()
+        if self._choice is not None and (age := step % self.spec.n_action):
+            inputs |= {"choice": self._choice, "age": age}  # A skill is under way.
+        keys = mixing.fold(self._keys, np.full_like(self._keys, step))
+        outputs = jax.device_get(self.predict(inputs, keys))
+        place, self._choice = (self._inputs.read, self._inputs.now), outputs.get("choice")
+        self._chunks.add(self.codec.plain_actions(outputs["action"], *place))
+        if "delta" in outputs:
+            self._plan = self.codec.waypoints(outputs["delta"], *place)
+
+    def _as_stored(self, commands: Fields) -> Action:
         """Put declared fields back into the stored ones, if together they cover every column."""
         slots = self.codec.layout.action
+        if not slots:
+            raise TrackwayError(
+                f"Dataset '{self.dataset}' has no actions, so they have no units. "
+                "Set `dataset` to one that has."
+            )
         stored = {slot.key: slot.stored for slot in slots.values()}
-        vectors = {key: np.full(field.size, np.nan) for key, field in stored.items()}
+        vectors = {key: np.zeros((len(self._keys), field.size)) for key, field in stored.items()}
         covered = {key: np.zeros(field.size, bool) for key, field in stored.items()}
         for name, slot in slots.items():
             columns = slice(None) if slot.columns is None else list(slot.columns)
-            vectors[slot.key][columns], covered[slot.key][columns] = commands[name], True
+            vectors[slot.key][:, columns], covered[slot.key][columns] = commands[name], True
         if not all(flags.all() for flags in covered.values()):
             return commands
         actions = {key: _in_stored_type(vectors[key], field) for key, field in stored.items()}
@@ -134,34 +137,15 @@ class Policy:
         return {key.removeprefix("action/"): action for key, action in actions.items()}
 
 
+def _one_row(values: Any) -> Any:
+    if isinstance(values, Mapping):
+        return {name: _one_row(value) for name, value in values.items()}
+    return None if values is None else [values]
+
+
 def _in_stored_type(values: np.ndarray, field: Field) -> np.ndarray:
     dtype = np.dtype(field.dtype)
     if dtype.kind != "f":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         values = np.clip(np.rint(values), low, high)
-    return values.astype(dtype).reshape(field.shape)
-
-
-def _checked_numbers(name: str, given: Mapping[str, Any], field: Field) -> np.ndarray:
-    values = np.array(given[name], np.float64).ravel()
-    if values.size != field.size:
-        raise TrackwayError(
-            f"The observation's '{name}' has shape {list(np.shape(given[name]))}, and the policy was "
-            f"trained on {list(field.shape)}. Pass one unbatched observation of that shape."
-        )
-    if not np.isfinite(values).all():
-        raise TrackwayError(
-            f"The observation's '{name}' is not finite: {values}. Check its source."
-        )
-    return values
-
-
-def _checked_frame(name: str, given: Mapping[str, Any], field: Field) -> np.ndarray:
-    frame = np.atleast_3d(given[name])
-    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
-        raise TrackwayError(
-            f"The observation's '{name}' is {frame.dtype}{list(frame.shape)}. Pass uint8 RGB [H, W, 3]."
-        )
-    frame = np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame[..., :3]
-    # Conversion may have resized the frames, and two resizes in a row blur more than one.
-    return frame if -1 in field.shape else images.resize(frame, field.shape[:2])
+    return values.astype(dtype).reshape(len(values), *field.shape)

@@ -1,11 +1,14 @@
 """The settings that every trainer has."""
 
 from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
+import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
-from trackway.config import Config
+from trackway.config import Config, merged
 from trackway.data.config import DataConfig
+from train.common.optimizer import OptimizerConfig
 from train.envs.config import EvalConfig, RecordConfig
 
 
@@ -21,18 +24,39 @@ class TrainConfig(Config):
     val_freq: NonNegativeInt = 1_000
     eval_freq: NonNegativeInt = 0
     save_freq: NonNegativeInt = 5_000
-    val_steps: PositiveInt = 25
     keep_checkpoints: PositiveInt | None = None
+    tensorboard: bool = True
+    project: str | None = None  # also log to this Weights & Biases project
+    notes: str = ""
+    debug: bool = False  # keep nothing
+
+    # What a resumed run may change. Only `steps` affects learning: it stretches any schedule.
+    free_to_change: ClassVar[tuple[str, ...]] = (
+        *("steps", "*_freq", "val_steps", "scan_steps", "keep_checkpoints", "tensorboard"),
+        *("project", "notes", "eval.*", "record.*", "execution.*"),
+        *("data.datasets.*.path", "data.image_cache_bytes"),
+    )
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Where a trainer's defaults for shared settings, such as `data`, differ from the usual."""
+        return {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, given: Any) -> Any:
+        return merged(cls.defaults(given), given) if isinstance(given, dict) else given
 
 
-# A resumed run may change these. Of them, only `steps` affects learning: it stretches the schedule.
-FREE_TO_CHANGE = (
-    "steps",
-    "*_freq",
-    "val_steps",
-    "keep_checkpoints",
-    "eval.*",
-    "record.*",
-    "data.datasets.*.path",
-    "data.image_cache_bytes",
-)
+@dataclass(frozen=True)
+class OfflineConfig(TrainConfig):
+    """For trainers that learn from batches alone."""
+
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: Literal["float32", "bfloat16"] = "float32"  # of the arithmetic; weights stay float32
+    scan_steps: PositiveInt = 100  # the most updates in one compiled call of the `device` feed
+    val_steps: PositiveInt = 25

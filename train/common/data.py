@@ -1,40 +1,62 @@
-"""A trainer's data: made if a preset knows how, opened, and fed to the devices."""
+"""A trainer's data, made first if a preset knows how."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trackway.data.config import DataConfig
 from trackway.data.schema import INFO_FILE
-from trackway.errors import require
-from train.common.run import Run
+from trackway.data.statistics import Statistics
+from trackway.errors import TrackwayError, require
+from train.common import hosts
+from train.envs.config import RecordConfig
 
 log = logging.getLogger("trackway.train")
 
 
-def open_run_data(run: Run) -> Any:
+def open_training_data(
+    config: DataConfig,
+    recordings: Mapping[str, RecordConfig],
+    statistics: dict[str, Statistics] | None,
+) -> Any:
     from pipelines import open_data
 
-    for name, recording in run.config.record.items():
-        dataset = run.config.data.active_datasets().get(name)
-        if dataset and not (Path(dataset.path) / INFO_FILE).exists():
-            raw = Path(f"{dataset.path}.hdf5")
-            if not raw.exists():
-                require("train.envs.recording", "sim").record(recording, raw)
-            settings = {"val_fraction": recording.val_fraction}
-            require("pipelines.conversion", "convert").convert(raw, dataset.path, settings)
-    data = open_data(run.config.data, run.saved_statistics())
+    if not config.datasets:
+        raise TrackwayError("There is no data to train on. Pass --data DATASET, or a --config.")
+    with hosts.first_goes_first():
+        for name, dataset in config.active_datasets().items():
+            if name in recordings and not (Path(dataset.path) / INFO_FILE).exists():
+                _make(recordings[name], dataset.path)
+        data = open_data(config, statistics)
     for name in data.names:
-        log.info(
-            "%s: %s samples, %.1f%% of each batch.",
-            name,
-            f"{data.sizes[name]:,}",
-            100 * data.shares[name],
-        )
+        share = 100 * data.shares[name]
+        log.info("%s: %s samples, %.1f%% of each batch.", name, f"{data.sizes[name]:,}", share)
     return data
 
 
-def training_batches(run: Run, data: Any) -> Iterator[Any]:
-    from pipelines.feeds import batches
+def require_actions(data: Any) -> None:
+    for name, layout in data.structure.layouts.items():
+        if not layout.action:
+            raise TrackwayError(
+                f"Dataset '{name}' has no actions to learn from. Convert it with --action."
+            )
 
-    return batches(data, run.start_step)
+
+def require_state_alone(data: Any, trainer: str) -> None:
+    if data.config.images:
+        raise TrackwayError(f"train.{trainer} reads state, not cameras. Drop `data.images`.")
+    for name, layout in data.structure.layouts.items():
+        if not layout.state:
+            raise TrackwayError(
+                f"Dataset '{name}' has no numeric observation, which train.{trainer} needs. "
+                "Use train.bc for cameras."
+            )
+
+
+def _make(recording: RecordConfig, path: str) -> None:
+    raw = Path(f"{path}.hdf5")
+    if not raw.exists():
+        require("train.envs.recording", "sim").record(recording, raw)
+    settings = {"val_fraction": recording.val_fraction}
+    require("pipelines.conversion", "convert").convert(raw, path, settings)

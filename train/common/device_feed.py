@@ -50,6 +50,7 @@ class DeviceFeed:
             )
         keys = {slot.key for slot in (*layout.state.values(), *layout.action.values())}
         keys |= {"reward"} if self._data.config.transitions else set()
+        keys |= {layout.action_mask} if layout.action_mask else set()
         episodes = np.repeat(np.arange(len(lengths)), lengths)
         firsts = np.cumsum(lengths) - lengths
         steps = np.arange(len(episodes)) - firsts[episodes]
@@ -95,7 +96,9 @@ class DeviceFeed:
             return update(state, jax.lax.with_sharding_constraint(batch, self._placement.by_row))
 
         # Drawn for all steps at once: the permutation loops until it lands, which suits no scan body.
-        return jax.lax.scan(step, state, jax.vmap(self._draw)(cursors))
+        with np.errstate(over="ignore"):  # The hash wraps around, also in its NumPy constants.
+            draws = jax.vmap(self._draw)(cursors)
+        return jax.lax.scan(step, state, draws)
 
     def _draw(self, cursor: Any) -> tuple[Any, Any, Any]:
         mixer, size = self._data.mixer, self._data.config.batch_size

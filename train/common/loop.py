@@ -1,123 +1,181 @@
-"""The loop of a trainer that learns from batches: update, log, validate, save and evaluate."""
+"""The loop of every trainer: advance, log, validate, save and evaluate."""
 
 import logging
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from trackway.data.mixture import Mixture
+from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
+from trackway.policies.checkpoint import make_policy, save_policy
+from trackway.policies.probe import Examples
+from trackway.policies.spec import PolicySpec
 from trackway.progress import progress_bar
-from train.common.metrics import Metrics
+from train.common import hosts
 from train.common.run import Run
 from train.common.signals import StopSignals
 from train.envs import evaluation
 
 log = logging.getLogger("trackway.train")
 
+_ADVANCES_BETWEEN_POLLS = 10  # Asking every process whether it got a signal makes all of them wait.
 
-class Learner(Protocol):
+
+class Advance(NamedTuple):
+    """What some updates led to. The devices may still be working on it."""
+
+    state: Any
+    step: int
+    metrics: Mapping[str, Any]  # a value for each update, or one for them all
+    samples: int
+    waited: float = 0.0  # seconds, for data
+    describe_batch: Callable[[int], str] | None = None  # what the n-th update learned from
+
+
+class Learner:
     """An algorithm as the loop sees it. It never logs, saves or reads flags by itself."""
 
-    def update(self, state: Any, batch: Any) -> tuple[Any, Mapping[str, jax.Array]]: ...
+    spec: PolicySpec
+    statistics: Mapping[str, Statistics]
+    examples: Examples
 
-    def validate(self, state: Any) -> Mapping[str, float]: ...
+    def advance(self, state: Any, step: int, until: int) -> Advance:
+        """Learn for a moment, stopping at step `until` or as soon after it as possible."""
+        raise NotImplementedError
 
-    def policy(self, state: Any, dataset: str) -> Any: ...
+    def acting_params(self, state: Any) -> Any:
+        raise NotImplementedError
 
-    def save_policy(self, state: Any, folder: Path) -> None: ...
+    def validate(self, state: Any, step: int) -> Mapping[str, float]:
+        return {}
+
+    def can_act(self, step: int) -> bool:
+        return True
+
+    def to_save(self, state: Any) -> Any:
+        """The training state as a checkpoint holds it. Every process calls this."""
+        return state
+
+    def describe(self, state: Any, folder: Path) -> Mapping[str, Any]:
+        """Further results for an evaluation. It may leave pictures in `folder`."""
+        return {}
+
+    def policy(self, state: Any, dataset: str) -> Any:
+        return make_policy(self.spec, self.acting_params(state), dataset, self.statistics[dataset])
+
+    def save_policy(self, state: Any, folder: Path) -> None:
+        params = jax.device_get(self.acting_params(state))
+        save_policy(folder, self.spec, params, self.statistics, self.examples)
 
 
-def fit(run: Run, data: Mixture, learner: Learner, state: Any, batches: Iterator[Any]) -> Any:
+def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     """Train from `run.start_step` to the end, and return the state. A signal saves, then exits."""
-    config, step = run.config, run.start_step
-    simulator = evaluation.Simulator(config.eval) if config.eval.env else None
-    eval_dataset = evaluation.choose_dataset(config.eval, data.names) if simulator else ""
-    if simulator:
-        simulator.check_fits(learner.policy(state, eval_dataset))
+    config, step, end = run.config, run.start_step, run.config.total_steps
+    evaluator = evaluator or evaluation.Evaluator(config.eval, learner.spec)
+    frequencies = config.log_freq, config.val_freq, config.save_freq, config.eval_freq
+
+    def policy_for(dataset: str) -> Any:
+        return learner.policy(state, dataset)
 
     def is_due(frequency: int) -> bool:
-        return step == config.steps or (frequency > 0 and step % frequency == 0)
+        return step >= end or (frequency > 0 and step // frequency > before // frequency)
 
     def save() -> None:
-        if run.latest is None or int(run.latest.name) < step:
-            _check_finite(step, outputs)
-            run.save(step, state, lambda folder: learner.save_policy(state, folder))
+        run.save(step, learner.to_save(state), lambda folder: learner.save_policy(state, folder))
 
-    def evaluate(metrics: Metrics) -> None:
-        if simulator and not stop.received and is_due(config.eval_freq):
+    def evaluate() -> None:
+        if evaluator and hosts.is_first() and learner.can_act(step) and not stop.received:
             with stop.abandonable():
-                result = simulator.evaluate(learner.policy(state, eval_dataset), run.folder, step)
-                metrics.log(step, evaluation.as_metrics(result))
+                further = learner.describe(state, run.folder)
+                result = evaluator.evaluate(policy_for, run.folder, step, further)
+                run.log(step, evaluation.as_metrics(result))
                 bar.write(f"Step {step}: {evaluation.summary(result)}")
 
-    outputs: Mapping[str, jax.Array] = {}
+    evaluator.check_fits(policy_for)
     with (
-        run.start(data) as metrics,
+        run.start(learner.statistics),
         StopSignals() as stop,
-        progress_bar("Training", config.steps, step) as bar,
+        progress_bar("Training", end, min(step, end), hidden=not hosts.is_first()) as bar,
     ):
-        if step and evaluation.latest_step(run.folder) != step:  # It was stopped while evaluating.
-            evaluate(metrics)
-        clock = _Throughput(config.data.batch_size)
-        while step < config.steps and not stop.received:
-            previous = outputs
-            state, outputs = learner.update(state, clock.fetch(batches))
-            # Running more than a step ahead of the devices would only pile up batches.
-            jax.block_until_ready(previous)
-            step += 1
-            bar.update()
+        before = step - 1
+        if step and is_due(config.eval_freq) and evaluation.latest_step(run.folder) != step:
+            evaluate()  # It was stopped while evaluating.
+        clock, unchecked, advances, signal = _Throughput(), None, 0, 0
+        while step < end and not signal:
+            until = min([end, *((step // every + 1) * every for every in frequencies if every)])
+            before, latest = step, learner.advance(state, step, until)
+            # The one before, so that the devices always have work, but no pile of it.
+            _checked_metrics(unchecked)
+            state, step, unchecked, advances = latest.state, latest.step, latest, advances + 1
+            clock.add(latest)
+            bar.update(min(step, end) - before)
+            if jax.process_count() == 1 or advances % _ADVANCES_BETWEEN_POLLS == 0:
+                signal = int(hosts.gather(stop.received or 0).max())
+            if step < until and not signal:
+                continue
+            values, unchecked = _checked_metrics(latest), None
             if is_due(config.log_freq):
-                values = _check_finite(step, outputs)
-                metrics.log(step, values | clock.read())
-                bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
-            if is_due(config.val_freq) and (validation := learner.validate(state)):
-                metrics.log(step, validation)
-            if is_due(config.save_freq):
+                run.log(step, values | clock.read())
+                shown = {name: f"{values[name]:.4g}" for name in ("loss",) if name in values}
+                bar.set_postfix(shown | clock.summary, refresh=False)
+            paused = time.perf_counter()
+            if is_due(config.val_freq):
+                run.log(step, learner.validate(state, step))
+            if is_due(config.save_freq) or signal:
                 save()
-            evaluate(metrics)
-        if stop.received and step:
-            save()
-    if stop.received:
+            if is_due(config.eval_freq):
+                evaluate()
+            clock.leave_out(time.perf_counter() - paused)
+        signal = int(hosts.gather(stop.received or 0).max())
+    if signal:
         log.info("Stopped and saved at step %d. Repeat the command to resume.", step)
-        raise SystemExit(128 + stop.received)
-    log.info("%s is trained to step %d.", run.folder, step)
+        raise SystemExit(128 + signal)
+    log.info("%s is trained to step %d%s.", run.place, step, ", and not kept" * config.debug)
     return state
 
 
-def _check_finite(step: int, outputs: Mapping[str, jax.Array]) -> dict[str, float]:
-    values = {name: float(value) for name, value in jax.device_get(outputs).items()}
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise TrackwayError(
-                f"The {name} is {value} at step {step}. Earlier checkpoints are kept. "
-                "Lower the learning rate, or check the data's normalisation."
-            )
-    return values
+def _checked_metrics(advance: Advance | None) -> dict[str, float]:
+    """The last update's metrics, provided that those of every update are finite."""
+    if advance is None or not advance.metrics:
+        return {}
+    metrics = {name: np.atleast_1d(own) for name, own in jax.device_get(advance.metrics).items()}
+    faults = [
+        (int(np.isfinite(values).argmin()) - len(values), not name.endswith("loss"), name)
+        for name, values in metrics.items()
+        if not np.isfinite(values).all()
+    ]
+    if faults:
+        update, _, name = min(faults)
+        batch = (
+            f" Its batch held {advance.describe_batch(update)}." if advance.describe_batch else ""
+        )
+        raise TrackwayError(
+            f"The {name} is {metrics[name][update]} at step {advance.step + update + 1}.{batch} "
+            "Earlier checkpoints are kept. Lower the learning rate, or exclude bad episodes."
+        )
+    return {name: float(values[-1]) for name, values in metrics.items()}
 
 
 class _Throughput:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self._since, self._batches, self._waited = time.perf_counter(), 0, 0.0
+    def __init__(self) -> None:
+        self._since, self._samples, self._waited = time.perf_counter(), 0, 0.0
+        self.summary: dict[str, str] = {}
 
-    def fetch(self, batches: Iterator[Any]) -> Any:
-        start = time.perf_counter()
-        batch = next(batches)
-        self._waited += time.perf_counter() - start
-        self._batches += 1
-        return batch
+    def add(self, advance: Advance) -> None:
+        self._samples += advance.samples
+        self._waited += advance.waited
+
+    def leave_out(self, seconds: float) -> None:
+        self._since += seconds
 
     def read(self) -> dict[str, float]:
         """Rates since the last reading."""
         elapsed = time.perf_counter() - self._since
-        rates = {
-            "samples_per_second": self._batches * self._batch_size / elapsed,
-            "data_wait_share": self._waited / elapsed,
-        }
-        self._since, self._batches, self._waited = time.perf_counter(), 0, 0.0
-        return rates
+        rate, share = self._samples / elapsed, self._waited / elapsed
+        self._since, self._samples, self._waited = time.perf_counter(), 0, 0.0
+        self.summary = {"samples/s": f"{rate:,.0f}", "waiting": f"{share:.0%}"}
+        return {"samples_per_second": rate, "data_wait_share": share}

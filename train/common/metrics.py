@@ -7,6 +7,8 @@ from pathlib import Path
 
 from trackway.files import atomic_file
 
+METRICS_FILE = "metrics.csv"
+
 
 class Metrics:
     def __init__(self, path: Path, resume_step: int) -> None:

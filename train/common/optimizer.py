@@ -1,33 +1,91 @@
-"""AdamW on a warm-up and cosine schedule."""
+"""AdamW, RAdam or Muon on a warm-up and cosine schedule, with clipping and weight averaging."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from trackway.config import Config
 
 
 @dataclass(frozen=True)
 class OptimizerConfig(Config):
+    kind: Literal["adam", "radam", "muon"] = "adam"
     learning_rate: PositiveFloat = 1e-3
+    schedule: Literal["cosine", "constant"] = "cosine"
     final_learning_rate: NonNegativeFloat = 1e-6
     warmup_steps: NonNegativeInt = 200  # at most a tenth of the run
     weight_decay: NonNegativeFloat = 1e-4
+    clip_gradient: PositiveFloat | None = None  # the largest global norm
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0  # above 0, the policy is the average
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     warmup = min(config.warmup_steps, steps // 10)
     peak = config.learning_rate
-    return optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, steps, min(config.final_learning_rate, peak)
-    )
+    final = peak if config.schedule == "constant" else min(config.final_learning_rate, peak)
+    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, final)
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    def kernels(params: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+class Learning(NamedTuple):
+    """Weights, and all that training them needs."""
 
-    return optax.adamw(make_schedule(config, steps), weight_decay=config.weight_decay, mask=kernels)
+    step: Any
+    params: Any
+    optimizer: Any
+    average: Any  # None without weight averaging
+
+    @property
+    def acting_params(self) -> Any:
+        return self.params if self.average is None else self.average
+
+
+class Optimizer:
+    def __init__(self, config: OptimizerConfig, steps: int) -> None:
+        self._decay, self._schedule = config.ema_decay, make_schedule(config, steps)
+        limit = config.clip_gradient
+        self._transform = optax.chain(
+            optax.clip_by_global_norm(limit) if limit else optax.identity(),
+            _direction(config.kind),
+            optax.add_decayed_weights(config.weight_decay, _kernels),
+            optax.scale_by_learning_rate(self._schedule),
+        )
+
+    def init(self, params: Any) -> Learning:
+        average = jax.tree.map(jnp.copy, params) if self._decay else None
+        return Learning(jnp.int32(0), params, self._transform.init(params), average)
+
+    def descend(
+        self, state: Learning, loss: Callable[[Any], tuple[jax.Array, dict[str, Any]]]
+    ) -> tuple[Learning, dict[str, Any]]:
+        """One update. `loss(params)` gives the loss and any further metrics."""
+        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
+        changes, optimizer = self._transform.update(gradients, state.optimizer, state.params)
+        params, average = optax.apply_updates(state.params, changes), None
+        if self._decay:
+            # The memory starts short, or the random initial weights would linger in a brief run.
+            decay = jnp.minimum(self._decay, (1 + state.step) / (10 + state.step))
+            average = optax.incremental_update(params, state.average, 1 - decay)
+        return Learning(state.step + 1, params, optimizer, average), {
+            "loss": value,
+            "gradient_norm": optax.tree.norm(gradients),
+            "learning_rate": self._schedule(state.step),
+            **metrics,
+        }
+
+
+def _direction(kind: str) -> optax.GradientTransformation:
+    if kind != "muon":
+        return optax.scale_by_radam() if kind == "radam" else optax.scale_by_adam()
+    # Muon takes dense layers and leaves the rest to Adam. Its steps are sized like Adam's, so both
+    # share one learning rate. This undoes the sign of the rate that it applies by itself.
+    muon = optax.contrib.muon(1.0, ns_steps=4, consistent_rms=0.2)
+    return optax.chain(muon, optax.scale(-1.0))
+
+
+def _kernels(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)

@@ -4,111 +4,154 @@ import contextlib
 import fnmatch
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trackway import buckets
 from trackway.config import describe, differences
-from trackway.data.mixture import Mixture
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
-from trackway.files import PARTIAL_SUFFIX, exclusive, read_json, write_json
+from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, read_json, write_json
 from trackway.policies import checkpoint as saved
 from trackway.policies.weights import restore_tree, save_tree
-from train.common.config import FREE_TO_CHANGE, TrainConfig
-from train.common.metrics import Metrics
+from train.common import hosts
+from train.common.config import TrainConfig
+from train.common.dashboards import TensorBoard, WeightsAndBiases
+from train.common.metrics import METRICS_FILE, Metrics
+from train.common.mirror import Mirror
+from train.common.provenance import record_start
 
 log = logging.getLogger("trackway.train")
 
 RUN_VERSION = 1
 _PROGRESS_FILE = "progress.json"
-_STATE_FOLDER = "train_state"
 
 
 class Run:
-    """Making one only reads and checks. Nothing is written before `start`."""
+    """Making one only reads and checks. Nothing is written before `start`, nor by other processes."""
 
-    def __init__(self, folder: Path, config: TrainConfig) -> None:
-        self.folder, self.config = folder, config
-        checkpoints = saved.list_checkpoints(folder)
-        self.latest = checkpoints[-1] if checkpoints else None
+    def __init__(self, place: AnyPath, config: TrainConfig) -> None:
+        self.place, self.config = place, config
+        self.folder: Path = place  # on the local disk
+        self._mirror: Mirror | None = None
+        if config.debug or buckets.is_remote(place):
+            self._scratch = tempfile.TemporaryDirectory(prefix="trackway-run-")
+            self.folder = Path(self._scratch.name)
+            self._mirror = None if config.debug else Mirror(place, self.folder)
+        self.latest = next(reversed(saved.list_checkpoints(self.folder)), None)
         self.start_step = int(self.latest.name) if self.latest else 0
-        self._fingerprints: dict[str, str] = {}
+        if len(set(hosts.gather(self.start_step % (1 << 31)).tolist())) > 1:
+            raise TrackwayError(
+                f"The processes find different checkpoints in {place}. "
+                "Give a --path that all of them share, such as a bucket."
+            )
+        self._progress: dict[str, Any] = {"id": uuid.uuid4().hex}
+        self._outputs: list[Any] = []
         if self.latest:
             self._check_same_config(self.latest)
-        elif (
-            folder.exists() and not (folder / "metrics.csv").exists() and self._holds_other_files()
-        ):
+            self._progress = read_json(self.latest / _PROGRESS_FILE, RUN_VERSION)
+        elif self._holds_other_files():
             raise TrackwayError(
-                f"{folder} holds files, but no run. Choose another --name or --path."
+                f"{place} holds files, but no run. Choose another --name or --path."
             )
 
     def saved_statistics(self) -> dict[str, Statistics] | None:
         """A resumed run normalises as it always has."""
         return saved.read_statistics(self.latest) if self.latest else None
 
-    @contextlib.contextmanager
-    def start(self, data: Mixture) -> Iterator[Metrics]:
-        self._fingerprints = data.fingerprints
-        if self.latest:
-            before = read_json(self.latest / _PROGRESS_FILE, RUN_VERSION)["data"]
-            for name, _, _ in differences(before, data.fingerprints):
-                raise TrackwayError(
-                    f"Dataset '{name}' has changed since {self.folder} began, so the run cannot "
-                    "resume. Restore the data, or choose another --name."
-                )
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.folder):
-            if self.latest != next(reversed(saved.list_checkpoints(self.folder)), None):
-                raise TrackwayError(
-                    f"Another process has just saved to {self.folder}. Repeat the command."
-                )
-            for partial in (self.folder / saved.CHECKPOINTS_FOLDER).glob(f"*{PARTIAL_SUFFIX}"):
-                shutil.rmtree(partial)
-            metrics = Metrics(self.folder / "metrics.csv", self.start_step)
-            write_json(self.folder / saved.CONFIG_FILE, describe(self.config))
-            saved.write_statistics(self.folder, data.statistics)
-            if self.latest:
-                log.info("Resuming %s from step %d.", self.folder, self.start_step)
-            yield metrics
+    def check_same_data(self, fingerprints: Mapping[str, str]) -> None:
+        for name, _, _ in differences(
+            self._progress.setdefault("data", fingerprints), fingerprints
+        ):
+            raise TrackwayError(
+                f"Dataset '{name}' has changed since {self.place} began, so the run cannot "
+                "resume. Restore the data, or choose another --name."
+            )
 
     def restore(self, state: Any) -> Any:
         """The latest checkpoint's training state, or `state` itself in a new run."""
-        return restore_tree(self.latest / _STATE_FOLDER, state) if self.latest else state
+        return restore_tree(self.latest / saved.STATE_FOLDER, state) if self.latest else state
+
+    @contextlib.contextmanager
+    def start(self, statistics: Mapping[str, Statistics]) -> Iterator[None]:
+        hosts.gather(0)  # All have read what they need.
+        with contextlib.ExitStack() as stack:
+            if hosts.is_first():
+                self._open(stack, statistics)
+            yield
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        for output in self._outputs if values else ():
+            output.log(step, values)
+        if self._mirror and hosts.is_first():
+            self._mirror.copy_files(at_once=False)
 
     def save(self, step: int, state: Any, save_policy: Callable[[Path], None]) -> None:
         """The folder gets its name only once it is whole."""
+        is_saved = self.latest and int(self.latest.name) >= step
+        if is_saved or self.config.debug or not hosts.is_first():
+            return
         folder = self.folder / saved.CHECKPOINTS_FOLDER / str(step)
         partial = folder.with_name(f".{step}{PARTIAL_SUFFIX}")
         partial.mkdir(parents=True)
         save_policy(partial)
-        save_tree(partial / _STATE_FOLDER, state)
+        save_tree(partial / saved.STATE_FOLDER, state)
         write_json(partial / saved.CONFIG_FILE, describe(self.config))
-        write_json(
-            partial / _PROGRESS_FILE, {"step": step, "data": self._fingerprints}, RUN_VERSION
-        )
-        self.latest = partial.rename(folder)
-        if keep := self.config.keep_checkpoints:
-            for old in saved.list_checkpoints(self.folder)[:-keep]:
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+        write_json(partial / _PROGRESS_FILE, self._progress | {"step": step}, RUN_VERSION)
+        self.latest, keep = partial.rename(folder), self.config.keep_checkpoints
+        if self._mirror:
+            self._mirror.copy_checkpoint(folder, keep)
+            keep = 1
+        for old in saved.list_checkpoints(self.folder)[:-keep] if keep else ():
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+
+    def _open(self, stack: contextlib.ExitStack, statistics: Mapping[str, Statistics]) -> None:
+        folder, config = self.folder, self.config
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(exclusive(folder))
+        if self.latest != next(reversed(saved.list_checkpoints(folder)), None):
+            raise TrackwayError(f"Another process has just saved to {folder}. Repeat the command.")
+        for partial in (folder / saved.CHECKPOINTS_FOLDER).glob(f"*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(partial)
+        self._outputs = [Metrics(folder / METRICS_FILE, self.start_step)]
+        write_json(folder / saved.CONFIG_FILE, describe(config))
+        saved.write_statistics(folder, statistics)
+        record_start(folder, self.start_step)
+        if self._mirror:
+            self._mirror.copy_files()  # A bucket that refuses should do so before any training.
+            stack.callback(self._mirror.copy_files)
+        if config.tensorboard:
+            self._outputs.append(TensorBoard(folder, self.start_step))
+            stack.callback(self._outputs[-1].close)
+        if config.project and not config.debug:
+            identity = config.project, self.place.name, self._progress["id"]
+            self._outputs.append(WeightsAndBiases(folder, *identity, describe(config)))
+            stack.callback(self._outputs[-1].close)
+        if self.latest:
+            log.info("Resuming %s from step %d.", self.place, self.start_step)
 
     def _holds_other_files(self) -> bool:
+        if not self.folder.exists() or (self.folder / METRICS_FILE).exists():
+            return False
         return not self.folder.is_dir() or any(self.folder.iterdir())
 
     def _check_same_config(self, checkpoint: Path) -> None:
-        before = read_json(checkpoint / saved.CONFIG_FILE)
-        for key, old, new in differences(before, describe(self.config)):
-            if not any(fnmatch.fnmatchcase(key, free) for free in FREE_TO_CHANGE):
+        before, config = read_json(checkpoint / saved.CONFIG_FILE), self.config
+        for key, old, new in differences(before, describe(config)):
+            if not any(fnmatch.fnmatchcase(key, free) for free in config.free_to_change):
                 raise TrackwayError(
-                    f"{self.folder} was trained with {key}={old}, and this asks for {key}={new}. "
+                    f"{self.place} was trained with {key}={old}, and this asks for {key}={new}. "
                     "Restore the setting to resume, or choose another --name."
                 )
-        if self.config.steps < self.start_step:
+        if config.steps != before["steps"] and config.total_steps < self.start_step:
             raise TrackwayError(
-                f"{self.folder} is already at step {self.start_step}, past steps={self.config.steps}. "
+                f"{self.place} is already at step {self.start_step}, past steps={config.steps}. "
                 "Raise `steps`, or choose another --name."
             )
-        if self.config.steps != before["steps"]:
+        if config.steps != before["steps"] and "optimizer" in before:
             log.warning(
                 "`steps` was %d, so the learning rate now follows another curve.", before["steps"]
             )

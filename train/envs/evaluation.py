@@ -1,7 +1,7 @@
-"""Runs a policy in a simulator on fixed seeds, and writes `eval.json`."""
+"""Scores a policy in its environments, and writes `eval.json` with pictures and videos."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,98 +9,111 @@ import numpy as np
 
 from trackway.errors import TrackwayError, require
 from trackway.files import read_json, write_json
-from train.envs.config import EvalConfig
+from train.envs.config import EnvConfig, EvalConfig
 
 EVAL_FILE = "eval.json"
-PICTURE_FILE = "rollouts.png"
+
+_Z_95 = 1.959964
+_LOGGED = (
+    *("return", "success", "length", "best_reward", "score", "score_std"),
+    *("coverage", "training_coverage", "joint_error"),
+)
+
+MakePolicy = Callable[[str], Any]  # for a dataset's name
 
 
-@dataclasses.dataclass
-class Rollout:
-    total_reward: float = 0.0
-    length: int = 0
-    success: bool | None = None  # None where the environment does not say
-    task: int | None = None
-    positions: list[np.ndarray] = dataclasses.field(default_factory=list)  # in a maze
-    goal: np.ndarray | None = None
+class Evaluator:
+    """False if the config names no environment."""
 
-
-class Simulator:
-    def __init__(self, config: EvalConfig) -> None:
+    def __init__(self, config: EvalConfig, spec: Any) -> None:
         self._config = config
-        self._env = require("train.envs.registry", "sim").make_env(config.env, config.env_options)
-        self._maze = getattr(self._env, "maze", None)
+        self._envs: dict[str, EnvConfig] = dict(config.envs)
+        names = list(spec.structure.layouts)
+        if config.env:
+            self._envs[config.dataset or spec.default_dataset or ""] = config
+        for dataset, env in self._envs.items():
+            if dataset not in names or not env.env:
+                raise TrackwayError(
+                    f"Give each environment an `env` and the dataset whose units it has, in "
+                    f"`eval.dataset` or as its key in `eval.envs`: {', '.join(names)}."
+                )
+        self.simulators: dict[str, Any] = {}
 
-    def check_fits(self, policy: Any) -> None:
-        """Take one step, so that a mismatch shows before training and not after."""
-        observation, _ = self._env.reset(seed=self._config.seed)
-        try:
-            self._fit_action(policy.act(observation))
-        except TrackwayError as error:
-            raise TrackwayError(f"'{self._config.env}' does not fit the policy. {error}") from None
+    def __bool__(self) -> bool:
+        return bool(self._envs)
 
-    def evaluate(self, policy: Any, folder: Path, step: int | None) -> dict[str, Any]:
-        config = self._config
-        rollouts = [self._roll_out(policy, config.seed + n) for n in range(config.episodes)]
-        returns = [rollout.total_reward for rollout in rollouts]
-        result: dict[str, Any] = {
-            "env": config.env,
-            "step": step,
-            "episodes": len(rollouts),
-            "return": float(np.mean(returns)),
-            "return_std": float(np.std(returns)),
-            "length": float(np.mean([rollout.length for rollout in rollouts])),
-        }
-        if any(rollout.success is not None for rollout in rollouts):
-            result["success"] = _success_rate(rollouts)
-        if self._maze:
-            from train.envs.maze import draw_rollouts
+    def check_fits(self, make_policy: MakePolicy) -> None:
+        for dataset in self._envs:
+            policy = make_policy(dataset)
+            self._simulator(dataset, policy).check_fits(policy)
 
-            result["success_by_task"] = {
-                str(task): _success_rate([rollout for rollout in rollouts if rollout.task == task])
-                for task in sorted({rollout.task or 0 for rollout in rollouts})
-            }
-            draw_rollouts(self._env, rollouts, summary(result), folder / PICTURE_FILE)
-        write_json(folder / EVAL_FILE, result)
+    def evaluate(
+        self,
+        make_policy: MakePolicy,
+        folder: Path,
+        step: int | None,
+        further: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        results = {}
+        for dataset, env in self._envs.items():
+            policy = make_policy(dataset)
+            simulator = self._simulator(dataset, policy)
+            rollouts = list(simulator.roll_out(policy))
+            results[dataset] = {"env": env.env, **score(rollouts, env.score_range)}
+            if maze := simulator.maze:
+                visited = np.vstack([rollout.positions for rollout in rollouts])
+                results[dataset]["coverage"] = maze.coverage(maze.cells_of(visited))
+            suffix = f"-{dataset}" if len(self._envs) > 1 else ""
+            _illustrate(simulator, rollouts, results[dataset], folder, suffix)
+        result = _combined(results) if len(results) > 1 else results.popitem()[1]
+        write_json(folder / EVAL_FILE, result := {"step": step, **result, **(further or {})})
         return result
 
-    def _roll_out(self, policy: Any, seed: int) -> Rollout:
-        observation, info = self._env.reset(seed=seed)
-        policy.reset(seed=seed)
-        rollout = Rollout(task=info.get("task"), goal=observation["goal"] if self._maze else None)
-        is_over = False
-        while not is_over:
-            if self._maze:
-                rollout.positions.append(self._maze.get_xy())
-            action = self._fit_action(policy.act(observation))
-            observation, reward, terminated, truncated, info = self._env.step(action)
-            rollout.total_reward += float(reward)
-            rollout.length += 1
-            if (success := info.get("success", info.get("is_success"))) is not None:
-                rollout.success = bool(rollout.success or success)
-            is_over = terminated or truncated
-        return rollout
-
-    def _fit_action(self, action: Any) -> Any:
-        space = self._env.action_space
-        if space.shape is None:
-            return action
-        if isinstance(action, dict) or np.size(action) != np.prod(space.shape):
-            given = list(action) if isinstance(action, dict) else f"{np.size(action)} values"
-            raise TrackwayError(f"The policy gives {given}, and the environment takes {space}.")
-        if hasattr(space, "low"):
-            return np.clip(action.reshape(space.shape), space.low, space.high).astype(space.dtype)
-        return int(np.clip(np.rint(action.item()), space.start, space.start + space.n - 1))
+    def _simulator(self, dataset: str, policy: Any) -> Any:
+        if dataset not in self.simulators:
+            self.simulators[dataset] = require("train.envs.rollouts", "sim").Simulator(
+                self._envs[dataset], self._config, policy.observation_fields
+            )
+        return self.simulators[dataset]
 
 
-def choose_dataset(config: EvalConfig, names: Sequence[str]) -> str:
-    if config.dataset is None and len(names) == 1:
-        return names[0]
-    if config.dataset is None or config.dataset not in names:
-        raise TrackwayError(
-            f"Set `eval.dataset` to the dataset whose units '{config.env}' has: {', '.join(names)}."
-        )
-    return config.dataset
+def score(rollouts: Sequence[Any], score_range: tuple[float, float] | None) -> dict[str, Any]:
+    returns = np.array([sum(rollout.rewards) for rollout in rollouts])
+    result = {
+        "episodes": len(rollouts),
+        **with_interval("return", returns),
+        "return_std": float(returns.std()),
+        **with_interval("best_reward", [max(rollout.rewards) for rollout in rollouts]),
+        "length": float(np.mean([len(rollout.rewards) for rollout in rollouts])),
+    }
+    if score_range:
+        scores = 100 * (returns - score_range[0]) / (score_range[1] - score_range[0])
+        result |= with_interval("score", scores) | {"score_std": float(scores.std())}
+    if any(rollout.success is not None for rollout in rollouts):
+        result["success"] = _success_rate(rollouts)
+        result["success_interval"] = wilson_interval(result["success"], len(rollouts))
+    if tasks := sorted({rollout.task for rollout in rollouts} - {None}):
+        result["success_by_task"] = {
+            str(task): _success_rate([rollout for rollout in rollouts if rollout.task == task])
+            for task in tasks
+        }
+    return result
+
+
+def with_interval(name: str, values: Any) -> dict[str, Any]:
+    """The mean and its 95% interval, by the bootstrap: returns are seldom near normal."""
+    values = np.asarray(values, float)
+    means = np.random.default_rng(0).choice(values, (2000, len(values))).mean(axis=1)
+    interval = np.quantile(means, [0.025, 0.975]).tolist()
+    return {name: float(values.mean()), f"{name}_interval": interval}
+
+
+def wilson_interval(rate: float, count: int) -> list[float]:
+    """95%. Unlike the normal approximation, it is not empty at rates of 0 and 1."""
+    pull = _Z_95**2 / count
+    centre = (rate + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return [max(0.0, centre - reach), min(1.0, centre + reach)]
 
 
 def latest_step(folder: Path) -> int | None:
@@ -108,13 +121,48 @@ def latest_step(folder: Path) -> int | None:
 
 
 def as_metrics(result: Mapping[str, Any]) -> dict[str, float]:
-    return {f"eval/{key}": result[key] for key in ("return", "success", "length") if key in result}
+    parts = {"eval": result} | {f"eval/{n}": own for n, own in result.get("datasets", {}).items()}
+    return {f"{p}/{key}": own[key] for p, own in parts.items() for key in _LOGGED if key in own}
 
 
 def summary(result: Mapping[str, Any]) -> str:
-    success = f"success {result['success']:.0%}, " if "success" in result else ""
-    return f"{result['env']}: {success}return {result['return']:.4g} over {result['episodes']} episodes"
+    if "datasets" in result:
+        return "; ".join(summary(own) for own in result["datasets"].values())
+    figures = [
+        "{} {:{form}} ({:{form}} to {:{form}})".format(
+            name.replace("_", " "), result[name], *result[f"{name}_interval"], form=form
+        )
+        for name, form in (("success", ".0%"), ("joint_error", ".3f"), ("return", ".4g"))
+        if name in result
+    ]
+    return f"{result['env']}: {', '.join(figures)} over {result['episodes']} episodes"
 
 
-def _success_rate(rollouts: Sequence[Rollout]) -> float:
+def _combined(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    shared = [key for key in ("return", "success") if all(key in r for r in results.values())]
+    return {
+        "episodes": sum(own["episodes"] for own in results.values()),
+        **{key: float(np.mean([own[key] for own in results.values()])) for key in shared},
+        "datasets": results,
+    }
+
+
+def _illustrate(
+    simulator: Any, rollouts: Sequence[Any], result: dict[str, Any], folder: Path, suffix: str
+) -> None:
+    from train.envs import maze_plots, video
+
+    result["files"] = []
+    if simulator.maze:
+        result["files"].append(f"rollouts{suffix}.png")
+        maze_plots.draw_rollouts(
+            simulator.maze, rollouts, summary(result), folder / result["files"][-1]
+        )
+    if frames := [frame for rollout in rollouts for frame in rollout.frames]:
+        result["files"].append(f"video{suffix}.mp4")
+        rate = max(10, simulator.frames_per_second / simulator.frame_every)
+        video.write_video(folder / result["files"][-1], frames, rate)
+
+
+def _success_rate(rollouts: Sequence[Any]) -> float:
     return float(np.mean([bool(rollout.success) for rollout in rollouts]))

@@ -1,15 +1,14 @@
-"""OGBench's mazes: observations with the goal, repeatable resets, the oracle, and a picture."""
+"""OGBench's mazes: observations with the goal, repeatable resets, the oracle, and a top view."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import cv2
 import gymnasium
 import numpy as np
 
-from trackway.files import atomic_file
-
 Cell = tuple[int, int]
+
+_PIXELS_PER_CELL = 24
 
 
 class GoalMaze(gymnasium.Wrapper):
@@ -24,8 +23,7 @@ class GoalMaze(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is None:
-            observation, info = self.env.reset(options=options)
-            return self._with_goal(observation), info
+            seed = int(self.np_random.integers(1 << 31))
         # OGBench places the start and the goal with NumPy's global generator.
         outer_state = np.random.get_state()
         np.random.seed(seed % (1 << 32))
@@ -41,6 +39,38 @@ class GoalMaze(gymnasium.Wrapper):
         observation, *rest = self.env.step(action)
         return self._with_goal(observation), *rest
 
+    @property
+    def render_mode(self) -> str:  # type: ignore[override]
+        return "rgb_array"
+
+    def render(self) -> Any:
+        """From above, and without OpenGL."""
+        shades = np.where(self.maze.maze_map == 0, 255, 150).astype(np.uint8)
+        frame = np.kron(
+            shades[..., None], np.ones((_PIXELS_PER_CELL, _PIXELS_PER_CELL, 3), np.uint8)
+        )
+        for place, colour in (
+            (self.maze.cur_goal_xy, (255, 127, 14)),
+            (self.maze.get_xy(), (31, 119, 180)),
+        ):
+            row, column = (_PIXELS_PER_CELL * self.to_cells(np.array(place))).astype(int).tolist()
+            cv2.circle(frame, (column, row), _PIXELS_PER_CELL // 5, colour, -1, cv2.LINE_AA)
+        return frame[::-1]
+
+    def to_cells(self, positions: np.ndarray) -> np.ndarray:
+        """(x, y) to (row, column), with fractions: cell (i, j) spans i to i+1."""
+        corner, opposite = (np.array(self.maze.ij_to_xy((at, at))) for at in (-0.5, 0.5))
+        return ((positions - corner) / (opposite - corner))[..., ::-1]
+
+    def cells_of(self, positions: np.ndarray) -> np.ndarray:
+        """A map that is true wherever one of `positions` [..., 2] lies."""
+        visited = np.zeros(self.maze.maze_map.shape, bool)
+        visited[tuple(self.to_cells(positions).astype(int).reshape(-1, 2).T)] = True
+        return visited
+
+    def coverage(self, visited: np.ndarray) -> float:
+        return float(visited[self.maze.maze_map == 0].mean())
+
     def free_cells(self) -> list[Cell]:
         return [(int(i), int(j)) for i, j in np.argwhere(self.maze.maze_map == 0)]
 
@@ -55,42 +85,3 @@ class GoalMaze(gymnasium.Wrapper):
 
     def _with_goal(self, observation: np.ndarray) -> dict[str, np.ndarray]:
         return {"state": observation, "goal": np.array(self.maze.cur_goal_xy)}
-
-
-def draw_rollouts(env: GoalMaze, rollouts: Sequence[Any], title: str, path: Path) -> None:
-    """One panel for each task. Failed episodes are red."""
-    from matplotlib.figure import Figure
-
-    tasks = sorted({rollout.task for rollout in rollouts})
-    columns = min(3, len(tasks))
-    rows = -(-len(tasks) // columns)
-    walls = env.maze.maze_map
-    figure = Figure(
-        figsize=(4.2 * columns, 4.2 * rows * walls.shape[0] / walls.shape[1] + 0.8),
-        layout="constrained",
-    )
-    figure.suptitle(title)
-    left, bottom = env.maze.ij_to_xy((-0.5, -0.5))
-    right, top = env.maze.ij_to_xy(np.array(walls.shape) - 0.5)
-    for number, task in enumerate(tasks, start=1):
-        axes = figure.add_subplot(rows, columns, number)
-        axes.imshow(
-            walls, cmap="Greys", vmax=2.5, origin="lower", extent=(left, right, bottom, top)
-        )
-        own = [rollout for rollout in rollouts if rollout.task == task]
-        for rollout in own:
-            colour = "tab:blue" if rollout.success else "tab:red"
-            axes.plot(*np.transpose(rollout.positions), color=colour, alpha=0.6, linewidth=1)
-        starts, goals = np.array([(r.positions[0], r.goal) for r in own]).transpose(1, 2, 0)
-        axes.plot(starts[0], starts[1], "k.", label="start")
-        axes.plot(goals[0], goals[1], "*", color="tab:orange", label="goal")
-        axes.set(
-            title=f"Task {task}: {sum(r.success for r in own)} of {len(own)} reached",
-            xticks=[],
-            yticks=[],
-        )
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
-    )
-    with atomic_file(path) as file:
-        figure.savefig(file, format="png", dpi=100)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from trackway.errors import TrackwayError
-from trackway.files import atomic_path
+from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig
 from train.envs.maze import GoalMaze
@@ -15,16 +16,15 @@ from train.envs.registry import make_env
 
 
 def record(config: RecordConfig, path: Path) -> int:
-    """Each episode runs from a random cell to a random goal. Return the number of steps."""
-    if path.suffix not in (".hdf5", ".h5"):
-        raise TrackwayError(f"{path} would hold HDF5. End its name with .hdf5.")
-    if path.exists():
-        raise TrackwayError(f"{path} exists already. Delete it, or choose another name.")
+    """Each episode runs from a random cell to a random goal, or on from goal to goal. Return the number of steps."""
+    check_new_hdf5(path)
     env = make_env(config.env)
     if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
         raise TrackwayError(
             f"'{config.env}' has no oracle to record. Use a point maze, such as pointmaze-large-v0."
         )
+    if config.wander:
+        env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     with progress_bar("Recording", config.episodes, unit="episode") as bar:
         for number in range(config.episodes):
@@ -42,7 +42,14 @@ def record(config: RecordConfig, path: Path) -> int:
         return len(file["actions"])
 
 
-def _episode(env: GoalMaze, rng: np.random.Generator, noise: float) -> dict[str, list]:
+def check_new_hdf5(path: AnyPath) -> None:
+    if path.suffix not in (".hdf5", ".h5"):
+        raise TrackwayError(f"{path} would hold HDF5. End its name with .hdf5.")
+    if path.exists():
+        raise TrackwayError(f"{path} exists already. Delete it, or choose another name.")
+
+
+def _episode(env: Any, rng: np.random.Generator, noise: float) -> dict[str, list]:
     start, goal = rng.choice(env.free_cells(), 2, replace=False)
     task = {"init_ij": tuple(start), "goal_ij": tuple(goal)}
     observation, _ = env.reset(seed=int(rng.integers(1 << 32)), options={"task_info": task})
@@ -50,7 +57,13 @@ def _episode(env: GoalMaze, rng: np.random.Generator, noise: float) -> dict[str,
     is_over = False
     while not is_over:
         action = np.clip(env.oracle_direction() + rng.normal(0, noise, 2), -1, 1).astype(np.float32)
-        following, reward, terminated, truncated, _ = env.step(action)
+        following, reward, terminated, truncated, info = env.step(action)
+        if info["success"] and not terminated:
+            env.maze.set_goal(goal_xy=np.array(env.maze.ij_to_xy(rng.choice(env.free_cells()))))
+            following["goal"], reward = (
+                np.array(env.maze.cur_goal_xy),
+                0.0,
+            )  # Wandering has no task.
         row = {"actions": action, "rewards": reward, "terminals": terminated, "timeouts": truncated}
         row |= {f"observations/{name}": value for name, value in observation.items()}
         row |= {f"next_observations/{name}": value for name, value in following.items()}

@@ -1,29 +1,111 @@
-"""Makes environments by their Gymnasium id."""
+"""Makes environments by their Gymnasium id, and shows them to a policy under its own names."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
+from trackway.data.transforms import RETURN_TO_GO
 from trackway.errors import TrackwayError
+from train.envs.config import EnvConfig
 from train.envs.maze import GoalMaze
 
 
-def make_env(env_id: str, options: Mapping[str, Any] | None = None) -> gymnasium.Env:
-    if env_id not in gymnasium.registry:
+def make_env(
+    env_id: str, options: Mapping[str, Any] | None = None, filmed: bool = False
+) -> gymnasium.Env:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if env_id not in gymnasium.registry and ":" not in env_id:
         with contextlib.suppress(ModuleNotFoundError):
             import ogbench  # noqa: F401 - registers its environments
+    make = functools.partial(gymnasium.make, env_id, disable_env_checker=True)
     try:
-        env = gymnasium.make(env_id, disable_env_checker=True, **(options or {}))
+        env = make(**(options or {}))
+        is_maze = hasattr(env.unwrapped, "maze_map")
+        can_film = "rgb_array" in env.metadata.get("render_modes", ())
+        if filmed and can_film and not is_maze and env.render_mode != "rgb_array":
+            env.close()
+            env = make(**{**(options or {}), "render_mode": "rgb_array"})
     except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
         raise TrackwayError(
-            f"Cannot make the environment '{env_id}': {error} Give a Gymnasium id, "
-            "as `module:id` if a package registers it."
+            f"Cannot make the environment '{env_id}': {error} Install its package, and give a "
+            "Gymnasium id, as `module:id` if the package registers it."
         ) from None
     if env.spec is None or env.spec.max_episode_steps is None:
         raise TrackwayError(
             f"'{env_id}' has no time limit, so an episode might never end. "
-            "Set `eval.env_options.max_episode_steps`."
+            "Set `env_options.max_episode_steps`."
         )
-    return GoalMaze(env) if hasattr(env.unwrapped, "maze_map") else env
+    return GoalMaze(env) if is_maze else env
+
+
+def vectorise(makers: Sequence[Callable[[], Any]], subprocesses: bool) -> Any:
+    """Whoever steps these resets them: an automatic reset would hide the last observation."""
+    mode = gymnasium.vector.AutoresetMode.DISABLED
+    if subprocesses:  # Spawned, because a fork would copy JAX's locked threads.
+        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
+    return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode)
+
+
+def time_limit(env: gymnasium.Env) -> int:
+    return (env.spec and env.spec.max_episode_steps) or 0
+
+
+def fit_action(action: Any, space: Any) -> Any:
+    if hasattr(space, "low"):
+        return np.clip(np.reshape(action, space.shape), space.low, space.high).astype(space.dtype)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return int(np.clip(np.rint(np.ravel(action)[0]), space.start, space.start + space.n - 1))
+    return action
+
+
+class Named(gymnasium.Wrapper):
+    """Observes a dict of the policy's fields, and clips actions to the action space."""
+
+    def __init__(self, env: gymnasium.Env, config: EnvConfig, needed: Sequence[str]) -> None:
+        super().__init__(env)
+        self._config = config
+        self._added = {name: np.asarray(value, float) for name, value in config.constants.items()}
+        if config.target_return is not None:
+            self._added[RETURN_TO_GO] = np.zeros(())
+        space = env.observation_space
+        if isinstance(space, gymnasium.spaces.Dict):
+            self._lone, spaces = None, dict(space.spaces)
+        else:
+            self._lone = next((name for name in needed if name not in self._added), "state")
+            spaces = {self._lone: space}
+        if unknown := set(config.fields.values()) - set(spaces):
+            raise TrackwayError(
+                f"'{config.env}' does not observe '{min(unknown)}'. In `fields`, choose from: "
+                f"{', '.join(spaces)}."
+            )
+        boxes = {
+            name: gymnasium.spaces.Box(-np.inf, np.inf, value.shape, np.float64)
+            for name, value in self._added.items()
+        }
+        self.observation_space = gymnasium.spaces.Dict(self._renamed(spaces) | boxes)
+        self._collected, self._steps = 0.0, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options or self._config.reset_options)
+        self._collected, self._steps = 0.0, 0
+        return self._observed(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, *rest = self.env.step(fit_action(action, self.action_space))
+        self._collected, self._steps = self._collected + float(reward), self._steps + 1
+        return self._observed(observation), reward, *rest
+
+    def _observed(self, observation: Any) -> dict[str, Any]:
+        if (target := self._config.target_return) is not None:
+            remaining = max(1, time_limit(self.env) - self._steps)
+            self._added[RETURN_TO_GO] = np.array((target - self._collected) / remaining)
+        return self._renamed({self._lone: observation} if self._lone else observation) | self._added
+
+    def _renamed(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        return {**own, **{name: own[source] for name, source in self._config.fields.items()}}

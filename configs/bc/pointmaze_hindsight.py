@@ -1,0 +1,17 @@
+"""Cloning with goals relabelled in hindsight: the baseline of configs/tseq/hindsight.py."""
+
+from typing import Any
+
+from trackway.flags import extend
+
+ENV = "pointmaze-medium-v0"
+
+
+def get_config() -> dict[str, Any]:
+    config = extend(
+        "configs/bc/pointmaze.py",
+        {"data": {"state": ["state"], "goal": {"source": "future"}}, "eval": {"env": ENV}},
+    )
+    config["data"]["datasets"] = {"pointmaze": {"path": "runs/data/pointmaze-medium-wander"}}
+    config["record"] = {"pointmaze": {"env": ENV, "episodes": 250, "wander": 1000}}
+    return config

@@ -1,0 +1,18 @@
+"""SPiRL's published settings for Kitchen. Its maze has beta 0.01."""
+
+from typing import Any
+
+from trackway.flags import extend
+
+
+def get_config() -> dict[str, Any]:
+    network = {"form": "spirl_open", "latent_size": 10, "recurrent_size": 128}
+    return extend(
+        "configs/skills/paper.py",
+        {
+            "beta": 5e-4,
+            "data": {"n_action": 10, "batch_size": 128},
+            "network": network | {"hidden_dims": [128] * 6, "prior_dims": [128] * 7},
+            "optimizer": {"kind": "radam", "learning_rate": 1e-3},
+        },
+    )

@@ -1,0 +1,20 @@
+"""SPiRL's published settings for Kitchen. Its maze has a target divergence of 1."""
+
+from typing import Any
+
+from trackway.flags import read_config
+
+EPOCH = 100_000
+
+
+def get_config() -> dict[str, Any]:
+    return {
+        "steps": 15 * EPOCH,
+        "eval_freq": EPOCH,
+        "save_freq": EPOCH,
+        "pretrain": read_config("configs/skills/spirl_paper.py"),
+        "num_envs": 1,
+        "target_divergence": 5.0,
+        "replay_capacity": 1_000_000,
+        "sac": {"hidden_dims": [256] * 6},
+    }

@@ -1,0 +1,13 @@
+"""The published settings for Adroit, conditioned on the return to go. Set `eval.target_return`."""
+
+from typing import Any
+
+from trackway.data.transforms import add_return_to_go
+from trackway.flags import extend
+
+
+def get_config() -> dict[str, Any]:
+    dataset = {"path": "data/adroit", "transform": add_return_to_go}
+    data = {"datasets": {"adroit": dataset}, "normalize": {"action": "none"}}
+    changes = {"steps": 5_000, "data": data, "network": {"deterministic": True}}
+    return extend("configs/tseq/paper.py", changes)

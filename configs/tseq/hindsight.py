@@ -1,0 +1,12 @@
+"""The medium point maze, learned from wandering with goals relabelled in hindsight."""
+
+from typing import Any
+
+from trackway.flags import extend
+
+
+def get_config() -> dict[str, Any]:
+    return extend(
+        "configs/bc/pointmaze_hindsight.py",
+        {"data": {"scales": [4, 16, 64]}, "network": {"actor_fields": []}},
+    )

@@ -1,0 +1,80 @@
+"""Every shipped preset is a valid config of its trainer, and the large ones fit their data."""
+
+import importlib
+
+import jax
+import numpy as np
+import pytest
+
+import trackway
+from tests.support import ROOT, demo, make_dataset, smooth_frames
+from trackway.flags import read_config
+from train import bc
+from train.common.cli import parse_command
+from train.envs.registry import make_env
+
+CLASSES = {"bc": "BC", "tseq": "TSeq", "skills": "Skills", "supe": "SUPE", "spirl": "SPiRL"}
+PRESETS = sorted(
+    f"{t}/{path.name}" for t in CLASSES for path in (ROOT / "configs" / t).glob("*.py")
+)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_it_parses(preset):
+    trainer = preset.split("/")[0]
+    config_class = getattr(importlib.import_module(f"train.{trainer}"), f"{CLASSES[trainer]}Config")
+    env = ["--config.env=Pendulum-v1"] if trainer in ("supe", "spirl") else []
+    flags = ["--config", f"configs/{preset}", "--data", "some/where", *env]
+    config, _ = parse_command(trainer, config_class, flags)
+    assert {dataset.path for dataset in config.data.datasets.values()} == {"some/where"}
+
+
+@pytest.mark.parametrize("preset", ["robomimic", "bridge", "mixture"])
+def test_an_update_of_a_large_preset_fits_its_data(preset, tmp_path):
+    def dataset(name, cameras, **fields):
+        frames = dict.fromkeys(cameras, smooth_frames(4))
+        observed = {
+            name: np.random.default_rng(0).normal(size=(4, n)) for name, n in fields.items()
+        }
+        episode = demo(4, state=7, action=7, scale=0.2, **frames, **observed)
+        return f"--data={name}={make_dataset(tmp_path / name, [episode])}"
+
+    cameras = "agentview_image", "robot0_eye_in_hand_image"
+    lift = dataset("lift", cameras, robot0_eef_pos=3, robot0_eef_quat=4, robot0_gripper_qpos=2)
+    bridge = dataset("bridge", ["image_0"])
+    flags = {"robomimic": [lift], "bridge": [bridge], "mixture": [lift, bridge]}[preset]
+    flags += ["--config", f"configs/bc/{preset}.py", "--config.data.batch_size=2"]
+    config, _ = parse_command("bc", bc.BCConfig, flags)
+    data = trackway.load(config.data)
+    learner = bc.BehaviourCloning(config, data)
+    # Traced alone: networks of this size take minutes to compile.
+    state, metrics = jax.eval_shape(
+        lambda batch: learner.update(learner.initial_state(), batch), data.batch(0)
+    )
+    assert (
+        metrics["loss"].shape == ()
+        and sum(leaf.size for leaf in jax.tree.leaves(state.params)) > 2e7
+    )
+
+
+def test_pushts_mirror_image_is_a_symmetry_of_the_simulator():
+    mirror = read_config("configs/bc/pusht.py")["data"]["datasets"]["mirrored"]["transform"]
+    env = make_env("gym_pusht:gym_pusht/PushT-v0", {"obs_type": "state"})
+
+    def play(trajectory):
+        env.reset(seed=0)
+        state, world = trajectory["observation"]["state"][0].tolist(), env.unwrapped
+        world.agent.position, world.block.angle = state[:2], state[4]
+        world.block.position = state[2:4]
+        states, rewards = zip(*(env.step(a)[:2] for a in trajectory["action"]), strict=True)
+        return trajectory | {"observation": {"state": np.array(states)}}, rewards
+
+    start = {"observation": {"state": np.array([[150, 200, 240, 250, 0.4]])}}
+    start["action"] = np.linspace([160, 210], [260, 290], 12)
+    (played, rewards), (reflected, same) = play(start), play(mirror(start))
+    assert np.ptp(rewards) > 0.05 and same == pytest.approx(rewards, abs=0.01)
+    np.testing.assert_allclose(
+        mirror(played)["observation"]["state"][:, :4],
+        reflected["observation"]["state"][:, :4],
+        atol=1,
+    )

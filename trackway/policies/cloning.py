@@ -1,0 +1,86 @@
+"""The behaviour cloning network: encoders, a trunk and a head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trackway.config import Config
+from trackway.policies.encoders import EncoderConfig, ImageEncoder
+from trackway.policies.heads import HEADS, HeadConfig
+from trackway.policies.layers import MLP, flat
+
+_KIND_ALONE = BeforeValidator(lambda value: {"kind": value} if isinstance(value, str) else value)
+
+
+@dataclass(frozen=True)
+class NetworkConfig(Config):
+    hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # the trunk's MLP, which may be empty
+    encoder: Annotated[EncoderConfig, _KIND_ALONE] = EncoderConfig()
+    head: Annotated[HeadConfig, _KIND_ALONE] = HeadConfig()
+    dense: PositiveInt | None = None  # projects each step's features before time is flattened
+    fourier_features: NonNegativeInt = 0  # waves of the newest state, for fine control
+    fourier_scale: PositiveFloat = 1.5  # their deviation, in radians per normalised unit
+    state_history: bool = True  # false zeroes all but the newest state
+    image_history: bool = True  # false encodes the newest frames alone
+    kind: Literal["bc"] = "bc"
+
+
+class CloningNetwork(nn.Module):
+    """Maps a batch's `observation` and `goal` to normalised action chunks [B, T, A]."""
+
+    config: NetworkConfig
+    action_shape: tuple[int, int]
+    dtype: Any = jnp.float32
+
+    def setup(self) -> None:
+        self.head = HEADS[self.config.head.kind](self.config.head, self.action_shape, self.dtype)
+
+    def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
+        return {"action": self.head(self._features(inputs), keys)}
+
+    def loss(self, batch: Mapping[str, Any], key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The summed loss, and the number of real actions that it covers."""
+        mask = batch["action_mask"]
+        losses = self.head.losses(self._features(batch), batch["action"], mask, key)
+        return losses.sum(), mask.any(axis=-1).sum()
+
+    @nn.compact
+    def _features(self, inputs: Mapping[str, Any]) -> jax.Array:
+        config, observation, goal = self.config, inputs["observation"], inputs.get("goal", {})
+        state = observation["state"]
+        if not config.state_history:
+            state = jnp.asarray(state).at[:, :-1].set(0)
+        steps = [state]
+        constants = [
+            part[key] for part, key in ((observation, "state_mask"), (goal, "state")) if key in part
+        ]
+        if config.fourier_features:
+            constants.append(self._waves(state[:, -1]))
+        for number, camera in enumerate(sorted(observation.get("image", ()))):
+            frames = observation["image"][camera]
+            frames = frames if config.image_history else frames[:, -1:]
+            if "image" in goal:
+                wanted = jnp.broadcast_to(goal["image"][camera][:, None], frames.shape)
+                frames = jnp.concatenate([frames, wanted], axis=-1)
+            encoder = ImageEncoder(config.encoder, self.dtype, name=f"encoder_{number}")
+            features = encoder(frames.reshape(-1, *frames.shape[2:])).reshape(*frames.shape[:2], -1)
+            if "image_mask" in observation:
+                features *= observation["image_mask"][camera][:, None, None]
+            (steps if config.image_history else constants).append(features)
+        features = jnp.concatenate(steps, axis=2)
+        if config.dense and features.shape[2]:
+            features = nn.Dense(config.dense, dtype=self.dtype, name="dense")(features)
+        features = jnp.concatenate([flat(part) for part in (features, *constants)], axis=1)
+        return MLP(config.hidden_dims, dtype=self.dtype, name="trunk")(features)
+
+    def _waves(self, state: jax.Array) -> jax.Array:
+        """A plain MLP is slow to learn from small differences of state. These magnify them."""
+        shape = state.shape[1], self.config.fourier_features
+        drawn = self.param("frequencies", nn.initializers.normal(self.config.fourier_scale), shape)
+        phases = state @ jax.lax.stop_gradient(drawn)
+        return jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], axis=1)

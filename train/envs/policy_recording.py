@@ -1,0 +1,65 @@
+"""Records a policy's episodes as an HDF5 file in robomimic's layout, which `trackway convert` reads."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trackway import buckets
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, atomic_path
+from trackway.policies.checkpoint import load_policy
+from trackway.progress import progress_bar
+from trackway.trees import flatten
+from train.envs.config import EvalConfig, RolloutConfig
+from train.envs.recording import check_new_hdf5
+from train.envs.rollouts import Rollout, Simulator
+
+
+def record_policy(run: AnyPath, env: EvalConfig, config: RolloutConfig) -> None:
+    path = buckets.as_path(config.path or "")
+    check_new_hdf5(path)
+    if not env.env:
+        raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
+    policy = load_policy(run, env.dataset)
+    settings = dataclasses.replace(
+        env, episodes=config.episodes, seed=config.seed, videos=config.images
+    )
+    simulator = Simulator(env, settings, policy.observation_fields)
+    simulator.check_fits(policy)
+    with tempfile.TemporaryDirectory() as scratch:  # HDF5 seeks as it writes, and a bucket cannot.
+        written, outcomes = Path(scratch) / "rollouts.hdf5", []
+        with (
+            h5py.File(written, "w") as file,
+            progress_bar("Recording", config.episodes, unit="episode") as bar,
+        ):
+            episodes = file.create_group("data")
+            for rollout in simulator.roll_out(policy, keep_steps=True, keep_images=config.images):
+                outcomes.append(rollout.success)
+                if rollout.success or not config.only_successful:
+                    _write(episodes.create_group(f"demo_{len(episodes)}"), rollout)
+                bar.update()
+            kept = len(episodes)
+        rate = f"{sum(map(bool, outcomes))} of {len(outcomes)} episodes succeeded"
+        rate += f" ({np.mean(list(map(bool, outcomes))):.0%})"
+        if all(outcome is None for outcome in outcomes):
+            rate = f"'{env.env}' does not report success"
+        if not kept:
+            raise TrackwayError(f"{rate}, so there is nothing to keep. Train further, or keep all.")
+        with atomic_path(path) as partial:
+            buckets.copy_file(written, partial)
+    print(f"{rate}. {path} holds {kept}.")
+
+
+def _write(group: Any, rollout: Rollout) -> None:
+    steps = [flatten(observation) for observation in rollout.observations]
+    columns = {name: np.array([step[name] for step in steps]) for name in steps[0]}
+    if len(rollout.frames) == len(steps):
+        columns["image"] = np.array(rollout.frames)
+    for name, values in columns.items():
+        group[f"obs/{name}"], group[f"next_obs/{name}"] = values[:-1], values[1:]
+    group["actions"], group["rewards"] = np.array(rollout.actions), np.float32(rollout.rewards)
+    group["dones"] = (np.arange(len(steps) - 1) == len(steps) - 2) & rollout.terminated

@@ -1,0 +1,49 @@
+"""The settings that SUPE and SPiRL share."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt
+
+from trackway.errors import TrackwayError
+from train.common.config import TrainConfig
+from train.envs.config import EnvConfig
+from train.online.sac import SACConfig
+
+
+def _id_alone(value: Any) -> Any:
+    return {"env": value} if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class OnlineConfig(TrainConfig):
+    """`steps` and the frequencies count environment steps, summed over the environments."""
+
+    env: Annotated[EnvConfig, BeforeValidator(_id_alone)] = field(default_factory=EnvConfig)
+    num_envs: PositiveInt = 4
+    subprocesses: bool = False  # a process for each environment
+    skills: str | None = None  # a run or a checkpoint; by default NAME-skills, trained if missing
+    pretrain: dict[str, Any] = field(default_factory=dict)  # settings of train.skills, for that
+    sac: SACConfig = field(default_factory=SACConfig)
+    batch_size: PositiveInt = 256
+    updates_per_skill: PositiveFloat = 1.0
+    replay_capacity: PositiveInt = 100_000  # skills
+    # Learning sees reward_scale * reward + reward_shift. Reported returns are the environment's own.
+    reward_scale: float = 1.0
+    reward_shift: float = 0.0
+    deterministic: bool = True  # The saved policy chooses its mean skill.
+
+    free_to_change: ClassVar = (*TrainConfig.free_to_change, "subprocesses", "skills", "pretrain.*")
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        env = _id_alone(given.get("env", {}))
+        frequencies = {"log_freq": 1_000, "val_freq": 0, "eval_freq": 10_000, "save_freq": 50_000}
+        evaluation = {"episodes": 10, **(env if isinstance(env, dict) else {})}
+        return {"steps": 100_000, "eval": evaluation, **frequencies}
+
+    def __post_init__(self) -> None:
+        if not self.env.env:
+            raise TrackwayError("Name the environment to learn in: --config.env=ID, or a --config.")
+        if self.replay_capacity < 100 * self.num_envs:
+            raise TrackwayError(f"replay_capacity is too small. Use {100 * self.num_envs} or more.")

@@ -1,0 +1,143 @@
+"""The frozen skills that an online run starts from, and offline data in their units."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+
+from trackway.config import merged, parse, plain
+from trackway.data.statistics import Statistics
+from trackway.errors import TrackwayError
+from trackway.policies import checkpoint
+from trackway.policies.execution import ExecutionConfig
+from trackway.policies.hierarchy import HierarchyConfig
+from trackway.policies.probe import Examples, read_example
+from trackway.policies.spec import PolicySpec
+from train import skills
+from train.common.data import open_training_data, require_actions, require_state_alone
+from train.common.run import Run
+from train.online.config import OnlineConfig
+
+log = logging.getLogger("trackway.train")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """Cut down to the one dataset whose units the environment has."""
+
+    spec: PolicySpec
+    weights: dict[str, Any]  # {"vae": ...}, or empty without skills
+    statistics: dict[str, Statistics]
+    examples: Examples
+    origin: str
+
+    @property
+    def dataset(self) -> str:
+        return next(iter(self.statistics))
+
+    def with_chooser(self, **changes: Any) -> PolicySpec:
+        return dataclasses.replace(
+            self.spec, network=dataclasses.replace(self.spec.network, **changes)
+        )
+
+
+def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretrained:
+    """A resumed run has its own copy. `usual` is how this algorithm pretrains by default."""
+    place = run.latest or config.skills or _pretrain(run, config, usual)
+    with checkpoint.open_checkpoint(place) as folder:
+        network = checkpoint.read_spec(folder).network
+        if not (isinstance(network, HierarchyConfig) and network.skills):
+            raise TrackwayError(f"{place} holds no skills. Give a run of train.skills.")
+        policy = checkpoint.load_policy(folder, config.eval.dataset)
+        name, example = policy.dataset, read_example(folder, policy)
+        statistics = {name: checkpoint.read_statistics(folder)[name]}
+    weights = {"vae": jax.device_get(policy.params["vae"])}
+    return Pretrained(
+        _narrowed(policy.spec, name), weights, statistics, {name: example}, str(place)
+    )
+
+
+def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
+    """Single actions, in the units of the data."""
+    one_step = dataclasses.replace(config.data, n_action=1, normalize={"action": "bounds"})
+    data = open_training_data(one_step, config.record, None)
+    require_actions(data)
+    require_state_alone(data, "supe")
+    spec = PolicySpec.for_data(data, HierarchyConfig(None), ExecutionConfig(steps=1))
+    name = config.eval.dataset or spec.default_dataset or ""
+    if name not in data.names:
+        raise TrackwayError(f"Set `eval.dataset` to one of: {', '.join(data.names)}.")
+    run.check_same_data(data.fingerprints)
+    statistics = {name: data.statistics[name]}
+    return Pretrained(_narrowed(spec, name), {}, statistics, {name: data.example(name)}, "the data")
+
+
+def open_windows(config: OnlineConfig, found: Pretrained) -> Any:
+    """Skill-long windows. They share critics with the environment, so all take its statistics."""
+    layout = found.spec.structure.layouts[found.dataset]
+    slots = {"observation": layout.state, "action": layout.action}
+    declared = {
+        group: {name: {"encoding": slot.encoding} for name, slot in own.items()}
+        for group, own in slots.items()
+    }
+    windows = plain(config.data) | {
+        "state": declared["observation"],
+        "action": declared["action"],
+        "normalize": {
+            f"{g}/{name}": slot.mode for g, own in slots.items() for name, slot in own.items()
+        },
+        "n_action": found.spec.n_action,
+        "sequences": True,
+        "transitions": True,
+        "batch_size": 4096,
+    }
+    statistics = dict.fromkeys(config.data.datasets, found.statistics[found.dataset])
+    try:
+        data = open_training_data(parse(type(config.data), windows), config.record, statistics)
+    except TrackwayError as error:
+        raise TrackwayError(f"The skills in {found.origin} do not fit the data. {error}") from None
+    for name, own in data.structure.layouts.items():
+        if _widths(own) != _widths(layout):
+            raise TrackwayError(
+                f"The skills in {found.origin} do not fit dataset '{name}': they take "
+                f"{_widths(layout)}, and it has {_widths(own)}. Pretrain skills on this data."
+            )
+    return data
+
+
+def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
+    if not config.data.datasets:
+        raise TrackwayError(
+            "There are no skills. Pass --config.skills=RUN, or --data to learn some."
+        )
+    unset = plain(type(config.data)())
+    data = {key: value for key, value in plain(config.data).items() if value != unset[key]}
+    shared = {"seed": config.seed, "data": data, "record": plain(config.record)}
+    settings = merged(merged(usual, shared), config.pretrain)
+    place = run.place.with_name(f"{run.place.name}-skills")
+    if config.debug:
+        place, settings = run.folder / "skills", settings | {"steps": 100}
+    try:
+        pretraining = parse(skills.SkillsConfig, settings)
+    except TrackwayError as error:
+        raise TrackwayError(f"In `pretrain`: {error}") from None
+    log.info("Pretraining skills in %s.", place)
+    skills.train(pretraining, place)
+    return place
+
+
+def _narrowed(spec: PolicySpec, dataset: str) -> PolicySpec:
+    layouts = {dataset: spec.structure.layouts[dataset]}
+    return dataclasses.replace(
+        spec,
+        structure=dataclasses.replace(spec.structure, layouts=layouts),
+        default_dataset=dataset,
+    )
+
+
+def _widths(layout: Any) -> dict[str, dict[str, int]]:
+    groups = {"state": layout.state, "action": layout.action}
+    return {
+        group: {name: slot.width for name, slot in own.items()} for group, own in groups.items()
+    }

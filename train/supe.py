@@ -1,0 +1,247 @@
+"""SUPE: `python -m train.supe --config configs/supe/pointmaze.py`.
+
+SAC over frozen skills, which also learns from the offline data. That data is labelled with skills,
+and with optimistic rewards: a model's estimate, plus a bonus for what the agent has not yet seen.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from trackway.config import merged
+from trackway.files import AnyPath
+from trackway.policies.layers import gaussian_nll
+from train.common.cli import run_trainer
+from train.common.run import Run
+from train.online import pretrained
+from train.online.config import OnlineConfig
+from train.online.execution import Windows
+from train.online.learner import OnlineLearner, State, repeat
+from train.online.replay import Replay, Transitions
+from train.online.sac import Agent, Metrics, Regressor, Trained
+
+_DEBUG_STEPS = 1_000
+
+
+@dataclass(frozen=True)
+class SUPEConfig(OnlineConfig):
+    use_skills: bool = True  # false acts at every step: plain SAC, once the rest is off too
+    start_training: NonNegativeInt = 5_000  # The prior acts until this step.
+    start_models: NonNegativeInt | None = None  # of reward and novelty; by default twice that
+    utd_ratio: PositiveInt = 4  # critic minibatches in each update
+    offline_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    offline_windows: PositiveInt = 1_000_000  # the most that are labelled and kept
+    relabel: Literal["min", "pred", "gt"] = "min"
+    rnd_online: bool = True
+    rnd_offline: bool = True
+    rnd_scale: NonNegativeFloat = 8.0
+    rnd_features: PositiveInt = 256
+    interpolate: bool = False  # also store the windows that straddle two skills
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return merged(super().defaults(given), {"sac": {"critics": 4, "backup_entropy": False}})
+
+
+class Models(NamedTuple):
+    reward: Trained
+    mask: Trained
+    novelty: Trained
+    novelty_target: Any
+    last_windows: Windows  # of each environment, to interpolate
+
+
+def squashed_log_density(sample: jax.Array, mean: jax.Array, log_std: jax.Array) -> jax.Array:
+    """Of tanh(sample). The slope's logarithm is written so that it does not overflow."""
+    log_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
+    return -(gaussian_nll(sample, mean, log_std) + log_slope).sum(axis=-1)
+
+
+def straddling(before: Windows, after: Windows) -> tuple[Windows, jax.Array]:
+    """The H - 1 windows between two consecutive skills, and which end within the episode."""
+    horizon = before.rewards.shape[1]
+    shifts = jnp.arange(1, horizon)
+
+    def slide(earlier: jax.Array, later: jax.Array) -> jax.Array:
+        joined = jnp.concatenate([earlier[:, :horizon], later], axis=1)
+        windows = joined[:, shifts[:, None] + jnp.arange(later.shape[1])]
+        return windows.reshape(-1, *later.shape[1:])
+
+    ends_there = shifts == after.length[:, None]
+    terminated = (ends_there & after.terminated[:, None]).ravel()
+    columns = map(slide, before[:3], after[:3])
+    windows = Windows._make([*columns, jnp.full(terminated.shape, horizon), terminated])
+    return windows, shifts <= after.length[:, None]
+
+
+class SUPE(OnlineLearner):
+    def __init__(self, config: SUPEConfig, found: pretrained.Pretrained, data: Any) -> None:
+        """`data` gives the offline windows, or is None."""
+        choosing = {"actor_dims": config.sac.hidden_dims, "deterministic": config.deterministic}
+        super().__init__(config, found, found.with_chooser(chooser="sac", **choosing))
+        self._config, self.reward_discount = config, config.sac.discount
+        self._scalar = Regressor(config.sac.hidden_dims)
+        self._features = Regressor(config.sac.hidden_dims, config.rnd_features)
+        self._offline_rows = round(config.offline_ratio * config.batch_size)
+        self._uses_novelty = config.rnd_online or (config.rnd_offline and self._offline_rows > 0)
+        self._uses_reward_model = config.relabel != "gt" and self._offline_rows > 0
+        if data:
+            rows = self.labelled(data, config.offline_windows).rows
+            if config.relabel == "min":
+                rows = rows._replace(reward=jnp.full_like(rows.reward, rows.reward.min()))
+            self.offline = self.placement.replicate(Replay.holding(rows))
+
+    def is_warm(self, step: int, skills_run: int) -> bool:
+        return step >= self._config.start_training
+
+    def initial_parts(self, key: jax.Array, like: Transitions) -> tuple[Any, Models]:
+        keys, inputs = jax.random.split(key, 5), (like.state, like.choice)
+        count, (horizon, width) = self._config.num_envs, self.network.action_shape
+        shapes = (horizon + 1, like.state.shape[1]), (horizon, width), (horizon,)
+        states, actions, rewards = (jnp.zeros((count, *shape)) for shape in shapes)
+        return self.spec.initial_params(keys[0])["actor"], Models(
+            Trained.start(self._scalar.init(keys[1], *inputs)),
+            Trained.start(self._scalar.init(keys[2], *inputs)),
+            Trained.start(self._features.init(keys[3], *inputs)),
+            self._features.init(keys[4], *inputs),
+            Windows(states, actions, rewards, jnp.zeros(count, int), jnp.zeros(count, bool)),
+        )
+
+    def store(self, state: State, windows: Windows, new: Transitions, began: Any) -> State:
+        state = super().store(state, windows, new, began)
+        if not self._config.interpolate or self.spec.n_action == 1:
+            return state
+        between, are_whole = straddling(state.own.last_windows, windows)
+        wanted = (are_whole & ~began[:, None]).ravel()
+        replay = state.replay.add(self.label(state.frozen, between), wanted)
+        return state._replace(replay=replay, own=state.own._replace(last_windows=windows))
+
+    def learn(
+        self, state: State, new: Transitions, offline: Any, key: jax.Array, step: jax.Array
+    ) -> tuple[State, Metrics]:
+        config, (model_key, rounds_key) = self._config, jax.random.split(key)
+        start = 2 * config.start_training if config.start_models is None else config.start_models
+        trained, metrics = self._update_models(state.own, state.replay, new, model_key)
+        models = optax.tree.where(step >= start, trained, state.own)
+
+        def update_critic(agent: Agent, inputs: Any) -> tuple[Agent, Metrics]:
+            return self.sac.update_critic(agent, self.sharded(inputs[0]), self.propose, inputs[1])
+
+        def one_round(agent: Agent, key: jax.Array) -> tuple[Agent, Metrics]:
+            keys = jax.random.split(key, config.utd_ratio + 2)
+            batches, bonuses = self.minibatches(models, state.replay, offline, keys[0])
+            agent, of_critic = repeat(update_critic, agent, (batches, keys[2:]))
+            states, target = self.sharded(batches.take(-1)).state, self.network.choice_size / 2
+            agent, of_actor = self.sac.update_actor(agent, states, self.propose, keys[1], target)
+            return agent, bonuses | of_critic | of_actor
+
+        agent, of_rounds = repeat(one_round, state.agent, jax.random.split(rounds_key, self.rounds))
+        return state._replace(agent=agent, own=models), metrics | of_rounds
+
+    def propose(self, actor: Any, state: jax.Array, key: jax.Array) -> tuple[Any, Any, Metrics]:
+        proposal = self.proposal(actor, state)
+        sample = proposal.sample(key)
+        log_density = squashed_log_density(sample, *proposal)
+        return self.network.squash(sample), log_density, {"entropy": -log_density.mean()}
+
+    def minibatches(
+        self, models: Models, replay: Replay, offline: Any, key: jax.Array
+    ) -> tuple[Transitions, Metrics]:
+        """[utd_ratio, batch_size] rows, each minibatch with its exact share of offline ones."""
+        config, keys, parts, metrics = self._config, jax.random.split(key), [], {}
+        if count := config.batch_size - self._offline_rows:
+            parts.append(("online", replay.sample(keys[0], (config.utd_ratio, count))))
+        if count := self._offline_rows:
+            rows = offline.sample(keys[1], (config.utd_ratio, count))
+            if config.relabel != "gt":
+                mask = jax.nn.sigmoid(self._estimate(models.mask.params, rows))
+                rows = rows._replace(mask=mask)
+            if config.relabel == "pred":
+                rows = rows._replace(reward=self._estimate(models.reward.params, rows))
+            parts.append(("offline", rows))
+        rewarded = []
+        for name, rows in parts:
+            if config.rnd_online if name == "online" else config.rnd_offline:
+                bonus = self.bonus(models, rows)
+                metrics |= {f"{name}_bonus": bonus.mean(), f"{name}_bonus_max": bonus.max()}
+                rows = rows._replace(reward=rows.reward + bonus)
+            rewarded.append(rows)
+        return jax.tree.map(lambda *columns: jnp.concatenate(columns, axis=1), *rewarded), metrics
+
+    def bonus(self, models: Models, rows: Transitions) -> jax.Array:
+        return self._config.rnd_scale * self._surprise(models.novelty.params, models, rows)
+
+    def maps(self, state: State, rows: Transitions) -> dict[str, Any]:
+        bonus = {"RND bonus": self.bonus(state.own, rows)} if self._uses_novelty else {}
+        return super().maps(state, rows) | bonus
+
+    def _update_models(
+        self, models: Models, replay: Replay, new: Transitions, key: jax.Array
+    ) -> tuple[Models, Metrics]:
+        config, rate, metrics = self._config, self._config.sac.learning_rate, {}
+
+        def fit_novelty(novelty: Trained, row: Transitions) -> tuple[Trained, Metrics]:
+            return novelty.descend(lambda p: (self._surprise(p, models, row), {}), rate, "rnd")
+
+        def fit_outcomes(both: Any, rows: Transitions) -> tuple[Any, Metrics]:
+            reward, first = both[0].descend(
+                lambda p: (self._reward_loss(p, rows), {}), rate, "reward"
+            )
+            mask, second = both[1].descend(lambda p: (self._mask_loss(p, rows), {}), rate, "mask")
+            return (reward, mask), first | second
+
+        if self._uses_novelty:
+            novelty, metrics = repeat(fit_novelty, models.novelty, new)
+            models = models._replace(novelty=novelty)
+        if self._uses_reward_model:
+            # The newest skills have true labels, and the models have not met them yet.
+            metrics["val/reward_loss"] = self._reward_loss(models.reward.params, new)
+            metrics["val/mask_loss"] = self._mask_loss(models.mask.params, new)
+            count = math.ceil(config.utd_ratio * config.num_envs * min(1, config.updates_per_skill))
+            batches = replay.sample(key, (count, config.batch_size))
+            (reward, mask), losses = repeat(fit_outcomes, (models.reward, models.mask), batches)
+            models, metrics = models._replace(reward=reward, mask=mask), metrics | losses
+        return models, metrics
+
+    def _estimate(self, params: Any, rows: Transitions) -> jax.Array:
+        return jnp.asarray(self._scalar.apply(params, rows.state, rows.choice))[..., 0]
+
+    def _reward_loss(self, params: Any, rows: Transitions) -> jax.Array:
+        return jnp.square(self._estimate(params, rows) - rows.reward).mean()
+
+    def _mask_loss(self, params: Any, rows: Transitions) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(self._estimate(params, rows), rows.mask).mean()
+
+    def _surprise(self, params: Any, models: Models, rows: Transitions) -> jax.Array:
+        guess, target = (
+            jnp.asarray(self._features.apply(own, rows.state, rows.choice))
+            for own in (params, models.novelty_target)
+        )
+        return jnp.square(guess - target).mean(axis=-1)
+
+
+def train(config: SUPEConfig, folder: AnyPath) -> State:
+    if config.debug:
+        start = min(config.start_training, _DEBUG_STEPS // 4)
+        config = dataclasses.replace(config, steps=_DEBUG_STEPS, start_training=start)
+    run = Run(folder, config)
+    found = (
+        pretrained.find_skills(run, config, {})
+        if config.use_skills
+        else pretrained.without_skills(run, config)
+    )
+    data = None
+    if config.offline_ratio or config.data.datasets:
+        data = pretrained.open_windows(config, found)
+        run.check_same_data(data.fingerprints)
+    return SUPE(config, found, data).train(run)
+
+
+if __name__ == "__main__":
+    run_trainer("supe", SUPEConfig, train)

@@ -1,0 +1,158 @@
+"""The multiscale planner: `python -m train.tseq --data DATASET`.
+
+One stage is trained at a time, for `steps` updates: the coarsest planner first, the actor last.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from trackway.data.samples import Batch
+from trackway.data.statistics import Statistics
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath
+from trackway.policies.execution import ExecutionConfig
+from trackway.policies.planner import ACTOR, PlannerConfig, stage_names
+from trackway.policies.spec import PolicySpec
+from train.common.cli import run_trainer
+from train.common.config import OfflineConfig
+from train.common.data import open_training_data, require_state_alone
+from train.common.offline import OfflineLearner, Stage, action_error_sums
+from train.common.optimizer import Learning, Optimizer
+from train.common.run import Run
+
+State = dict[str, Learning]  # by stage
+
+
+@dataclass(frozen=True)
+class TSeqConfig(OfflineConfig):
+    network: PlannerConfig = field(default_factory=PlannerConfig)
+    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+    action_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # of episodes, for the actor
+
+    # `steps` is what divides the stages.
+    free_to_change: ClassVar = tuple(key for key in OfflineConfig.free_to_change if key != "steps")
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps * (len(self.data.scales) + 1)
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"data": {"scales": [1, 4, 16], "feed": "device"}, "optimizer": {"weight_decay": 0}}
+
+
+class Planner(OfflineLearner):
+    def __init__(self, config: TSeqConfig, data: Any, actor_data: Any) -> None:
+        super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
+        self._optimizer = Optimizer(config.optimizer, config.steps)
+        self._names = stage_names(config.data.scales)
+        self.stages = [
+            Stage(
+                actor_data if name == ACTOR else data,
+                functools.partial(self.update, stage),
+                functools.partial(self._validation_sums, stage),
+            )
+            for stage, name in enumerate(self._names)
+        ]
+
+    def initial_state(self) -> State:
+        return {name: self._optimizer.init(own) for name, own in self.initial_params().items()}
+
+    def acting_params(self, state: State) -> Any:
+        return {name: own.acting_params for name, own in state.items()}
+
+    def can_act(self, step: int) -> bool:
+        return step > self.config.total_steps - self.config.steps
+
+    def update(self, stage: int, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
+        name = self._names[stage]
+        key, rngs = self.step_keys(stage * self.config.steps + state[name].step)
+
+        def loss(own: Any) -> tuple[jax.Array, dict[str, Any]]:
+            variables = {"params": self.acting_params(state) | {name: own}}
+            total, count = self.network.apply(
+                variables, batch, key, stage, method="loss", rngs=rngs
+            )
+            return total / jnp.maximum(count, 1), {}
+
+        learned, metrics = self._optimizer.descend(state[name], loss)
+        return state | {name: learned}, metrics | {"stage": stage, f"{name}/loss": metrics["loss"]}
+
+    def _validation_sums(self, stage: int, params: Any, batch: Batch, key: Any) -> dict[str, Any]:
+        name = self._names[stage]
+        loss = self.network.apply({"params": params}, batch, key, stage, method="loss")
+        errors = action_error_sums(self.network, params, batch, key) if name == ACTOR else {}
+        return {f"{name}/loss": loss, **errors}
+
+
+def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> tuple[Any, Any]:
+    """All the data, for the planners, and the episodes whose actions the actor may use."""
+    from pipelines import open_data
+
+    data = open_training_data(config.data, config.record, saved)
+    _check_data(config, data)
+    acting = [name for name in data.names if data.structure.layouts[name].action]
+    if acting == data.names and config.action_fraction == 1:
+        return data, data
+    datasets = {
+        name: dataclasses.replace(
+            own,
+            weight=own.weight * (name in acting),
+            fraction=own.fraction * config.action_fraction,
+            statistics_of=own.statistics_of if own.statistics_of in acting else None,
+        )
+        for name, own in config.data.datasets.items()
+    }
+    labelled = dataclasses.replace(config.data, datasets=datasets)
+    if saved is None:
+        # Not even the statistics of the other episodes' actions are used.
+        statistics = dict(data.statistics)
+        for name, own in open_data(labelled).statistics.items():
+            actions = {key: entry for key, entry in own.items() if key.split("/")[0] == "action"}
+            statistics[name] = statistics[name] | actions
+        data = open_data(config.data, statistics)
+    actor_data = open_data(labelled, data.statistics)
+    if any(
+        getattr(actor_data.structure, p) != getattr(data.structure, p) for p in ("state", "delta")
+    ):
+        raise TrackwayError(
+            "The datasets without actions have state fields that those with actions lack, so the "
+            "actor cannot learn them. Name the shared ones in `data.state`."
+        )
+    return data, actor_data
+
+
+def _check_data(config: TSeqConfig, data: Any) -> None:
+    require_state_alone(data, "tseq")
+    structure, network = data.structure, config.network
+    if not structure.action:
+        raise TrackwayError(
+            "No dataset has actions, and the actor needs a few. Add a dataset that has with --data."
+        )
+    for setting, chosen, known in (
+        ("actor_fields", network.actor_fields, structure.state | structure.goal),
+        ("actor_delta_fields", network.actor_delta_fields, structure.delta),
+    ):
+        if unknown := set(chosen or ()) - set(known):
+            raise TrackwayError(
+                f"network.{setting} names '{min(unknown)}'. Choose from: {', '.join(known)}."
+            )
+    if network.actor_fields == () and not (structure.delta and network.actor_delta_fields != ()):
+        raise TrackwayError("The actor would see nothing. Give `data.scales` or `actor_fields`.")
+
+
+def train(config: TSeqConfig, folder: AnyPath) -> State:
+    run = Run(folder, config)
+    data, actor_data = open_stage_data(config, run.saved_statistics())
+    run.check_same_data(data.fingerprints)
+    return Planner(config, data, actor_data).train(run)
+
+
+if __name__ == "__main__":
+    run_trainer("tseq", TSeqConfig, train)
