@@ -9,8 +9,6 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import psutil
-
 from trackway.machine import usable_cores
 
 
@@ -20,6 +18,8 @@ class Measured(NamedTuple):
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Measured:
+    import psutil  # Here, so that a host without the `convert` extra can still print tables.
+
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(os.getpid).result())

@@ -79,7 +79,7 @@ def _check_data(config: BCConfig, data: Any) -> None:
         for name, slot in layout.action.items() if head.needs_bounds else ():
             measured = data.statistics[dataset][action_key(name)]
             is_wide = np.abs([measured["min"], measured["max"]]).max() > 1 + 1e-5
-            if slot.mode == "gaussian" or (slot.mode == "none" and is_wide):
+            if slot.mode in ("gaussian", "median") or (slot.mode == "none" and is_wide):
                 raise TrackwayError(
                     f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "
                     f"'{dataset}' exceeds under the normalisation '{slot.mode}'. "

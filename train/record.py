@@ -52,7 +52,7 @@ def _record_policy(run: str, out: str, given: dict[str, Any]) -> None:
     from trackway.policies import checkpoint
 
     saved = read_json(checkpoint.find_checkpoint(run) / checkpoint.CONFIG_FILE)["eval"]
-    chosen = {name: given.pop(name) for name in ("env", "dataset") if name in given}
+    chosen: dict[str, Any] = {name: given.pop(name) for name in ("env", "dataset") if name in given}
     env, config = (
         parse(EvalConfig, choose_environment(saved, chosen)),
         parse(RolloutConfig, given | {"path": out}),

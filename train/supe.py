@@ -184,7 +184,8 @@ class SUPE(OnlineLearner):
     def _update_models(
         self, models: Models, replay: Replay, new: Transitions, key: jax.Array
     ) -> tuple[Models, Metrics]:
-        config, rate, metrics = self._config, self._config.sac.learning_rate, {}
+        config, rate = self._config, self._config.sac.learning_rate
+        metrics: Metrics = {}
 
         def fit_novelty(novelty: Trained, row: Transitions) -> tuple[Trained, Metrics]:
             return novelty.descend(lambda p: (self._surprise(p, models, row), {}), rate, "rnd")

@@ -10,7 +10,10 @@ ENV = "pointmaze-medium-v0"
 def get_config() -> dict[str, Any]:
     config = extend(
         "configs/bc/pointmaze.py",
-        {"data": {"state": ["state"], "goal": {"source": "future"}}, "eval": {"env": ENV}},
+        {
+            "data": {"state": ["state"], "goal": {"source": "future"}, "feed": "device"},
+            "eval": {"env": ENV},
+        },
     )
     config["data"]["datasets"] = {"pointmaze": {"path": "runs/data/pointmaze-medium-wander"}}
     config["record"] = {"pointmaze": {"env": ENV, "episodes": 250, "wander": 1000}}

@@ -1,21 +1,6 @@
 """Flow matching on the human PushT demonstrations, from state. Give the converted data with --data."""
 
-import math
 from typing import Any
-
-import numpy as np
-
-SIDE = 512
-
-
-def mirror(trajectory: dict[str, Any]) -> dict[str, Any]:
-    """The table, the T and its goal are all symmetric about one diagonal, which doubles the data."""
-    state = trajectory["observation"]["state"]
-    mirrored = np.hstack([SIDE - state[:, [1, 0, 3, 2]], math.pi / 2 - state[:, 4:]])
-    return trajectory | {
-        "observation": {"state": mirrored},
-        "action": SIDE - trajectory["action"][:, ::-1],
-    }
 
 
 def get_config() -> dict[str, Any]:
@@ -24,31 +9,28 @@ def get_config() -> dict[str, Any]:
         "path": "data/pusht",
         "state": {"pusher": "state[0:2]", "block": "state[2:4]", "angle": angle},
     }
-    mirrored = dataset | {"transform": mirror, "statistics_of": "pusht"}
     return {
-        "steps": 25_000,
+        "steps": 6_000,
         "data": {
-            "datasets": {"pusht": dataset, "mirrored": mirrored},
+            "datasets": {"pusht": dataset},
             "state": {"pusher": {}, "block": {}, "angle": {"encoding": "sincos"}},
             "action": {"action": {"relative_to": "pusher"}},
+            "normalize": {"observation": "median"},
             "n_obs": 2,
             "n_action": 16,
             "feed": "device",
         },
         "network": {
             "hidden_dims": [],
-            "fourier_features": 64,
-            "fourier_scale": 1.0,
+            "magnify": [3, 10, 30],
             "head": {
                 "kind": "flow",
                 "temperature": 0.5,
-                "compression": 3.0,
                 "denoiser": {"width": 192, "expansion": 2},
             },
         },
-        "optimizer": {"learning_rate": 2e-3, "clip_gradient": 1.0},
+        "optimizer": {"kind": "muon", "learning_rate": 3e-3, "clip_gradient": 1.0},
         "log_freq": 1_000,
-        "save_freq": 25_000,
         "eval": {
             "env": "gym_pusht:gym_pusht/PushT-v0",
             "env_options": {"obs_type": "state"},

@@ -9,11 +9,9 @@ from trackway.flags import read_config
 def get_config() -> dict[str, Any]:
     supe = read_config("configs/supe/pointmaze.py")
     skills = {"network": {"recurrent_size": 32}, "data": {"n_action": 20}}
-    return {key: supe[key] for key in ("env", "data", "record", "eval")} | {
-        "steps": 400_000,
-        "eval_freq": 50_000,
+    return {key: supe[key] for key in ("env", "data", "record", "eval_freq")} | {
+        "steps": 200_000,
         "log_freq": 5_000,
-        "save_freq": 200_000,
         "pretrain": merged(supe["pretrain"], skills),
         "reward_scale": 100.0,
         "num_envs": 16,

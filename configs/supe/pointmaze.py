@@ -11,7 +11,8 @@ from trackway.flags import read_config
 def get_config() -> dict[str, Any]:
     skills = read_config("configs/skills/pointmaze.py")
     return {
-        "steps": 100_000,
+        "steps": 120_000,
+        "eval_freq": 20_000,
         "env": {"env": skills["record"]["pointmaze"]["env"], "reset_options": {"task_id": 1}},
         "data": {key: skills["data"].pop(key) for key in ("datasets", "state")},
         "record": skills.pop("record"),
@@ -24,5 +25,4 @@ def get_config() -> dict[str, Any]:
         "utd_ratio": 2,
         "rnd_features": 32,
         "sac": {"learning_rate": 1e-3, "tau": 0.02, "target_critics": 1},
-        "eval": {"episodes": 20},
     }

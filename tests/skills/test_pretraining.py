@@ -62,7 +62,9 @@ def test_each_form_reconstructs_and_its_policy_holds_a_skill_for_four_steps(pret
     assert 0.3 < (actions > 0).mean() < 0.7 and np.abs(actions).max() <= 1
 
 
-def test_beta_rises_while_the_kl_is_above_its_target_and_batch_norm_keeps_moments(pretrain):
+def test_beta_rises_while_the_kl_is_above_its_target_and_batch_norm_keeps_moments(
+    pretrain, wandering
+):
     betas = [beta for _, beta in metric(pretrain("spirl_open"), "beta")]
     assert (
         0.01 < betas[0] < betas[-1]
@@ -72,7 +74,8 @@ def test_beta_rises_while_the_kl_is_above_its_target_and_batch_norm_keeps_moment
         [0.01] * 4
     )
     prior = trackway.load_policy(pretrain("spirl_closed")).params["vae"]["prior"]
-    # The first layer's input is one state of about unit deviation.
-    np.testing.assert_allclose(
-        np.sqrt(prior["norm_0"]["variance"]), np.abs(prior["layer_0"]["kernel"][0]), 0.2
+    starts = trackway.load(
+        {"datasets": {"d": {"path": wandering}}, "n_action": 4, "sequences": True}
     )
+    features = starts.batch(0)["observation"]["state"][:, 0] @ prior["layer_0"]["kernel"]
+    np.testing.assert_allclose(prior["norm_0"]["variance"], features.var(axis=0), 0.25)

@@ -66,6 +66,16 @@ def test_a_constant_schedule_still_decays_weights():
     assert state.params["kernel"].item() == pytest.approx(0.9**3)
 
 
+def test_muon_steps_a_dense_layer_equally_in_every_direction():
+    config = OptimizerConfig("muon", 1.0, "constant", warmup_steps=0, weight_decay=0)
+    optimizer, slopes = Optimizer(config, 10), np.diag([10.0, 3, 1, 1]) + 0.3
+    state = optimizer.init({"kernel": np.zeros((4, 4)), "bias": np.zeros(1)})
+    state, _ = optimizer.descend(state, lambda p: ((slopes * p["kernel"]).sum() + p["bias"][0], {}))
+    sizes = np.linalg.eigvalsh(-state.params["kernel"])
+    assert 0.25 < sizes.min() < sizes.max() < 0.5  # about 0.2 √4
+    assert state.params["bias"] == pytest.approx(-1, 1e-3)
+
+
 def test_clipping_and_weight_averaging_by_hand():
     config = OptimizerConfig(
         learning_rate=1, schedule="constant", warmup_steps=0, clip_gradient=2, ema_decay=0.15

@@ -84,7 +84,7 @@ def test_a_goal_conditioned_policy_sees_what_the_loader_gave(folder, tmp_path, n
     def raw(step):
         return {name: episode[f"observation/{name}"][step] for name in policy.observation_fields}
 
-    with pytest.raises(TrackwayError, match="needs a goal.*state, .*wrist"):
+    with pytest.raises(TrackwayError, match=r"needs a goal.*state, .*wrist"):
         policy.act(raw(2))
     policy.observe(raw(2), goal=raw(batch["goal"].pop("step_id")[0]))
     policy.observe(raw(3))

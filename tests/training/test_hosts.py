@@ -16,10 +16,10 @@ def start_two(*flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [BIN / "python", "-m", "train.bc", "--coordinator", coordinator, *map(str, flags)]
     return [
         subprocess.Popen(
-            [BIN / "python", "-m", "train.bc", "--coordinator", coordinator, "--process-count", "2"]
-            + ["--process-index", str(index), *map(str, flags)],
+            [*command, "--process-count", "2", "--process-index", str(index)],
             cwd=ROOT,
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
             stdout=subprocess.DEVNULL,

@@ -104,7 +104,7 @@ def test_it_plans_in_world_units_and_learns_to_act_from_a_few_labelled_episodes(
     np.testing.assert_allclose(
         policy.act({"state": position, "speed": speed}), 10 * speed, atol=0.5
     )
-    np.testing.assert_allclose(policy.plan()["state"], position + [8 * speed, 2 * speed], atol=0.4)
+    np.testing.assert_allclose(policy.plan()["state"], position + np.outer([8, 2], speed), atol=0.4)
     assert policy.params["actor"]["trunk"]["layer_0"]["kernel"].shape == (4, 32)
     assert [step for step, _ in metric(tmp_path / "run", "scale_2/loss")] == [
         600,

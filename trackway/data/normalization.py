@@ -10,7 +10,7 @@ import numpy as np
 
 from trackway.errors import TrackwayError
 
-Mode = Literal["none", "gaussian", "bounds", "bounds_5std", "quantile"]
+Mode = Literal["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"]
 
 # A dimension that barely moved in training would turn a small nudge into a huge input.
 _INPUT_LIMIT = 10.0
@@ -33,17 +33,18 @@ class Normalizer:
         # No values: every episode is shorter than a delta scale, so all its deltas are masked.
         if mode == "none" or statistics["count"] == 0:
             return cls(np.repeat([[0.0], [1.0], [-np.inf], [np.inf]], len(mean), axis=1))
-        if mode == "gaussian":
+        if mode in ("median", "quantile") and "quantiles" not in statistics:
+            raise TrackwayError("A field this wide has no quantiles. Normalise it another way.")
+        if mode in ("gaussian", "median"):
+            centre = mean if mode == "gaussian" else np.array(statistics["quantiles"]["0.5"])
             limit = np.full_like(mean, np.inf)
             if is_input:
-                reach = np.maximum(high - mean, mean - low) / np.where(std > 0, std, 1)
+                reach = np.maximum(high - centre, centre - low) / np.where(std > 0, std, 1)
                 limit = np.maximum(reach, _INPUT_LIMIT)
-            return cls(np.stack([mean, std, -limit, limit]))
+            return cls(np.stack([centre, std, -limit, limit]))
         if mode == "bounds_5std":
             low, high = np.maximum(low, mean - 5 * std), np.minimum(high, mean + 5 * std)
         elif mode == "quantile":
-            if "quantiles" not in statistics:
-                raise TrackwayError("A field this wide has no quantiles. Normalise it another way.")
             first, last = (np.array(statistics["quantiles"][key]) for key in ("0.01", "0.99"))
             # Quantiles would erase a signal that is present on under 1% of steps.
             low, high = np.where(first < last, first, low), np.where(first < last, last, high)

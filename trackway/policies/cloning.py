@@ -1,13 +1,13 @@
 """The behaviour cloning network: encoders, a trunk and a head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.policies.encoders import EncoderConfig, ImageEncoder
@@ -20,11 +20,10 @@ _KIND_ALONE = BeforeValidator(lambda value: {"kind": value} if isinstance(value,
 @dataclass(frozen=True)
 class NetworkConfig(Config):
     hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # the trunk's MLP, which may be empty
-    encoder: Annotated[EncoderConfig, _KIND_ALONE] = EncoderConfig()
-    head: Annotated[HeadConfig, _KIND_ALONE] = HeadConfig()
+    encoder: Annotated[EncoderConfig, _KIND_ALONE] = field(default_factory=EncoderConfig)
+    head: Annotated[HeadConfig, _KIND_ALONE] = field(default_factory=HeadConfig)
     dense: PositiveInt | None = None  # projects each step's features before time is flattened
-    fourier_features: NonNegativeInt = 0  # waves of the newest state, for fine control
-    fourier_scale: PositiveFloat = 1.5  # their deviation, in radians per normalised unit
+    magnify: tuple[PositiveFloat, ...] = ()  # gains of further inputs, for fine control
     state_history: bool = True  # false zeroes all but the newest state
     image_history: bool = True  # false encodes the newest frames alone
     kind: Literal["bc"] = "bc"
@@ -59,8 +58,8 @@ class CloningNetwork(nn.Module):
         constants = [
             part[key] for part, key in ((observation, "state_mask"), (goal, "state")) if key in part
         ]
-        if config.fourier_features:
-            constants.append(self._waves(state[:, -1]))
+        if config.magnify:
+            constants.append(_magnified(state, config.magnify))
         for number, camera in enumerate(sorted(observation.get("image", ()))):
             frames = observation["image"][camera]
             frames = frames if config.image_history else frames[:, -1:]
@@ -78,9 +77,10 @@ class CloningNetwork(nn.Module):
         features = jnp.concatenate([flat(part) for part in (features, *constants)], axis=1)
         return MLP(config.hidden_dims, dtype=self.dtype, name="trunk")(features)
 
-    def _waves(self, state: jax.Array) -> jax.Array:
-        """A plain MLP is slow to learn from small differences of state. These magnify them."""
-        shape = state.shape[1], self.config.fourier_features
-        drawn = self.param("frequencies", nn.initializers.normal(self.config.fourier_scale), shape)
-        phases = state @ jax.lax.stop_gradient(drawn)
-        return jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], axis=1)
+
+def _magnified(state: jax.Array, gains: tuple[float, ...]) -> jax.Array:
+    """The newest state near its centre, and small motions, both of which an MLP is slow to resolve."""
+    newest = state[:, -1:]
+    return jnp.tanh(
+        jnp.concatenate([state[:, :-1] - newest, newest], 1)[..., None] * jnp.array(gains)
+    )

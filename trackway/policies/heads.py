@@ -6,7 +6,7 @@ gives the loss [B, T, A] of each dimension, zero where the mask is false.
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
@@ -29,7 +29,7 @@ class HeadConfig(Config):
     steps: PositiveInt | None = None  # ddpm: 100, flow: 10
     compression: NonNegativeFloat = 0.0  # flow: c models asinh(c a), which favours small actions
     variance: Literal["fixed_small", "fixed_large"] = "fixed_small"
-    denoiser: DenoiserConfig = DenoiserConfig()
+    denoiser: DenoiserConfig = field(default_factory=DenoiserConfig)
 
     @property
     def needs_bounds(self) -> bool:

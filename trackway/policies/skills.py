@@ -96,14 +96,16 @@ class Encoder(nn.Module):
         if config.form != "opal":
             closed = config.form == "spirl_closed"
             cell = nn.OptimizedLSTMCell(config.recurrent_size, name="lstm")
-            outputs = nn.RNN(cell)(jnp.concatenate([actions, states], -1) if closed else actions)
+            outputs: Any = nn.RNN(cell)(
+                jnp.concatenate([actions, states], -1) if closed else actions
+            )
             return GaussianMLP((), config.latent_size, config.form, name="head")(outputs[:, -1])
         embedded = MLP(config.hidden_dims, dtype=self.dtype, name="states")(states)
         outputs = jnp.concatenate([embedded, actions], axis=-1)
         for layer in range(2):
             gru = functools.partial(nn.GRUCell, config.recurrent_size)
-            forward = nn.RNN(gru(name=f"forward_{layer}"))
-            backward = nn.RNN(gru(name=f"backward_{layer}"), reverse=True, keep_order=True)
+            forward: Any = nn.RNN(gru(name=f"forward_{layer}"))
+            backward: Any = nn.RNN(gru(name=f"backward_{layer}"), reverse=True, keep_order=True)
             outputs = jnp.concatenate([forward(outputs), backward(outputs)], axis=-1)
         head = nn.Dense(2 * config.latent_size, name="head")
         mean, log_variance = jnp.split(head(flat(outputs)), 2, axis=-1)

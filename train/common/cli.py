@@ -38,7 +38,7 @@ def parse_command(name: str, config_class: type[C], arguments: Sequence[str]) ->
 
 def cache_compiled_code() -> None:
     """Keep it between runs, unless the user has told JAX where to."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
@@ -91,10 +91,6 @@ def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[s
 
 def _datasets(given: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
     """Each keeps the settings of the preset's dataset of that name, or else of its only one."""
-    if len(given) == 1 < len(preset) and len({own.get("path") for own in preset.values()}) == 1:
-        # The preset's datasets are views of one, such as it and its mirror image.
-        (replacement,) = _datasets(given, {}).values()
-        return {name: own | replacement for name, own in preset.items()}
     only = next(iter(preset.values())) if len(preset) == 1 else {}
     datasets: dict[str, Any] = {}
     for text in given:

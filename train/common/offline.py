@@ -72,7 +72,8 @@ class OfflineLearner(Learner):
                 lambda params, batch, number: sums(params, batch, jax.random.key(number)),
                 out_shardings=self.placement.replicated,
             )
-        params, metrics = self.acting_params(state), {}
+        params = self.acting_params(state)
+        metrics: dict[str, float] = {}
         for name in data.names:
             batches = data.validation(name, jax.process_index(), jax.process_count())
             parts = [

@@ -16,7 +16,7 @@ from train.envs.registry import make_env
 
 
 def record(config: RecordConfig, path: Path) -> int:
-    """Each episode runs from a random cell to a random goal, or on from goal to goal. Return the number of steps."""
+    """Each episode starts in a random cell and heads for random goals. Return the number of steps."""
     check_new_hdf5(path)
     env = make_env(config.env)
     if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -91,7 +91,7 @@ def make_recorded(config: EnvConfig, needed: Sequence[str], filmed: bool) -> Rec
 
 
 class Simulator:
-    def __init__(self, env: EnvConfig, config: EvalConfig, needed: Sequence[str]) -> None:
+    def __init__(self, env: EnvConfig, config: EvalConfig, needed: Iterable[str]) -> None:
         """`needed` names the policy's observation fields."""
         self._config, self._name = config, env.env
         self._make = functools.partial(make_recorded, env, list(needed), config.videos > 0)

@@ -17,7 +17,10 @@ from trackway.files import atomic_file
 
 log = logging.getLogger("trackway.train")
 
-_TRY_RENDERING = "import mujoco; m = mujoco.MjModel.from_xml_string('<mujoco/>'); mujoco.Renderer(m, 8, 8).render()"
+_TRY_RENDERING = """
+import mujoco
+mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8).render()
+"""
 
 
 @functools.cache
@@ -38,9 +41,10 @@ def render(env: Any) -> np.ndarray | None:
     if env.render_mode != "rgb_array":
         _warn_once("the environment has no `rgb_array` render mode")
         return None
-    if hasattr(env.unwrapped, "mujoco_renderer") and not hasattr(env.unwrapped, "maze_map"):
-        if not mujoco_backend():
-            return None
+    simulator = env.unwrapped
+    needs_gl = hasattr(simulator, "mujoco_renderer") and not hasattr(simulator, "maze_map")
+    if needs_gl and not mujoco_backend():
+        return None
     try:
         return np.array(env.render(), np.uint8)
     except Exception as error:  # Every simulator fails in its own way.

@@ -105,7 +105,8 @@ class SAC:
 
     def values(self, critics: Any, state: jax.Array, choice: jax.Array) -> jax.Array:
         """[critics, B]"""
-        return jax.vmap(self._critic.apply, (0, None, None))(critics, state, choice)[..., 0]
+        values: Any = jax.vmap(self._critic.apply, (0, None, None))(critics, state, choice)
+        return values[..., 0]
 
     def update_critic(
         self, agent: Agent, batch: Transitions, propose: Propose, key: jax.Array
