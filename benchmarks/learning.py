@@ -29,8 +29,9 @@ class Variant(NamedTuple):
 
 
 _NO_RND = ("rnd_online=false", "rnd_offline=false")
-_SUPES_SKILLS = "skills=runs/supe-{seed}-skills"
-_PLAIN_SAC = ("use_skills=false", "offline_ratio=0", "sac.backup_entropy=true", *_NO_RND)
+_SKILLS, _NO_DATA = "skills=runs/supe-{seed}-skills", "offline_ratio=0"
+_PLAIN_SAC = ("use_skills=false", _NO_DATA, "sac.backup_entropy=true", *_NO_RND)
+_SACS_BUDGET = ("steps=200000", "updates_per_skill=0.25")
 _TWO_PERCENT = "data.datasets.pointmaze.fraction=0.02"
 
 EXPERIMENTS = {
@@ -45,11 +46,11 @@ EXPERIMENTS = {
     "skills": [
         Variant("supe", "SUPE", "supe", "pointmaze"),
         Variant("spirl", "SPiRL", "spirl", "pointmaze"),
-        Variant("supe-online", "SUPE without offline data", "supe", "pointmaze", (_SUPES_SKILLS, "offline_ratio=0")),
-        Variant("supe-no-rnd", "SUPE without RND", "supe", "pointmaze", (_SUPES_SKILLS, *_NO_RND)),
-        Variant("sac", "SAC without skills", "supe", "pointmaze", (*_PLAIN_SAC, "steps=200000", "updates_per_skill=0.25")),
+        Variant("supe-online", "SUPE without offline data", "supe", "pointmaze", (_SKILLS, _NO_DATA)),
+        Variant("supe-no-rnd", "SUPE without RND", "supe", "pointmaze", (_SKILLS, *_NO_RND)),
+        Variant("sac", "SAC without skills", "supe", "pointmaze", (*_PLAIN_SAC, *_SACS_BUDGET)),
     ],
-}  # fmt: skip
+}
 
 
 def result(variant: Variant, seed: int, episodes: int) -> dict[str, float]:

@@ -11,7 +11,7 @@ def get_config() -> dict[str, Any]:
     config = extend(
         "configs/bc/pointmaze.py",
         {
-            "data": {"state": ["state"], "goal": {"source": "future"}, "feed": "device"},
+            "data": {"state": ["state"], "goal": {"horizon": 200}, "feed": "device"},
             "eval": {"env": ENV},
         },
     )

@@ -8,5 +8,5 @@ from trackway.flags import extend
 def get_config() -> dict[str, Any]:
     return extend(
         "configs/bc/pointmaze_hindsight.py",
-        {"data": {"scales": [4, 16, 64]}, "network": {"actor_fields": []}},
+        {"steps": 5_000, "data": {"scales": [4, 16, 64]}, "network": {"actor_fields": []}},
     )

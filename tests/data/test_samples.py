@@ -82,13 +82,14 @@ def test_l6_padding_changes_no_statistic(uneven):
 
 
 def test_goals_come_from_the_future_within_the_horizon(uneven):
-    data = load(uneven, goal={"horizon": 4}, n_action=8, batch_size=4200)
+    data = load(uneven, goal={"horizon": 4}, n_action=8, scales=[3], batch_size=4200)
     batch = data.batch(0)
     reach = batch["goal"]["step_id"] - batch["step_id"]
     np.testing.assert_array_equal(
         batch["goal"]["state"][:, 0] - batch["observation"]["state"][:, 0, 0], reach
     )
     np.testing.assert_array_equal(batch["action_mask"].sum(axis=(1, 2)), np.maximum(reach, 1))
+    np.testing.assert_array_equal(batch["delta"].ravel(), np.minimum(reach, 3))
     early = reach[(batch["episode_id"] == 2) & (batch["step_id"] < 6)]
     assert np.bincount(early)[0] == 0 and np.bincount(early)[1:] == pytest.approx(
         [450] * 4, rel=0.15
@@ -117,7 +118,7 @@ def test_transitions_tell_termination_from_truncation(tmp_path):
     assert batch["truncated"].tolist() == [0, 0, 0, 1, 0, 0, 1]
 
 
-@pytest.mark.parametrize("mode", ["none", "gaussian", "bounds", "bounds_5std", "quantile"])
+@pytest.mark.parametrize("mode", ["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"])
 def test_each_normalisation_against_numpy(tmp_path, mode):
     values = np.random.default_rng(0).normal(3, 2, 1000)
     values[0] = 100
@@ -125,7 +126,8 @@ def test_each_normalisation_against_numpy(tmp_path, mode):
     mean, std = values.mean(), values.std()
     ranges = {"bounds": (values.min(), 100), "bounds_5std": (values.min(), mean + 5 * std)}
     ranges["quantile"] = np.quantile(values, [0.01, 0.99], method="inverted_cdf")
-    expected = {"none": values, "gaussian": (values - mean) / std}.get(mode)
+    centres = {"gaussian": mean, "median": np.quantile(values, 0.5, method="inverted_cdf")}
+    expected = (values - centres[mode]) / std if mode in centres else {"none": values}.get(mode)
     expected = np.interp(values, ranges[mode], [-1, 1]) if expected is None else expected
     batch = epoch(folder, normalize={"action": mode, "default": "none"})
     np.testing.assert_allclose(batch["action"].ravel(), expected, rtol=1e-5, atol=1e-5)

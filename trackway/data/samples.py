@@ -56,14 +56,15 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
     frames = {"observation": windows.history(step, config.n_obs, xp)}
     batch: Batch = {"observation": observation(frames["observation"])}
 
-    last_target = last_action
+    last_target, last_waypoint = last_action, last
     if config.goal:
         goal_step = step
         if config.goal.is_relabelled:
             goal_step = last
             if config.goal.source == "future":
                 goal_step = windows.future_goal(step, last, config.goal.horizon, goal_draw, xp)
-            # Actions from the goal on do not lead to it.
+            # What happens from the goal on does not lead to it.
+            last_waypoint = goal_step
             last_target = xp.minimum(last_action, xp.maximum(goal_step - 1, step))
             if config.goal.images:
                 frames["goal"] = goal_step[:, None]
@@ -82,7 +83,7 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
             batch["action_mask"] &= read(flag, steps) > 0
 
     if config.scales:
-        steps, batch["delta_mask"] = windows.ahead(step, config.scales, last, xp)
+        steps, batch["delta_mask"] = windows.ahead(step, config.scales, last_waypoint, xp)
         batch["delta"] = codec.delta(read, steps, now, xp)
         if padded:
             batch["delta_state_mask"] = per_sample(codec.delta_mask)
