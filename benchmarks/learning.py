@@ -46,7 +46,9 @@ EXPERIMENTS = {
     "skills": [
         Variant("supe", "SUPE", "supe", "pointmaze"),
         Variant("spirl", "SPiRL", "spirl", "pointmaze"),
-        Variant("supe-online", "SUPE without offline data", "supe", "pointmaze", (_SKILLS, _NO_DATA)),
+        Variant(
+            "supe-online", "SUPE without offline data", "supe", "pointmaze", (_SKILLS, _NO_DATA)
+        ),
         Variant("supe-no-rnd", "SUPE without RND", "supe", "pointmaze", (_SKILLS, *_NO_RND)),
         Variant("sac", "SAC without skills", "supe", "pointmaze", (*_PLAIN_SAC, *_SACS_BUDGET)),
     ],

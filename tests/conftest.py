@@ -16,6 +16,14 @@ def _session_cache(tmp_path_factory):
     os.environ["TRACKWAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _compile_once(_session_cache):
+    """Many tests build the same tiny networks."""
+    from train.common.cli import cache_compiled_code
+
+    cache_compiled_code()
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """A cache that starts empty."""

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from trackway import TrackwayError
+from trackway import TrackwayError, flags
 from train.bc import BCConfig
 from train.common.cli import parse_command
 
@@ -65,3 +65,14 @@ def test_an_unknown_key_in_a_config_file_fails(tmp_path):
     (tmp_path / "c.json").write_text(json.dumps({"optimizer": {"lr": 1}}))
     with pytest.raises(TrackwayError, match=r"Unknown config key 'optimizer\.lr'.*learning_rate"):
         parse("--config", str(tmp_path / "c.json"), "--data", "x")
+
+
+def test_a_one_word_setting_and_a_part_of_it_both_hold_in_either_order():
+    given = {"network.head": "ddpm", "network.head.steps": 5, "data.normalize.action": "bounds"}
+    for overrides in (given, dict(reversed(given.items()))):
+        assert flags.override({"data": {"normalize": "none"}}, overrides) == {
+            "network": {"head": {"kind": "ddpm", "steps": 5}},
+            "data": {"normalize": {"default": "none", "action": "bounds"}},
+        }
+    with pytest.raises(TrackwayError, match="'steps' is 3"):
+        flags.override({"steps": 3}, {"steps.more": 1})

@@ -12,7 +12,14 @@ from trackway.files import read_json
 from train import bc
 from train.common.cli import parse_command
 
-CLASSES = {"bc": "BC", "tseq": "TSeq", "skills": "Skills", "supe": "SUPE", "spirl": "SPiRL"}
+CLASSES = {
+    "bc": "BC",
+    "tseq": "TSeq",
+    "skills": "Skills",
+    "supe": "SUPE",
+    "spirl": "SPiRL",
+    "ppo": "PPO",
+}
 PRESETS = sorted(
     f"{t}/{path.name}" for t in CLASSES for path in (ROOT / "configs" / t).glob("*.py")
 )

@@ -14,6 +14,8 @@ from trackway.errors import TrackwayError
 from trackway.files import read_json, shipped_folder
 
 _PREFIX = "--config."
+# Settings that may be one word, and the part of their longer form that the word stands for.
+_SHORTHANDS = {"encoder": "kind", "env": "env", "head": "kind", "normalize": "default"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,17 +77,29 @@ def extend(preset: str, changes: Mapping[str, Any]) -> dict[str, Any]:
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Set dotted keys. Whether a key exists is for the dataclass to judge, when it is parsed."""
     config = ConfigDict(dict(values), type_safe=False, allow_dotted_keys=True)
-    for key, value in overrides.items():
-        node = config
+    # The shallow ones first, so that a whole setting never wipes out a part given beside it.
+    for whole_key, value in sorted(overrides.items(), key=lambda item: item[0].count(".")):
+        node, key = config, whole_key
         while "." in key and key not in list(node):
             # A dataset's or a camera's name may itself hold dots.
             fits = [name for name in node if key.startswith(f"{name}.")]
             name = max(fits, key=len, default=key.split(".")[0])
             if not isinstance(node.get(name), ConfigDict):
-                node[name] = ConfigDict(type_safe=False, allow_dotted_keys=True)
+                parts = _spelled_out(name, node.get(name), whole_key)
+                node[name] = ConfigDict(parts, type_safe=False, allow_dotted_keys=True)
             node, key = node[name], key.removeprefix(f"{name}.")
         node[key] = value
     return plain(config)
+
+
+def _spelled_out(name: str, value: Any, key: str) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if isinstance(value, str) and name in _SHORTHANDS:
+        return {_SHORTHANDS[name]: value}
+    raise TrackwayError(
+        f"{_PREFIX}{key} cannot be set, because '{name}' is {value!r}. Set all of it."
+    )
 
 
 def _literal(text: str) -> Any:

@@ -41,11 +41,13 @@ def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> 
 
     with checkpoint.open_checkpoint(run) as folder, tempfile.TemporaryDirectory() as scratch:
         saved = read_json(folder / checkpoint.CONFIG_FILE)
-        saved = flags.override(
-            saved | {"eval": choose_environment(saved["eval"], given)}, overrides
-        )
-        config = parse(EvalConfig, saved["eval"])
-        evaluator = evaluation.Evaluator(config, checkpoint.read_spec(folder))
+        spec = checkpoint.read_spec(folder)
+        if spec.network.kind == "intention":
+            evaluator = _tracking_evaluator(saved, given, overrides)
+        else:
+            chosen = {"eval": choose_environment(saved["eval"], given)}
+            saved = flags.override(saved | chosen, overrides)
+            evaluator = evaluation.Evaluator(parse(EvalConfig, saved["eval"]), spec)
         if not evaluator:
             raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
 
@@ -64,6 +66,19 @@ def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> 
     print(evaluation.summary(result))
     print(f"Wrote {', '.join(files)} in {run}")
     return result
+
+
+def _tracking_evaluator(
+    saved: dict[str, Any], given: dict[str, Any], overrides: dict[str, Any]
+) -> Any:
+    from train import ppo
+
+    if others := given.keys() & {"env", "dataset"}:
+        raise TrackwayError(
+            f"A tracking policy is scored on its run's held-out clips. Drop --{min(others)}."
+        )
+    values = flags.override(saved | {"eval": saved["eval"] | given}, overrides)
+    return ppo.open_task(parse(ppo.PPOConfig, values))[1]
 
 
 def choose_environment(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,8 @@ def _record_policy(run: str, out: str, given: dict[str, Any]) -> None:
     from trackway.policies import checkpoint
 
     saved = read_json(checkpoint.find_checkpoint(run) / checkpoint.CONFIG_FILE)["eval"]
+    if "envs" not in saved:
+        raise TrackwayError(f"{run} tracks clips, in no Gymnasium environment. Give another run.")
     chosen: dict[str, Any] = {name: given.pop(name) for name in ("env", "dataset") if name in given}
     env, config = (
         parse(EvalConfig, choose_environment(saved, chosen)),

@@ -16,7 +16,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trackway.config import merged
 from trackway.files import AnyPath
-from trackway.policies.layers import gaussian_nll
+from trackway.policies.layers import gaussian_nll, log_tanh_slope
 from train.common.cli import run_trainer
 from train.common.run import Run
 from train.online import pretrained
@@ -58,9 +58,8 @@ class Models(NamedTuple):
 
 
 def squashed_log_density(sample: jax.Array, mean: jax.Array, log_std: jax.Array) -> jax.Array:
-    """Of tanh(sample). The slope's logarithm is written so that it does not overflow."""
-    log_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
-    return -(gaussian_nll(sample, mean, log_std) + log_slope).sum(axis=-1)
+    """Of tanh(sample)."""
+    return -(gaussian_nll(sample, mean, log_std) + log_tanh_slope(sample)).sum(axis=-1)
 
 
 def straddling(before: Windows, after: Windows) -> tuple[Windows, jax.Array]:

@@ -5,6 +5,7 @@ One stage is trained at a time, for `steps` updates: the coarsest planner first,
 
 import dataclasses
 import functools
+import logging
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -25,6 +26,8 @@ from train.common.data import open_training_data, require_state_alone
 from train.common.offline import OfflineLearner, Stage, action_error_sums
 from train.common.optimizer import Learning, Optimizer
 from train.common.run import Run
+
+log = logging.getLogger("trackway.train")
 
 State = dict[str, Learning]  # by stage
 
@@ -98,6 +101,14 @@ def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> 
     data = open_training_data(config.data, config.record, saved)
     _check_data(config, data)
     acting = [name for name in data.names if data.structure.layouts[name].action]
+    for name in set(data.names) - set(acting):
+        sharing = {config.data.datasets[own].statistics_of or own for own in acting}
+        if (config.data.datasets[name].statistics_of or name) not in sharing:
+            log.warning(
+                "Datasets '%s' and '%s' are normalised apart, so one place looks like two. If they "
+                "are one robot's, add --config.data.datasets.%s.statistics_of=%s.",
+                *(name, acting[0], acting[0], name),
+            )
     if acting == data.names and config.action_fraction == 1:
         return data, data
     datasets = {

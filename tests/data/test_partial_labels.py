@@ -34,7 +34,7 @@ def test_every_feed_keeps_the_fraction_masks_flagged_actions_and_gives_final_goa
         if feed == "device"
         else next(pipelines.feed(data).as_numpy_iterator())
     )
-    assert set(np.asarray(batch["episode_id"]).tolist()) == {0, 4, 8} and data.sizes["d"] == 18
+    assert set(np.asarray(batch["episode_id"]).tolist()) == {0, 2, 5} and data.sizes["d"] == 18
     assert (batch["goal"]["step_id"] == 5).all() and batch["observation"]["state"].shape == (
         18,
         1,
@@ -42,7 +42,7 @@ def test_every_feed_keeps_the_fraction_masks_flagged_actions_and_gives_final_goa
     )
     masks = np.array([[1, 1], [1, 0], [0, 1], [1, 0], [0, 0], [0, 0]], bool)
     np.testing.assert_array_equal(batch["action_mask"][..., 0], masks[batch["step_id"]])
-    usable = np.concatenate([EPISODES[n]["actions"][USABLE > 0] for n in (0, 4, 8)])
+    usable = np.concatenate([EPISODES[n]["actions"][USABLE > 0] for n in (0, 2, 5)])
     np.testing.assert_allclose(data.statistics["d"]["action"]["mean"], usable.mean(0), atol=1e-6)
 
 
@@ -59,6 +59,11 @@ def test_a_dataset_can_take_the_units_of_another(folder):
         trackway.load({"datasets": {"d": {"path": folder, "action_mask": "state"}}})
 
 
-def test_the_return_to_go_is_per_remaining_step():
-    trajectory = add_return_to_go({"reward": np.array([1.0, 2, 6]), "observation": {}})
-    assert trajectory["observation"]["return_to_go"].tolist() == [3, 4, 6]
+@pytest.mark.parametrize("final", [False, True])
+def test_the_return_to_go_is_per_remaining_real_step(tmp_path, final):
+    path = make_dataset(tmp_path / "d", [demo(3, final=final) | {"rewards": np.array([1.0, 2, 6])}])
+    dataset = {"path": path, "transform": add_return_to_go}
+    data = trackway.load(
+        {"datasets": {"d": dataset}, "state": ["return_to_go"], "normalize": "none"}
+    )
+    assert [data.sample("d", 0, n)["observation"]["state"].item() for n in range(3)] == [3, 4, 6]

@@ -118,7 +118,9 @@ def test_transitions_tell_termination_from_truncation(tmp_path):
     assert batch["truncated"].tolist() == [0, 0, 0, 1, 0, 0, 1]
 
 
-@pytest.mark.parametrize("mode", ["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"])
+@pytest.mark.parametrize(
+    "mode", ["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"]
+)
 def test_each_normalisation_against_numpy(tmp_path, mode):
     values = np.random.default_rng(0).normal(3, 2, 1000)
     values[0] = 100

@@ -13,17 +13,25 @@ from tests.support.corridor import COUNTER
 from trackway.policies.skills import Normal
 from train import spirl, supe
 from train.envs.config import EnvConfig
-from train.online.execution import SkillExecution, Windows
+from train.online.execution import Windows, open_execution
 from train.online.replay import Replay, Transitions
 from train.online.sac import SAC, SACConfig, Trained
 
 KEY = jax.random.key(0)
 
 
-def test_skill_rewards_and_masks_at_termination_and_truncation(pretrain):
-    """Skills have 4 steps and the time limit is 6. The episodes end at steps 2, 4, 5, 6 and never."""
+@pytest.fixture(params=[False, True])
+def counters(pretrain, request):
     policy = trackway.load_policy(pretrain("opal"))
-    envs = SkillExecution(EnvConfig(COUNTER), 5, False, policy)
+    with open_execution(EnvConfig(COUNTER), 5, request.param, policy) as envs:
+        for process in getattr(envs._envs, "processes", ()):
+            process.terminate()  # A scheduler's SIGTERM reaches the workers too.
+        yield policy, envs
+
+
+def test_skill_rewards_and_masks_at_termination_and_truncation(counters):
+    """Skills have 4 steps and the time limit is 6. The episodes end at steps 2, 4, 5, 6 and never."""
+    policy, envs = counters
 
     def run(seeds):
         windows, choice, _ = envs.run(lambda states: np.zeros((5, 2), np.float32), seeds)

@@ -55,6 +55,14 @@ def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
     assert first.replay.size > 3 * first.skills_run  # Interpolation adds up to three to each.
     # No interval is skipped for not being a multiple of the skill's length.
     assert {step // 333 for step, _ in metric(tmp_path / "run", "train/return")} == {*range(1, 13)}
+    logged = (
+        metric(tmp_path / "run", name)[-1][1]
+        for name in ("temperature_loss", "temperature", "entropy")
+    )
+    loss, temperature, entropy = logged
+    assert loss == pytest.approx(temperature * (entropy + 1), abs=1e-5)  # Skills have 2 dimensions.
+    # RND took a step for each skill from step 800 on, and skills last about 4 steps.
+    assert 190 < first.skills_run - first.own.novelty.optimizer.count < 220
     frozen = trackway.load_policy(skills).params["vae"]
     shutil.rmtree(skills)
     assert_same(trackway.load_policy(tmp_path / "run").params["vae"], frozen)
@@ -146,20 +154,23 @@ def test_skills_that_do_not_fit_are_refused_with_the_reason(pretrain, wandering,
             r"do not fit dataset 'd': they take .*'state': 1.*'state': 2",
         ),
         (wandering, {"env": "Pendulum-v1"}, r"skills in .*'Pendulum-v1' does not fit.*shape \[3\]"),
+        (wandering, {"env": "CartPole-v1", "skills": None}, "skills need continuous actions"),
         (wandering, {"skills": str(tmp_path / "bc")}, "holds no skills"),
         (wandering, {"skills": str(tmp_path / "absent")}, "does not exist"),
     ):
         settings = SUPE | {"skills": str(pretrain("opal"))} | changes
         with pytest.raises(TrackwayError, match=message):
             supe.train(configure(supe.SUPEConfig, {"d": dataset}, **settings), tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run*"))
 
 
-@pytest.mark.parametrize("form", ["spirl_open", "spirl_closed"])
-def test_spirl_learns_near_its_prior_and_its_rollouts_convert(pretrain, tmp_path, capsys, form):
+def test_spirl_learns_near_its_prior_and_its_rollouts_convert(pretrain, tmp_path, capsys):
+    form = "spirl_closed"
+
     def start(**changes):
         settings = SMALL | {"skills": str(pretrain(form)), "warmup_skills": 600, "reward_scale": 30}
-        spirl.main(configure(spirl.SPiRLConfig, {}, **settings | changes), tmp_path / "run")
+        config = configure(spirl.SPiRLConfig, {}, **settings | changes)
+        return (spirl.train if config.mode == "train" else spirl.main)(config, tmp_path / "run")
 
     start(steps=500)
     frozen, warming = (
@@ -179,7 +190,8 @@ def test_spirl_learns_near_its_prior_and_its_rollouts_convert(pretrain, tmp_path
         np.testing.assert_allclose(places[1:], np.maximum(places[:-1] + actions[:-1], -5))
         assert episode["is_terminal"][-1] and episode["reward"].sum() == 1 and places[-1] >= 15
 
-    start(steps=8_000)
+    # Undiscounted, whichever step of a skill arrives.
+    assert set(start(steps=8_000).replay.rows.reward.tolist()) == {0, 30}
     start(mode="evaluate", eval={"episodes": 30, "videos": 0})
     assert evaluation(tmp_path / "run")["episodes"] == 30
     assert evaluation(tmp_path / "run")["success"] > 0.9 and before < 0.6

@@ -124,6 +124,16 @@ def test_l6_padding_changes_no_loss_or_gradient(kind):
         assert_same(loss_and_gradient(padding), expected)
 
 
+@pytest.mark.parametrize("kind", ["ddpm", "flow"])
+def test_sampling_does_not_read_the_columns_that_a_robot_lacks(kind):
+    model, variables = network(kind, (2, 2))
+    inputs = observed(np.zeros(1)) | {"action_mask": np.array([[[True, False]]])}
+    act = jax.jit(lambda variables: model.apply(variables, inputs, KEYS[:1])["action"])
+    before, output = act(variables), variables["params"]["head"]["denoiser"]["output"]
+    output["bias"] += np.array([0, 5, 0, 5], np.float32)
+    assert (act(variables) == before).all(axis=1).tolist() == [[True, False]]
+
+
 def test_heads_that_stop_at_one_default_to_bounds_and_refuse_wider_actions(tmp_path):
     datasets = {"d": make_dataset(tmp_path / "d", [demo(20, scale=5)])}
     for mode in ("gaussian", "none"):

@@ -6,7 +6,6 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 from scipy import stats
 
 import trackway
@@ -16,6 +15,7 @@ from trackway import TrackwayError
 from trackway.policies.planner import MIN_LOG_STD, PlannerConfig, PlannerNetwork
 from train import tseq
 from train.common.cli import parse_command
+from train.envs import maze_plots
 
 
 def plan(folder, datasets, data=None, network=None, **settings):
@@ -83,6 +83,14 @@ def test_inference_chains_the_means_and_only_the_actor_samples():
     assert stats.kstest(np.ravel(result["action"]), stats.norm(4, 4).cdf).pvalue > 0.01
 
 
+def test_a_column_that_a_robot_lacks_is_zero_in_its_plan():
+    network, variables = linear_network([0.0, 0, 0])
+    result = network.apply(
+        variables, batch_of(1) | {"delta_state_mask": np.zeros((1, 1), bool)}, None
+    )
+    assert result["action"].item() == 1
+
+
 def test_a_constant_dimension_cannot_drive_the_loss_down_for_ever():
     network, variables = linear_network([-1e3, 0, 0])
     batch = batch_of(1) | {"delta": np.ones((1, 2, 1))}
@@ -122,17 +130,19 @@ def test_actions_outside_the_fraction_reach_neither_weights_nor_statistics(tmp_p
         datasets = {"d": make_dataset(tmp_path / name, episodes)}
         plan(tmp_path / f"{name}_run", datasets, {"scales": [2]}, steps=4, action_fraction=0.25)
         weights.append(trackway.load_policy(tmp_path / f"{name}_run"))
-        for number in (1, 2, 3, 5, 6, 7):
+        for number in (1, 3, 4, 6, 7):
             episodes[number]["actions"] += 1000
     assert_same(*(jax.device_get(policy.params) for policy in weights))
     assert_same(*({"action": policy.act(np.ones(3))} for policy in weights))
     measured = json.loads((tmp_path / "clean_run/dataset_statistics.json").read_text())["datasets"][
         "d"
     ]
-    assert (measured["action"]["count"], measured["observation/state"]["count"]) == (24, 96)
+    assert (measured["action"]["count"], measured["observation/state"]["count"]) == (36, 96)
 
 
-def test_it_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(folder, tmp_path):
+def test_it_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(
+    folder, tmp_path, caplog
+):
     def run():
         settings = {"steps": 10, "log_freq": 5, "save_freq": 5}
         return plan(
@@ -141,6 +151,7 @@ def test_it_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(folde
 
     whole, losses = run(), metric(tmp_path / "run", "loss")
     at = {n: trackway.load_policy(tmp_path / f"run/checkpoints/{n}").params for n in (10, 15)}
+    assert "has not begun to train its actor" in caplog.text
     for stage, moved in {"scale_4": False, "scale_1": True, "actor": False}.items():
         assert (at[10][stage]["log_std"] != at[15][stage]["log_std"]).any() == moved
     for step in (20, 25, 30):
@@ -180,6 +191,8 @@ def test_the_hindsight_preset_gets_its_goal_from_the_maze_and_draws_its_plans(
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    rollouts, draw = [], maze_plots.draw_rollouts
+    monkeypatch.setattr(maze_plots, "draw_rollouts", lambda *a: rollouts.extend(a[1]) or draw(*a))
     small = [
         "record.pointmaze.episodes=3",
         "record.pointmaze.wander=200",
@@ -192,5 +205,14 @@ def test_the_hindsight_preset_gets_its_goal_from_the_maze_and_draws_its_plans(
     )
     policy = trackway.load_policy("runs/tseq")
     assert list(policy.observation_fields) == list(policy.goal_fields) == ["state"]
-    pixels = np.asarray(Image.open("runs/tseq/rollouts.png").convert("RGB"), int)
-    assert (pixels[..., 1] - pixels[..., [0, 2]].max(axis=2) > 90).any()  # Plans are green.
+    for step, drawn in zip((0, 25), rollouts[0].plans, strict=True):
+        policy.act(rollouts[0].positions[step], goal=rollouts[0].goal)
+        expected = [rollouts[0].positions[step], *policy.plan()["state"]]
+        np.testing.assert_allclose(drawn, expected, atol=1e-4)
+    with pytest.raises(TrackwayError, match="recorded with episodes=3"):
+        flags.append("--config.record.pointmaze.episodes=4")
+        tseq.train(
+            *parse_command(
+                "tseq", tseq.TSeqConfig, ["--config", "configs/tseq/hindsight.py", *flags]
+            )
+        )

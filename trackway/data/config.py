@@ -1,5 +1,6 @@
 """The loader's settings. docs/loading.md describes each one."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -90,10 +91,9 @@ class DatasetConfig(Config):
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
-        """Evenly spaced ids, from the first on. A choice holds as the dataset grows."""
+        """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
         parts = 1_000_000
-        share = max(1, round(self.fraction * parts))
-        return episode_ids % parts * share % parts < share
+        return episode_ids % parts * 618_033 % parts < math.ceil(self.fraction * parts)
 
 
 @dataclass(frozen=True)

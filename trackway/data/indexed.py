@@ -152,17 +152,24 @@ class IndexedData(mixture.Mixture):
             raise TrackwayError(
                 f"There is no dataset '{dataset}'. Choose from: {', '.join(self.names)}."
             )
-        if "val" not in self._splits[dataset]:
-            return
-        if dataset not in self._val:
-            self._val[dataset] = self._open(dataset, "val")
-        size, batch_size = self._val[dataset].size, self.config.batch_size
+        held_out = self._held_out(dataset)
+        size, batch_size = held_out.size if held_out else 0, self.config.batch_size
         for first in range(0, size, batch_size):
             numbers = mixing.permuted(first, batch_size, size, mixing.make_key("val"))[rows]
             datasets = np.full(len(numbers), self.names.index(dataset))
             keys = mixing.row_keys(mixing.make_key("val", first), batch_size)[rows]
             batch = self._assemble(self._val, datasets, numbers, keys, augmented=False)
             yield samples.mark_valid(batch, np.arange(first, first + batch_size)[rows] < size)
+
+    def columns(
+        self, dataset: str, key: str, validation: bool = False
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each selected episode's id, and the whole of one stored field [T, D] in raw units."""
+        if chosen := self._held_out(dataset) if validation else self.train[dataset]:
+            source = chosen.source
+            for episode, length in enumerate(source.lengths):
+                values = source.numbers(key, np.array([episode]), np.arange(length)[None])
+                yield int(source.ids[episode]), values[0]
 
     def sample(self, dataset: str, episode_id: int, step_id: int) -> Batch:
         """A batch of one training sample, with centre crops: where a row's ids lead."""
@@ -209,6 +216,11 @@ class IndexedData(mixture.Mixture):
         for camera in layout.cameras.values():
             raw[camera.key] = images.decode(source.frames(camera.key, episodes, steps)[0])
         return raw, batch
+
+    def _held_out(self, name: str) -> Samples | None:
+        if name not in self._val and "val" in self._splits[name]:
+            self._val[name] = self._open(name, "val")
+        return self._val.get(name)
 
     def _open(self, name: str, role: str) -> Samples:
         stored = StoredSplit(self._folders[name], self._splits[name][role])

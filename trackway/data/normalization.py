@@ -13,7 +13,7 @@ from trackway.errors import TrackwayError
 Mode = Literal["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"]
 
 # A dimension that barely moved in training would turn a small nudge into a huge input.
-_INPUT_LIMIT = 10.0
+INPUT_LIMIT = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Normalizer:
             limit = np.full_like(mean, np.inf)
             if is_input:
                 reach = np.maximum(high - centre, centre - low) / np.where(std > 0, std, 1)
-                limit = np.maximum(reach, _INPUT_LIMIT)
+                limit = np.maximum(reach, INPUT_LIMIT)
             return cls(np.stack([centre, std, -limit, limit]))
         if mode == "bounds_5std":
             low, high = np.maximum(low, mean - 5 * std), np.minimum(high, mean + 5 * std)

@@ -137,6 +137,10 @@ def load_policy(
                 f"{path} {cause}, and each dataset has its own units. "
                 f"Set `dataset` to one of: {', '.join(spec.structure.layouts)}."
             )
+        if not spec.can_act:
+            log.warning(
+                "%s has not begun to train its actor, so its actions mean nothing yet.", path
+            )
         if chosen in spec.transformed:
             log.warning(
                 "Dataset '%s' went through a `transform`, which is code and is not saved. This policy "

@@ -40,7 +40,8 @@ class CloningNetwork(nn.Module):
         self.head = HEADS[self.config.head.kind](self.config.head, self.action_shape, self.dtype)
 
     def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
-        return {"action": self.head(self._features(inputs), keys)}
+        columns = inputs["action_mask"].any(1, keepdims=True) if "action_mask" in inputs else True
+        return {"action": self.head(self._features(inputs), keys, columns)}
 
     def loss(self, batch: Mapping[str, Any], key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The summed loss, and the number of real actions that it covers."""

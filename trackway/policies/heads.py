@@ -1,7 +1,8 @@
 """Heads turn features [B, F] into action chunks [B, T, A], and each owns its masked loss.
 
-`__call__(features, keys)` acts, with a key for each row. `losses(features, actions, mask, key)`
-gives the loss [B, T, A] of each dimension, zero where the mask is false.
+`__call__(features, keys, columns)` acts, with a key for each row, in the action columns that the
+robot has. `losses(features, actions, mask, key)` gives the loss [B, T, A] of each dimension,
+zero where the mask is false.
 """
 
 import math
@@ -45,7 +46,7 @@ class Head(nn.Module):
 
 class RegressionHead(Head):
     @nn.compact
-    def __call__(self, features: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def __call__(self, features: jax.Array, keys: Any = None, columns: Any = True) -> jax.Array:
         return nn.Dense(math.prod(self.shape), name="output")(features).reshape(-1, *self.shape)
 
     def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
@@ -57,7 +58,7 @@ class RegressionHead(Head):
 class DiscreteHead(Head):
     """An independent softmax over bins for each dimension of each step."""
 
-    def __call__(self, features: jax.Array, keys: jax.Array) -> jax.Array:
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
         logits, temperature = self._logits(features), self.config.temperature
         if temperature:
             below = nn.softmax(logits / temperature).cumsum(axis=-1)[..., :-1]
@@ -106,7 +107,7 @@ class _DenoisingHead(Head):
 class DDPMHead(_DenoisingHead):
     """Predicts the noise, and samples ancestrally."""
 
-    def __call__(self, features: jax.Array, keys: jax.Array) -> jax.Array:
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
         betas = cosine_betas(self.config.steps or 100)
         kept = np.cumprod(1 - betas)
         before = np.concatenate([[1.0], kept[:-1]])
@@ -124,7 +125,7 @@ class DDPMHead(_DenoisingHead):
 
         def step(head: "DDPMHead", noisy: jax.Array, at: jax.Array) -> jax.Array:
             signal, spread, towards_clean, towards_noisy, deviation = table[:, at]
-            noise = head.denoiser(features, noisy, jnp.full(len(noisy), at / len(betas)))
+            noise = head.denoiser(features, columns * noisy, jnp.full(len(noisy), at / len(betas)))
             clean = jnp.clip((noisy - spread * noise) / signal, -1, 1)
             mean = towards_clean * clean + towards_noisy * noisy
             return mean + deviation * normal_by_row(keys, self.shape, at + 1)
@@ -139,17 +140,21 @@ class DDPMHead(_DenoisingHead):
         kept = jnp.asarray(np.cumprod(1 - betas))[at, None, None]
         clean = jnp.clip(self._hide_padding(actions, mask), -1, 1)
         noisy = jnp.sqrt(kept) * clean + jnp.sqrt(1 - kept) * noise
-        return mask * jnp.square(self.denoiser(features, noisy, at / len(betas)) - noise)
+        return mask * jnp.square(
+            self.denoiser(features, _columns(mask) * noisy, at / len(betas)) - noise
+        )
 
 
 class FlowHead(_DenoisingHead):
     """Predicts the velocity along a straight line from noise, at time 0, to the actions, at 1."""
 
-    def __call__(self, features: jax.Array, keys: jax.Array) -> jax.Array:
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
         steps = self.config.steps or 10
 
         def step(head: "FlowHead", noisy: jax.Array, time: jax.Array) -> jax.Array:
-            return noisy + head.denoiser(features, noisy, jnp.full(len(noisy), time)) / steps
+            return (
+                noisy + head.denoiser(features, columns * noisy, jnp.full(len(noisy), time)) / steps
+            )
 
         noise = self.config.temperature * normal_by_row(keys, self.shape)
         actions, c = self._iterate(step, noise, jnp.arange(steps) / steps), self.config.compression
@@ -162,7 +167,7 @@ class FlowHead(_DenoisingHead):
         actions, c = self._hide_padding(actions, mask), self.config.compression
         velocity = (jnp.arcsinh(c * actions) / math.asinh(c) if c else actions) - noise
         noisy = noise + time[:, None, None] * velocity
-        return mask * jnp.square(self.denoiser(features, noisy, time) - velocity)
+        return mask * jnp.square(self.denoiser(features, _columns(mask) * noisy, time) - velocity)
 
 
 HEADS = {
@@ -172,6 +177,11 @@ HEADS = {
     "ddpm": DDPMHead,
     "flow": FlowHead,
 }
+
+
+def _columns(mask: Any) -> jax.Array:
+    """A column that a robot lacks has no loss, so what sampling made of it must not be read."""
+    return mask.any(axis=1, keepdims=True)
 
 
 def bin_edges(config: HeadConfig) -> np.ndarray:

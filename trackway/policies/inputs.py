@@ -73,20 +73,22 @@ class Inputs:
         observation: dict[str, Any] = {"state": codec.state(read, steps)}
         if spec.images:
             observation["image"] = self._frames(read, steps)
+        inputs = {"observation": observation}
         if spec.structure.is_padded:
+            inputs |= padding_masks(codec, len(now))
             observation["state_mask"] = np.tile(codec.state_mask, (len(now), 1))
             if spec.images:
                 observation["image_mask"] = {
                     name: np.full(len(now), name in self._layout.cameras) for name in spec.images
                 }
         if not spec.goal:
-            return {"observation": observation}
+            return inputs
         if self._goal is not None:
             read, now = _reader([self._goal]), 0 * now
         goal: dict[str, Any] = {"state": codec.state(read, now, goal=True)[:, 0]}
         if spec.has_goal_images:
             goal["image"] = {name: one[:, 0] for name, one in self._frames(read, now).items()}
-        return {"observation": observation, "goal": goal}
+        return inputs | {"goal": goal}
 
     def _frames(self, read: Read, steps: np.ndarray) -> dict[str, np.ndarray]:
         return {
@@ -142,6 +144,12 @@ class Inputs:
                 [images.centre_view(frame, size, self._spec.crop_scale) for frame in frames]
             )
         return step
+
+
+def padding_masks(codec: Codec, count: int) -> dict[str, Any]:
+    """Which columns of actions and deltas this dataset has, as a batch says it."""
+    masks = {"action_mask": codec.action_mask[None], "delta_state_mask": codec.delta_mask}
+    return {name: np.broadcast_to(mask, (count, *mask.shape)) for name, mask in masks.items()}
 
 
 def _reader(history: list[Step]) -> Read:

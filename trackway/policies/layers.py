@@ -61,3 +61,8 @@ def normal_by_row(keys: jax.Array, shape: Sequence[int], draw: Any = 0) -> jax.A
 def gaussian_nll(values: jax.Array, mean: jax.Array, log_std: jax.Array) -> jax.Array:
     """The negative log density of each dimension."""
     return 0.5 * jnp.square((values - mean) * jnp.exp(-log_std)) + log_std + _HALF_LOG_TAU
+
+
+def log_tanh_slope(values: jax.Array) -> jax.Array:
+    """log(1 - tanh²), written so that it does not overflow."""
+    return 2 * (math.log(2) - values - nn.softplus(-2 * values))

@@ -75,7 +75,10 @@ class PlannerNetwork(nn.Module):
         """Chain the planners' means. `delta` [B, K, S] is the plan, normalised as in a batch."""
         deltas: list[jax.Array] = []
         for planner in self.stages[:-1]:
-            deltas.append(planner(self._inputs(inputs, deltas)))
+            # Columns that this robot lacks were zeros in training, and no loss shaped them.
+            deltas.append(
+                inputs.get("delta_state_mask", True) * planner(self._inputs(inputs, deltas))
+            )
         actor = self.stages[-1]
         action = actor(self._inputs(inputs, deltas))
         if not self.config.deterministic:

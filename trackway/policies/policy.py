@@ -32,7 +32,7 @@ class Policy:
     """Owns every transform, the observation history and the execution of action chunks."""
 
     def __init__(self, spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> None:
-        self.spec, self.params, self.dataset = spec, params, dataset
+        self.spec, self.params, self.dataset, self.statistics = spec, params, dataset, statistics
         self.codec = Codec(spec.structure, dataset, statistics, spec.scales)
         self.network = spec.build_network()
         self._inputs = Inputs(spec, self.codec)

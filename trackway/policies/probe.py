@@ -69,12 +69,15 @@ def _read(folder: Path, policy: Policy, name: str) -> np.ndarray:
 def _inputs(spec: PolicySpec, batch: Batch) -> Batch:
     """Only one raw step is kept, so it serves as its own relabelled goal."""
     observation = batch["observation"]
+    inputs = {key: batch[key] for key in batch.keys() & {"observation", "delta_state_mask"}}
+    if spec.structure.is_padded and "action_mask" in batch:
+        inputs["action_mask"] = batch["action_mask"]
     if not spec.goal:
-        return {"observation": observation}
+        return inputs
     goal = {"state": batch["goal"]["state"]}
     if spec.goal.is_relabelled:
         owners = [name for name, width in spec.structure.state.items() for _ in range(width)]
         goal["state"] = observation["state"][:, -1, np.isin(owners, list(spec.structure.goal))]
     if spec.has_goal_images:
         goal["image"] = {name: frames[:, -1] for name, frames in observation["image"].items()}
-    return {"observation": observation, "goal": goal}
+    return inputs | {"goal": goal}

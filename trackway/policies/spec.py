@@ -15,9 +15,10 @@ from trackway.data.structure import Structure
 from trackway.policies.cloning import CloningNetwork, NetworkConfig
 from trackway.policies.execution import ExecutionConfig
 from trackway.policies.hierarchy import Hierarchy, HierarchyConfig
+from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig, IntentionNetwork
 from trackway.policies.planner import PlannerConfig, PlannerNetwork, actor_columns
 
-AnyNetwork = NetworkConfig | PlannerConfig | HierarchyConfig
+AnyNetwork = NetworkConfig | PlannerConfig | HierarchyConfig | IntentionConfig
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class PolicySpec(Config):
     crop_scale: float
     transformed: tuple[str, ...]  # datasets that went through a trajectory transform
     default_dataset: str | None  # None where a mixture leaves the units open
+    can_act: bool = True  # false until training has reached the part that gives actions
 
     @classmethod
     def for_data(
@@ -68,6 +70,8 @@ class PolicySpec(Config):
             return PlannerNetwork(config, self.scales, width, shape, columns, dtype)
         if isinstance(config, HierarchyConfig):
             return Hierarchy(config, shape, dtype)
+        if isinstance(config, IntentionConfig):
+            return IntentionNetwork(config, structure.state[PROPRIOCEPTION], shape[1])
         return CloningNetwork(config, shape, dtype)
 
     def initial_params(self, key: jax.Array) -> Any:

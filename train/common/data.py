@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trackway.config import differences, plain
 from trackway.data.config import DataConfig
 from trackway.data.schema import INFO_FILE
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError, require
+from trackway.files import read_json, write_json
 from train.common import hosts
 from train.envs.config import RecordConfig
 
@@ -26,8 +28,8 @@ def open_training_data(
         raise TrackwayError("There is no data to train on. Pass --data DATASET, or a --config.")
     with hosts.first_goes_first():
         for name, dataset in config.active_datasets().items():
-            if name in recordings and not (Path(dataset.path) / INFO_FILE).exists():
-                _make(recordings[name], dataset.path)
+            if name in recordings:
+                _make_if_missing(recordings[name], dataset.path)
         data = open_data(config, statistics)
     for name in data.names:
         share = 100 * data.shares[name]
@@ -54,9 +56,19 @@ def require_state_alone(data: Any, trainer: str) -> None:
             )
 
 
-def _make(recording: RecordConfig, path: str) -> None:
-    raw = Path(f"{path}.hdf5")
+def _make_if_missing(recording: RecordConfig, path: str) -> None:
+    raw, note = Path(f"{path}.hdf5"), Path(f"{path}.recorded.json")
+    is_converted = (Path(path) / INFO_FILE).exists()
+    if note.exists() and (is_converted or raw.exists()):
+        for key, old, new in differences(read_json(note), plain(recording)):
+            raise TrackwayError(
+                f"{path} was recorded with {key}={old}, and this asks for {key}={new}. "
+                f"Restore the setting, or delete {path} and {raw.name}."
+            )
+    if is_converted:
+        return
     if not raw.exists():
         require("train.envs.recording", "sim").record(recording, raw)
+        write_json(note, plain(recording))
     settings = {"val_fraction": recording.val_fraction}
     require("pipelines.conversion", "convert").convert(raw, path, settings)

@@ -1,5 +1,7 @@
 """The loop of every trainer: advance, log, validate, save and evaluate."""
 
+import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -64,12 +66,21 @@ class Learner:
         """Further results for an evaluation. It may leave pictures in `folder`."""
         return {}
 
-    def policy(self, state: Any, dataset: str) -> Any:
-        return make_policy(self.spec, self.acting_params(state), dataset, self.statistics[dataset])
+    def statistics_of(self, state: Any) -> Mapping[str, Statistics]:
+        return self.statistics
 
-    def save_policy(self, state: Any, folder: Path) -> None:
+    def examples_of(self, state: Any) -> Examples:
+        return self.examples
+
+    def policy(self, state: Any, dataset: str) -> Any:
+        return make_policy(
+            self.spec, self.acting_params(state), dataset, self.statistics_of(state)[dataset]
+        )
+
+    def save_policy(self, state: Any, step: int, folder: Path) -> None:
         params = jax.device_get(self.acting_params(state))
-        save_policy(folder, self.spec, params, self.statistics, self.examples)
+        spec = dataclasses.replace(self.spec, can_act=self.can_act(step))
+        save_policy(folder, spec, params, self.statistics_of(state), self.examples_of(state))
 
 
 def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
@@ -85,7 +96,7 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
         return step >= end or (frequency > 0 and step // frequency > before // frequency)
 
     def save() -> None:
-        run.save(step, learner.to_save(state), lambda folder: learner.save_policy(state, folder))
+        run.save(step, learner.to_save(state), functools.partial(learner.save_policy, state, step))
 
     def evaluate() -> None:
         if evaluator and hosts.is_first() and learner.can_act(step) and not stop.received:
@@ -97,7 +108,7 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
 
     evaluator.check_fits(policy_for)
     with (
-        run.start(learner.statistics),
+        run.start(learner.statistics_of(state)),
         StopSignals() as stop,
         progress_bar("Training", end, min(step, end), hidden=not hosts.is_first()) as bar,
     ):

@@ -102,6 +102,7 @@ class Run:
         write_json(partial / saved.CONFIG_FILE, describe(self.config))
         write_json(partial / _PROGRESS_FILE, self._progress | {"step": step}, RUN_VERSION)
         self.latest, keep = partial.rename(folder), self.config.keep_checkpoints
+        saved.write_statistics(self.folder, saved.read_statistics(folder))  # Running ones change.
         if self._mirror:
             self._mirror.copy_checkpoint(folder, keep)
             keep = 1

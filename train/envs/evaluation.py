@@ -9,6 +9,7 @@ import numpy as np
 
 from trackway.errors import TrackwayError, require
 from trackway.files import read_json, write_json
+from trackway.trees import flatten
 from train.envs.config import EnvConfig, EvalConfig
 
 EVAL_FILE = "eval.json"
@@ -16,7 +17,7 @@ EVAL_FILE = "eval.json"
 _Z_95 = 1.959964
 _LOGGED = (
     *("return", "success", "length", "best_reward", "score", "score_std"),
-    *("coverage", "training_coverage", "joint_error"),
+    *("coverage", "training_coverage", "joint_error", "reward", "reward_terms", "terminations"),
 )
 
 MakePolicy = Callable[[str], Any]  # for a dataset's name
@@ -122,7 +123,8 @@ def latest_step(folder: Path) -> int | None:
 
 def as_metrics(result: Mapping[str, Any]) -> dict[str, float]:
     parts = {"eval": result} | {f"eval/{n}": own for n, own in result.get("datasets", {}).items()}
-    return {f"{p}/{key}": own[key] for p, own in parts.items() for key in _LOGGED if key in own}
+    chosen = {p: {key: own[key] for key in _LOGGED if key in own} for p, own in parts.items()}
+    return flatten(chosen)
 
 
 def summary(result: Mapping[str, Any]) -> str:

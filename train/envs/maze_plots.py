@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from trackway.files import atomic_file
+from train.envs.figures import save_figure
 from train.envs.maze import GoalMaze
 
 
@@ -29,11 +29,6 @@ def maze_panels(env: GoalMaze, count: int, title: str) -> tuple[Figure, list[Any
         )
         axes.set(xticks=[], yticks=[], xlim=(left, right), ylim=(bottom, top))
     return figure, panels
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as file:
-        figure.savefig(file, format="png", dpi=100)
 
 
 def draw_rollouts(env: GoalMaze, rollouts: Sequence[Any], title: str, path: Path) -> None:

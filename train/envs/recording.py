@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from trackway.errors import TrackwayError
+from trackway.errors import TrackwayError, require
 from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig
@@ -18,10 +18,12 @@ from train.envs.registry import make_env
 def record(config: RecordConfig, path: Path) -> int:
     """Each episode starts in a random cell and heads for random goals. Return the number of steps."""
     check_new_hdf5(path)
+    if config.env == "quadruped":
+        return require("train.tracking.gaits", "sim").record(config, path)
     env = make_env(config.env)
     if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
         raise TrackwayError(
-            f"'{config.env}' has no oracle to record. Use a point maze, such as pointmaze-large-v0."
+            f"'{config.env}' has no oracle to record. Use a point maze, or `quadruped`."
         )
     if config.wander:
         env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})

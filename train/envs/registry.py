@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -44,12 +45,30 @@ def make_env(
     return GoalMaze(env) if is_maze else env
 
 
-def vectorise(makers: Sequence[Callable[[], Any]], subprocesses: bool) -> Any:
+@contextlib.contextmanager
+def vectorised(make: Callable[[], Any], count: int, subprocesses: bool) -> Iterator[Any]:
     """Whoever steps these resets them: an automatic reset would hide the last observation."""
     mode = gymnasium.vector.AutoresetMode.DISABLED
+    envs: Any
     if subprocesses:  # Spawned, because a fork would copy JAX's locked threads.
-        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
-    return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode)
+        makers = [functools.partial(_in_worker, make, os.getpid())] * count
+        envs = gymnasium.vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
+    else:
+        envs = gymnasium.vector.SyncVectorEnv([make] * count, autoreset_mode=mode)
+    try:
+        yield envs
+    finally:
+        for process in getattr(envs, "processes", ()):
+            process.kill()
+        envs.close(terminate=True)
+
+
+def _in_worker(make: Callable[[], Any], owner: int) -> Any:
+    """A scheduler signals the whole process group, and the owner needs its workers until it has saved."""
+    if os.getpid() != owner:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+    return make()
 
 
 def time_limit(env: gymnasium.Env) -> int:

@@ -10,10 +10,11 @@ import gymnasium
 import numpy as np
 
 from trackway.errors import TrackwayError
+from trackway.trees import map_leaves
 from train.envs import video
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.maze import GoalMaze
-from train.envs.registry import Named, fit_action, make_env, time_limit, vectorise
+from train.envs.registry import Named, fit_action, make_env, time_limit, vectorised
 
 _MOST_FRAMES = 300  # of one episode's video
 _STEPS_BETWEEN_PLANS = 25  # that are kept for the picture
@@ -98,6 +99,7 @@ class Simulator:
         self._one = self._make()
         inner = self._one.env.env  # type: ignore[attr-defined]
         self.maze = inner if isinstance(inner, GoalMaze) else None
+        self.action_space = self._one.action_space
         self.frame_every = math.ceil(time_limit(self._one) / _MOST_FRAMES)
         self.frames_per_second = self._one.metadata.get("render_fps") or 30
 
@@ -121,8 +123,7 @@ class Simulator:
         """In the order of their seeds. How many run at once changes no episode."""
         config = self._config
         count = math.ceil(config.episodes / math.ceil(config.episodes / config.parallel))
-        envs = vectorise([self._make] * count, config.subprocesses)
-        try:
+        with vectorised(self._make, count, config.subprocesses) as envs:
             envs.set_attr("keeps_steps", keep_steps)
             for first in range(0, config.episodes, count):
                 numbers = range(first, first + count)
@@ -130,13 +131,12 @@ class Simulator:
                 envs.set_attr("frame_every", every)
                 wave = self._wave(envs, policy, [config.seed + number for number in numbers])
                 yield from wave[: config.episodes - first]
-        finally:
-            envs.close(terminate=True)
 
     def _wave(self, envs: Any, policy: Any, seeds: list[int]) -> list[Rollout]:
         observations, _ = envs.reset(seed=seeds)
         policy.reset_batch(seeds)
-        goals = self._goal(policy, observations, envs.get_attr("stated_goal"))
+        stated = map_leaves(lambda *rows: rows, *envs.get_attr("stated_goal"))
+        goals = self._goal(policy, observations, stated)
         plans: list[tuple[int, list[dict[str, np.ndarray]]]] = []
         step, is_over = 0, False
         while not is_over:

@@ -1,5 +1,6 @@
 """The settings that SUPE and SPiRL share."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -33,7 +34,7 @@ class OnlineConfig(TrainConfig):
     reward_shift: float = 0.0
     deterministic: bool = True  # The saved policy chooses its mean skill.
 
-    free_to_change: ClassVar = (*TrainConfig.free_to_change, "subprocesses", "skills", "pretrain.*")
+    free_to_change: ClassVar = (*TrainConfig.free_to_change, "subprocesses")
 
     @classmethod
     def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -45,5 +46,10 @@ class OnlineConfig(TrainConfig):
     def __post_init__(self) -> None:
         if not self.env.env:
             raise TrackwayError("Name the environment to learn in: --config.env=ID, or a --config.")
+        updates = self.updates_per_skill * self.num_envs
+        if not math.isclose(updates, round(updates)):
+            raise TrackwayError(
+                f"updates_per_skill times num_envs is {updates:g} updates. Make it a whole number."
+            )
         if self.replay_capacity < 100 * self.num_envs:
             raise TrackwayError(f"replay_capacity is too small. Use {100 * self.num_envs} or more.")

@@ -1,8 +1,9 @@
 """Carries out skills in several environments at once, and sums up what they earned."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from trackway.data import mixing
 from trackway.errors import TrackwayError, require
 from trackway.policies.policy import Policy
-from train.envs.config import EnvConfig
+from train.envs.config import EnvConfig, EvalConfig
 from train.online.replay import Transitions
 
 _RECENT_EPISODES = 20
@@ -38,20 +39,10 @@ class Windows(NamedTuple):
 class SkillExecution:
     """An environment whose episode ends within a skill waits for the others, and then restarts."""
 
-    def __init__(self, env: EnvConfig, count: int, subprocesses: bool, policy: Policy) -> None:
-        self._policy, self._horizon = policy, policy.spec.n_action
-        rollouts = require("train.envs.rollouts", "sim")
-        make = functools.partial(
-            rollouts.make_recorded, env, list(policy.observation_fields), False
-        )
-        self._envs = require("train.envs.registry", "sim").vectorise([make] * count, subprocesses)
-        if not np.issubdtype(self._envs.single_action_space.dtype or object, np.floating):
-            raise TrackwayError(
-                f"'{env.env}' takes {self._envs.single_action_space}, and skills need continuous "
-                "actions. Choose another environment."
-            )
+    def __init__(self, envs: Any, policy: Policy) -> None:
+        self._envs, self._policy, self._horizon = envs, policy, policy.spec.n_action
         self._observations: Any = None
-        self.is_fresh = np.ones(count, bool)  # whether the next skill begins an episode
+        self.is_fresh = np.ones(envs.num_envs, bool)  # whether the next skill begins an episode
         self.finished: collections.deque[Any] = collections.deque(maxlen=_RECENT_EPISODES)
 
     def run(
@@ -109,5 +100,23 @@ class SkillExecution:
             results["train/success"] = np.mean([bool(e.success) for e in self.finished])
         return {name: float(value) for name, value in results.items()}
 
-    def close(self) -> None:
-        self._envs.close(terminate=True)
+
+@contextlib.contextmanager
+def open_execution(
+    env: EnvConfig, count: int, subprocesses: bool, policy: Policy
+) -> Iterator[SkillExecution]:
+    make_recorded = require("train.envs.rollouts", "sim").make_recorded
+    make = functools.partial(make_recorded, env, list(policy.observation_fields), False)
+    with require("train.envs.registry", "sim").vectorised(make, count, subprocesses) as envs:
+        yield SkillExecution(envs, policy)
+
+
+def open_simulator(env: EnvConfig, needed: Iterable[str] = ()) -> Any:
+    """One environment, provided that skills can act in it."""
+    simulator = require("train.envs.rollouts", "sim").Simulator(env, EvalConfig(videos=0), needed)
+    if not np.issubdtype(simulator.action_space.dtype or object, np.floating):
+        raise TrackwayError(
+            f"'{env.env}' takes {simulator.action_space}, and skills need continuous actions. "
+            "Choose another environment."
+        )
+    return simulator

@@ -1,6 +1,5 @@
 """The loop of online learning over skills: run a skill in each environment, store it, update."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -20,9 +19,8 @@ from trackway.policies.spec import PolicySpec
 from train.common.loop import Advance, Learner, fit
 from train.common.run import Run
 from train.common.sharding import Placement
-from train.envs.evaluation import Evaluator
 from train.online.config import OnlineConfig
-from train.online.execution import SkillExecution, Windows
+from train.online.execution import Windows, open_execution, open_simulator
 from train.online.pretrained import Pretrained
 from train.online.replay import Replay, Transitions
 from train.online.sac import SAC, Agent, Metrics
@@ -57,7 +55,7 @@ class OnlineLearner(Learner):
         self._decoder = make_policy(
             spec, found.weights, found.dataset, found.statistics[found.dataset]
         )
-        self.rounds = max(1, round(config.updates_per_skill * config.num_envs))
+        self.rounds = round(config.updates_per_skill * config.num_envs)
         self._jitted_choose = jax.jit(self._choose, static_argnums=0)
         self._jitted_store = jax.jit(self._store, donate_argnums=0)
         self._jitted_learn = jax.jit(self._learn, donate_argnums=0)
@@ -87,19 +85,21 @@ class OnlineLearner(Learner):
 
     def train(self, run: Run) -> State:
         config = self._online
-        evaluator = Evaluator(config.eval, self.spec)
         state = jax.jit(self._initial_state)(self._found.weights)
+        simulator = open_simulator(config.env, self._decoder.observation_fields)
         try:
-            evaluator.check_fits(functools.partial(self.policy, state))
+            simulator.check_fits(self.policy(state, self._found.dataset))
         except TrackwayError as error:
             raise TrackwayError(f"With the skills in {self._found.origin}: {error}") from None
-        self._maze = evaluator.simulators[self._found.dataset].maze
+        self._maze = simulator.maze
         cells = self._maze.maze.maze_map.shape if self._maze else (1, 1)
         state = run.restore(state._replace(visited=np.zeros(cells, bool)))
         self._skills_run, self._visited = int(state.skills_run), np.array(state.visited)
-        self._envs = SkillExecution(config.env, config.num_envs, config.subprocesses, self._decoder)
-        with contextlib.closing(self._envs):
-            return fit(run, self, self.placement.replicate(state), evaluator)
+        with open_execution(
+            config.env, config.num_envs, config.subprocesses, self._decoder
+        ) as envs:
+            self._envs = envs
+            return fit(run, self, self.placement.replicate(state))
 
     def advance(self, state: State, step: int, until: int) -> Advance:
         count, is_warm = self._online.num_envs, self.is_warm(step, self._skills_run)
@@ -165,22 +165,19 @@ class OnlineLearner(Learner):
         return self.transitions(windows, choice)
 
     def labelled(self, data: Any, most: int) -> Replay:
-        """As many offline windows as the data has, drawn by the mixture's weights."""
+        """As many windows as the data has, by the mixture's weights, less any with a masked action."""
         from pipelines.feeds import batches
 
         count, label, parts = min(sum(data.sizes.values()), most), jax.jit(self.label), []
         for batch in itertools.islice(batches(data), math.ceil(count / data.config.batch_size)):
-            steps = (batch[key] for key in ("state_sequence", "action", "reward_sequence"))
-            length = np.full(data.config.batch_size, self.spec.n_action)
-            parts.append(
-                label(
-                    self._found.weights,
-                    Windows._make([*steps, length, batch["sequence_terminated"]]),
-                )
-            )
-        return Replay.holding(
-            jax.tree.map(lambda *columns: jnp.concatenate(columns)[:count], *parts)
-        )
+            steps = [batch[key] for key in ("state_sequence", "action", "reward_sequence")]
+            ends = np.full(data.config.batch_size, self.spec.n_action), batch["sequence_terminated"]
+            rows = jax.device_get(label(self._found.weights, Windows._make([*steps, *ends])))
+            parts.append(rows.take(batch["action_mask"].any(axis=2).all(axis=1)))
+        rows = jax.tree.map(lambda *columns: jnp.asarray(np.concatenate(columns)[:count]), *parts)
+        if not len(rows.state):
+            raise TrackwayError("Every offline window has a masked action. Drop `action_mask`.")
+        return Replay.holding(rows)
 
     def _coverage(self, name: str) -> dict[str, float]:
         return {name: self._maze.coverage(self._visited)} if self._maze else {}

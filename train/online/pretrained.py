@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from train import skills
 from train.common.data import open_training_data, require_actions, require_state_alone
 from train.common.run import Run
 from train.online.config import OnlineConfig
+from train.online.execution import open_simulator
 
 log = logging.getLogger("trackway.train")
 
@@ -46,10 +48,11 @@ def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretra
     """A resumed run has its own copy. `usual` is how this algorithm pretrains by default."""
     place = run.latest or config.skills or _pretrain(run, config, usual)
     with checkpoint.open_checkpoint(place) as folder:
-        network = checkpoint.read_spec(folder).network
+        spec = checkpoint.read_spec(folder)
+        network = spec.network
         if not (isinstance(network, HierarchyConfig) and network.skills):
             raise TrackwayError(f"{place} holds no skills. Give a run of train.skills.")
-        policy = checkpoint.load_policy(folder, config.eval.dataset)
+        policy = checkpoint.load_policy(folder, _whose_units(config, spec))
         name, example = policy.dataset, read_example(folder, policy)
         statistics = {name: checkpoint.read_statistics(folder)[name]}
     weights = {"vae": jax.device_get(policy.params["vae"])}
@@ -65,9 +68,7 @@ def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
     require_actions(data)
     require_state_alone(data, "supe")
     spec = PolicySpec.for_data(data, HierarchyConfig(None), ExecutionConfig(steps=1))
-    name = config.eval.dataset or spec.default_dataset or ""
-    if name not in data.names:
-        raise TrackwayError(f"Set `eval.dataset` to one of: {', '.join(data.names)}.")
+    name = _whose_units(config, spec)
     run.check_same_data(data.fingerprints)
     statistics = {name: data.statistics[name]}
     return Pretrained(_narrowed(spec, name), {}, statistics, {name: data.example(name)}, "the data")
@@ -75,6 +76,8 @@ def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
 
 def open_windows(config: OnlineConfig, found: Pretrained) -> Any:
     """Skill-long windows. They share critics with the environment, so all take its statistics."""
+    if not config.data.datasets:
+        raise TrackwayError("There is no offline data. Pass --data, or --config.offline_ratio=0.")
     layout = found.spec.structure.layouts[found.dataset]
     slots = {"observation": layout.state, "action": layout.action}
     declared = {
@@ -96,7 +99,7 @@ def open_windows(config: OnlineConfig, found: Pretrained) -> Any:
     try:
         data = open_training_data(parse(type(config.data), windows), config.record, statistics)
     except TrackwayError as error:
-        raise TrackwayError(f"The skills in {found.origin} do not fit the data. {error}") from None
+        raise TrackwayError(f"Opening the data for the skills in {found.origin}: {error}") from None
     for name, own in data.structure.layouts.items():
         if _widths(own) != _widths(layout):
             raise TrackwayError(
@@ -111,6 +114,11 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
         raise TrackwayError(
             "There are no skills. Pass --config.skills=RUN, or --data to learn some."
         )
+    # Mistakes that would otherwise show only after pretraining.
+    open_simulator(config.env)
+    robots = [name for name, own in config.data.active_datasets().items() if not own.statistics_of]
+    if config.eval.dataset not in (robots if len(robots) > 1 else [None, *config.data.datasets]):
+        raise _units_unclear(robots)
     unset = plain(type(config.data)())
     data = {key: value for key, value in plain(config.data).items() if value != unset[key]}
     shared = {"seed": config.seed, "data": data, "record": plain(config.record)}
@@ -125,6 +133,19 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
     log.info("Pretraining skills in %s.", place)
     skills.train(pretraining, place)
     return place
+
+
+def _whose_units(config: OnlineConfig, spec: PolicySpec) -> str:
+    name = config.eval.dataset or spec.default_dataset
+    if name is None or name not in spec.structure.layouts:
+        raise _units_unclear(spec.structure.layouts)
+    return name
+
+
+def _units_unclear(names: Iterable[str]) -> TrackwayError:
+    return TrackwayError(
+        f"Set `eval.dataset` to the dataset whose units the environment has: {', '.join(names)}."
+    )
 
 
 def _narrowed(spec: PolicySpec, dataset: str) -> PolicySpec:

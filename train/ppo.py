@@ -1,0 +1,365 @@
+"""Intention PPO: `python -m train.ppo --config configs/ppo/quadruped.py`.
+
+A body learns to track reference clips in MJX. `steps` counts control steps over all environments.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from trackway.config import plain
+from trackway.data.codec import state_key
+from trackway.data.statistics import Statistics
+from trackway.errors import TrackwayError, require
+from trackway.files import AnyPath
+from trackway.policies import checkpoint
+from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig
+from trackway.policies.layers import gaussian_nll, log_tanh_slope
+from trackway.policies.probe import Examples
+from trackway.policies.skills import Normal
+from train.common.cli import run_trainer
+from train.common.config import TrainConfig
+from train.common.loop import Advance, Learner, fit
+from train.common.run import Run
+from train.common.sharding import Placement
+from train.tracking.config import RewardConfig, TrackingConfig, TrackingEvalConfig
+from train.tracking.moments import Moments, network_state
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Metrics = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class PPOConfig(TrainConfig):
+    env: TrackingConfig = field(default_factory=TrackingConfig)
+    eval: TrackingEvalConfig = field(default_factory=TrackingEvalConfig)  # type: ignore[assignment]
+    network: IntentionConfig = field(default_factory=IntentionConfig)
+    num_envs: PositiveInt = 128
+    unroll_length: PositiveInt = 16
+    batch_size: PositiveInt = 32  # unrolls in a minibatch
+    num_minibatches: PositiveInt = 4
+    epochs: PositiveInt = 4  # over each iteration's unrolls
+    scan_steps: PositiveInt = 4  # iterations in one compiled call
+    learning_rate: PositiveFloat = 1e-3
+    clip_gradient: PositiveFloat | None = 1.0
+    discount: Share = 0.9
+    gae_lambda: Share = 0.95
+    clipping_epsilon: PositiveFloat = 0.2
+    entropy_cost: NonNegativeFloat = 1e-4
+    kl_weight: NonNegativeFloat = 1e-3
+    reward_scale: PositiveFloat = 1.0
+    normalize_advantages: bool = True
+    normalize_observations: bool = True
+    max_devices_per_host: PositiveInt | None = None
+    transfer: str | None = None  # a run or a checkpoint to start from
+    freeze_decoder: bool = True  # with `transfer`: keep its decoder, and learn a new encoder
+
+    free_to_change: ClassVar = (*TrainConfig.free_to_change, "env.model", "max_devices_per_host")
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        frequencies = {"log_freq": 20_000, "val_freq": 0, "save_freq": 1_000_000}
+        return {"steps": 2_000_000, "env": {"reward": plain(RewardConfig())}, **frequencies}
+
+    def __post_init__(self) -> None:
+        if self.batch_size * self.num_minibatches % self.num_envs:
+            raise TrackwayError(
+                f"An iteration's {self.batch_size * self.num_minibatches} unrolls (batch_size times "
+                f"num_minibatches) do not divide among {self.num_envs} environments. Change one."
+            )
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size * self.num_minibatches * self.unroll_length * self.env.action_repeat
+
+
+class State(NamedTuple):
+    iteration: Any
+    params: Any
+    optimizer: Any
+    moments: dict[str, Moments]
+    episodes: Any  # sharded over the devices
+
+
+class Unrolls(NamedTuple):
+    """[T, B, ...]"""
+
+    states: Any  # normalised as they were when acted on, and one more: [T + 1, B, S]
+    latent_noise: Any  # kept, so that the loss meets the intention that was acted on
+    sample: Any  # the action before its tanh
+    log_density: Any  # of `sample`; the tanh's slope would cancel in the ratio
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+def estimate_advantages(
+    unrolls: Unrolls, values: jax.Array, discount: float, decay: float
+) -> tuple[jax.Array, jax.Array]:
+    """GAE's value targets and advantages [T, B], from values [T + 1, B].
+
+    A truncated step has no next state to bootstrap from, so it teaches nothing.
+    """
+    onward, is_usable = discount * (1.0 - unrolls.terminated), 1.0 - unrolls.truncated
+    errors = is_usable * (unrolls.reward + onward * values[1:] - values[:-1])
+
+    def accumulate(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+        total = step[0] + step[1] * later
+        return total, total
+
+    inputs = errors, decay * onward * is_usable
+    targets = (
+        values[:-1] + jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), inputs, reverse=True)[1]
+    )
+    following = jnp.concatenate([targets[1:], values[-1:]])
+    return targets, is_usable * (unrolls.reward + onward * following - values[:-1])
+
+
+def ppo_loss(
+    config: PPOConfig, unrolls: Unrolls, values: Any, intention: Normal, action: Normal, noise: Any
+) -> tuple[jax.Array, Metrics]:
+    """`noise` draws the sample that estimates the squashed action's entropy."""
+    fixed = jax.lax.stop_gradient(values)
+    targets, advantages = estimate_advantages(unrolls, fixed, config.discount, config.gae_lambda)
+    if config.normalize_advantages:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    ratio = jnp.exp(-gaussian_nll(unrolls.sample, *action).sum(axis=-1) - unrolls.log_density)
+    clipped = jnp.clip(ratio, 1 - config.clipping_epsilon, 1 + config.clipping_epsilon)
+    entropies = (
+        action.log_std + 0.5 * math.log(math.tau * math.e) + log_tanh_slope(action.shifted(noise))
+    )
+    terms = {
+        "policy_loss": -jnp.minimum(ratio * advantages, clipped * advantages).mean(),
+        "value_loss": 0.25 * jnp.square(values[:-1] - targets).mean(),
+        "entropy": entropies.sum(axis=-1).mean(),
+        "kl": intention.divergence_from(Normal(jnp.zeros(()), jnp.zeros(()))).mean(),
+    }
+    loss = terms["policy_loss"] + terms["value_loss"]
+    loss += config.kl_weight * terms["kl"] - config.entropy_cost * terms["entropy"]
+    return loss, terms | {"loss": loss, "clipped_share": (ratio != clipped).mean()}
+
+
+class PPO(Learner):
+    def __init__(self, config: PPOConfig, task: Any) -> None:
+        self._config, self._task, self._env = config, task, task.env
+        self.spec = task.spec(config.network)
+        self.network = self.spec.build_network()
+        self.placement = placement = Placement(config.max_devices_per_host)
+        for setting in ("num_envs", "batch_size"):
+            placement.check_batch_size(getattr(config, setting), setting)
+        self._is_frozen = bool(config.transfer and config.freeze_decoder)
+        limit = config.clip_gradient
+        clipping = optax.clip_by_global_norm(limit) if limit else optax.identity()
+        self._optimizer = optax.chain(clipping, optax.adam(config.learning_rate))
+        self._clips = placement.replicate(task.clips.train)
+        whole = placement.replicated
+        layout = State(whole, whole, whole, whole, placement.by_row)
+        self._spread = jax.jit(lambda state: state, out_shardings=layout)
+        self._gather = jax.jit(lambda state: state, out_shardings=whole)
+        self._scan = jax.jit(self._iterations, donate_argnums=0, out_shardings=(layout, whole))
+
+    def initial_state(self, transfer: bool = True) -> State:
+        key = jax.random.key(self._config.seed)
+        params = jax.jit(self.spec.initial_params)(key)
+        moments = {name: Moments.empty(size) for name, size in self._task.sizes.items()}
+        if transfer and self._config.transfer:
+            params, moments = self._transferred(self._config.transfer, params, moments)
+
+        def reset(clips: Any, key: jax.Array) -> Any:
+            return self._env.reset(clips, key, self._env.draw_factors(jax.random.fold_in(key, 9)))
+
+        keys = jax.random.split(jax.random.fold_in(key, 1 << 31), self._config.num_envs)
+        episodes = jax.jit(jax.vmap(reset, (None, 0)))(self._task.clips.train, keys)
+        return State(
+            jnp.int32(0), params, self._optimizer.init(self._trained(params)), moments, episodes
+        )
+
+    def placed(self, state: State) -> State:
+        return self._spread(self.placement.replicate(state))
+
+    def advance(self, state: State, step: int, until: int) -> Advance:
+        state, metrics = self._scan(state, self._clips)
+        # Counted here, in Python's integers, because it outgrows the devices' 32 bits.
+        steps = self._config.scan_steps * self._config.steps_per_iteration
+        return Advance(state, step + steps, metrics, steps)
+
+    def acting_params(self, state: State) -> Any:
+        return state.params
+
+    def to_save(self, state: State) -> State:
+        return self._gather(state)
+
+    def statistics_of(self, state: State) -> Mapping[str, Statistics]:
+        return self._task.statistics(jax.device_get(state.moments))
+
+    def examples_of(self, state: State) -> Examples:
+        raw = self._task.example
+        batch = {
+            "observation": {"state": network_state(jax.device_get(state.moments), raw)[None, None]}
+        }
+        return {self.spec.default_dataset or "": (raw, batch)}
+
+    def collect(self, state: State, clips: Any, key: jax.Array) -> tuple[State, Unrolls, Metrics]:
+        """One iteration's unrolls. The statistics take them in, for the next iteration."""
+        config, env = self._config, self._env
+
+        def step(carry: Any, key: jax.Array) -> tuple[Any, Any]:
+            episodes, observation = carry
+            keys, features = jax.random.split(key, 3), network_state(state.moments, observation)
+            noise = jax.random.normal(keys[0], (config.num_envs, config.network.latent_size))
+            _, action = self._apply(state.params, "propose", features, noise)
+            sample, resets = action.sample(keys[1]), jax.random.split(keys[2], config.num_envs)
+            episodes, outcome = jax.vmap(env.step_and_restart, (None, 0, 0, 0))(
+                clips, episodes, jnp.tanh(sample), resets
+            )
+            drawn = noise, sample, -gaussian_nll(sample, *action).sum(axis=-1)
+            return (episodes, observe(episodes)), (observation, drawn, outcome)
+
+        observe = jax.vmap(functools.partial(env.observe, clips))
+        length, per_env = (
+            config.unroll_length,
+            config.batch_size * config.num_minibatches // config.num_envs,
+        )
+        carry, keys = (
+            (state.episodes, observe(state.episodes)),
+            jax.random.split(key, per_env * length),
+        )
+        (episodes, last), (seen, drawn, outcome) = jax.lax.scan(step, carry, keys)
+
+        def cut(steps: jax.Array, more: int = 0) -> jax.Array:
+            """[per_env * T, num_envs, ...] to [T, per_env * num_envs, ...]"""
+            rows = jnp.arange(length + more)[:, None] + length * jnp.arange(per_env)
+            return steps[rows].reshape(length + more, -1, *steps.shape[2:])
+
+        states = jnp.concatenate(
+            [network_state(state.moments, seen), network_state(state.moments, last)[None]]
+        )
+        columns = (
+            *drawn,
+            config.reward_scale * outcome.reward,
+            outcome.terminated,
+            outcome.truncated,
+        )
+        unrolls = Unrolls._make([cut(states, 1), *map(cut, columns)])
+        moments = dict(state.moments)
+        for name in moments if config.normalize_observations else ():
+            if not (self._is_frozen and name == PROPRIOCEPTION):
+                moments[name] = moments[name].including(seen[name])
+        return (
+            state._replace(episodes=episodes, moments=moments),
+            unrolls,
+            _outcome_metrics(outcome),
+        )
+
+    def loss(self, params: Any, unrolls: Unrolls, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        intention, action = self._apply(
+            params, "propose", unrolls.states[:-1], unrolls.latent_noise
+        )
+        values, noise = (
+            self._apply(params, "value", unrolls.states),
+            jax.random.normal(key, unrolls.sample.shape),
+        )
+        return ppo_loss(self._config, unrolls, values, intention, action, noise)
+
+    def _iterations(self, state: State, clips: Any) -> tuple[State, Metrics]:
+        iterate = functools.partial(self._iterate, clips)
+        state, metrics = jax.lax.scan(iterate, state, length=self._config.scan_steps)
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def _iterate(self, clips: Any, state: State, _: None) -> tuple[State, Metrics]:
+        config = self._config
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), state.iteration), 3)
+        state, unrolls, of_rollouts = self.collect(state, clips, keys[0])
+        by_unroll = jax.sharding.NamedSharding(self.placement.mesh, jax.P(None, "batch"))
+
+        def descend(carry: Any, inputs: Any) -> tuple[Any, Metrics]:
+            (trained, optimizer), (chosen, key) = carry, inputs
+            minibatch = jax.tree.map(lambda column: column[:, chosen], unrolls)
+            minibatch = jax.lax.with_sharding_constraint(minibatch, by_unroll)
+            gradients, metrics = jax.grad(
+                lambda own: self.loss(state.params | own, minibatch, key), has_aux=True
+            )(trained)
+            changes, optimizer = self._optimizer.update(gradients, optimizer)
+            return (optax.apply_updates(trained, changes), optimizer), metrics
+
+        count = config.batch_size * config.num_minibatches
+        orders = jax.vmap(lambda key: jax.random.permutation(key, count))(
+            jax.random.split(keys[1], config.epochs)
+        )
+        minibatches = orders.reshape(-1, config.batch_size)
+        carry = self._trained(state.params), state.optimizer
+        (trained, optimizer), metrics = jax.lax.scan(
+            descend, carry, (minibatches, jax.random.split(keys[2], len(minibatches)))
+        )
+        state = state._replace(
+            iteration=state.iteration + 1, params=state.params | trained, optimizer=optimizer
+        )
+        return state, of_rollouts | jax.tree.map(jnp.mean, metrics)
+
+    def _apply(self, params: Any, method: str, *inputs: Any) -> Any:
+        return self.network.apply({"params": params}, *inputs, method=method)
+
+    def _trained(self, params: Any) -> Any:
+        return {
+            name: own for name, own in params.items() if not (self._is_frozen and name == "decoder")
+        }
+
+    def _transferred(self, place: str, fresh: Any, moments: dict[str, Moments]) -> tuple[Any, Any]:
+        """A frozen decoder needs only its own parts to fit. Whatever else fits is kept too."""
+        with checkpoint.open_checkpoint(place) as folder:
+            old = checkpoint.load_policy(folder)
+        if not isinstance(old.spec.network, IntentionConfig):
+            raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
+        shapes = [jax.tree.map(jnp.shape, params) for params in (old.params, fresh)]
+        fitting = {name for name in fresh if shapes[0][name] == shapes[1][name]}
+        sizes = old.spec.structure.state
+        if (
+            not fitting >= ({"decoder"} if self._is_frozen else set(fresh))
+            or sizes[PROPRIOCEPTION] != self._task.sizes[PROPRIOCEPTION]
+        ):
+            raise TrackwayError(
+                f"{place} does not fit: it has {plain(old.spec.network)}, observes {sizes} and has "
+                f"{old.spec.structure.action['action']} actuators. Use its model and its `network`."
+            )
+        kept = fitting - {"encoder"} if self._is_frozen else fitting
+        params = fresh | {name: jax.tree.map(jnp.copy, old.params[name]) for name in kept}
+        same = [name for name, size in self._task.sizes.items() if sizes[name] == size]
+        return params, moments | {
+            n: Moments.from_statistics(old.statistics[state_key(n)]) for n in same
+        }
+
+
+def _outcome_metrics(outcome: Any) -> Metrics:
+    endings = jnp.maximum((outcome.terminated | outcome.truncated).sum(), 1)
+    return {
+        "reward": outcome.reward.mean(),
+        "episode_length": outcome.reward.size / endings,
+        **{f"reward/{name}": values.mean() for name, values in outcome.terms.items()},
+        **{f"termination/{name}": flags.sum() / endings for name, flags in outcome.causes.items()},
+    }
+
+
+def open_task(config: PPOConfig) -> tuple[Any, Any]:
+    """The task, and its evaluator."""
+    task = require("train.tracking.task", "sim").Task(config.env, config.data, config.record)
+    return task, require("train.tracking.evaluation", "sim").TrackingEvaluator(task, config.eval)
+
+
+def train(config: PPOConfig, folder: AnyPath) -> State:
+    run = Run(folder, config)
+    task, evaluator = open_task(config)
+    run.check_same_data(task.fingerprints)
+    learner = PPO(config, task)
+    state = run.restore(learner.initial_state(transfer=not run.latest))
+    return fit(run, learner, learner.placed(state), evaluator)
+
+
+if __name__ == "__main__":
+    run_trainer("ppo", PPOConfig, train)

@@ -1,0 +1,1 @@
+"""Tracking reference clips in MJX: the model, the clips, the environment and its evaluation."""

@@ -1,0 +1,115 @@
+"""Reference clips: RLDS episodes of poses, with what the model's own kinematics makes of them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from trackway.config import parse, plain
+from trackway.data.config import DataConfig, DatasetConfig
+from trackway.data.indexed import IndexedData
+from trackway.errors import TrackwayError
+from train.common.data import open_training_data
+from train.envs.config import RecordConfig
+from train.tracking.body import Body
+from train.tracking.config import TrackingConfig
+
+log = logging.getLogger("trackway.train")
+
+
+class Clips(NamedTuple):
+    """Every clip's frames, end to end."""
+
+    qpos: Any  # [F, nq]
+    qvel: Any  # [F, nv]
+    xpos: Any  # [F, nbody, 3]
+    first: Any  # [C]: each clip's first row
+    last: Any  # [C]: its last frame, counted from its first
+    chance: Any  # [C]: that an episode takes it
+
+
+class ClipSets(NamedTuple):
+    train: Clips
+    held_out: Clips
+    held_out_names: list[str]
+    fingerprints: dict[str, str]
+
+
+def load_clips(
+    data_config: DataConfig,
+    recordings: Mapping[str, RecordConfig],
+    config: TrackingConfig,
+    body: Body,
+) -> ClipSets:
+    """A dataset's weight is its share of the episodes, within which its clips are equally likely."""
+    poses = {"state": {config.pose_field: {}}, "action": {}, "normalize": "none", "feed": "indexed"}
+    data = open_training_data(parse(DataConfig, plain(data_config) | poses), recordings, None)
+    if not isinstance(data, IndexedData):
+        raise TrackwayError("Clips are held on the device. Copy the datasets to a local disk.")
+    train, chances, held_out = [], [], {}
+    for name in data.names:
+        own, unseen = (_episodes(data, name, role, config, body) for role in ("train", "val"))
+        if not unseen:
+            ids = np.array(list(own))
+            chosen = DatasetConfig("", fraction=config.holdout).is_in_fraction(np.arange(len(ids)))
+            unseen = {int(number): own.pop(number) for number in ids[chosen]}
+        if not own:
+            raise TrackwayError(
+                f"Dataset '{name}' has no clip left once {len(unseen)} is held out. Add clips."
+            )
+        log.info("%s: %d clips to learn from, and %d held out.", name, len(own), len(unseen))
+        train += own.values()
+        chances += [data.shares[name] / len(own)] * len(own)
+        held_out |= {f"{name}/{number}": clip for number, clip in unseen.items()}
+    return ClipSets(
+        make_clips(body, train, config.frame_rate, chances),
+        make_clips(body, list(held_out.values()), config.frame_rate),
+        list(held_out),
+        data.fingerprints,
+    )
+
+
+def make_clips(
+    body: Body,
+    poses: Sequence[np.ndarray],
+    frame_rate: float,
+    chances: Sequence[float] | None = None,
+) -> Clips:
+    model, data, rows = body.model, mujoco.MjData(body.model), []
+    for clip in poses:
+        for frame, pose in enumerate(clip):
+            data.qpos = pose
+            mujoco.mj_normalizeQuat(model, data.qpos)
+            mujoco.mj_kinematics(model, data)
+            before, after = max(frame - 1, 0), min(frame + 1, len(clip) - 1)
+            seconds = (after - before) / frame_rate
+            mujoco.mj_differentiatePos(
+                model, data.qvel, seconds, *np.float64([clip[before], clip[after]])
+            )
+            rows.append((data.qpos.copy(), data.qvel.copy(), data.xpos.copy()))
+    qpos, qvel, xpos = (np.array(column, np.float32) for column in zip(*rows, strict=True))
+    lengths = np.array([len(clip) for clip in poses], np.int32)
+    shares = np.array(chances or np.full(len(poses), 1 / len(poses)), np.float32)
+    return Clips(qpos, qvel, xpos, lengths.cumsum(dtype=np.int32) - lengths, lengths - 1, shares)
+
+
+def _episodes(
+    data: IndexedData, name: str, role: str, config: TrackingConfig, body: Body
+) -> dict[int, np.ndarray]:
+    slot = data.structure.layouts[name].state.get(config.pose_field)
+    if slot is None:
+        raise TrackwayError(
+            f"Dataset '{name}' has no field '{config.pose_field}'. Map one in its `state`."
+        )
+    clips = {}
+    for number, stored in data.columns(name, slot.key, validation=role == "val"):
+        clips[number] = slot.select(stored)
+        reason = "it has a single frame" if len(stored) < 2 else body.misfit(clips[number])
+        if reason:
+            raise TrackwayError(
+                f"Episode {number} of dataset '{name}' does not fit {body.path.name}: {reason}. "
+                f"Give the model's qpos, in its order and in radians, as '{config.pose_field}'."
+            )
+    return clips

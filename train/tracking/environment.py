@@ -1,0 +1,221 @@
+"""A body that tracks clips in MJX. Every method handles one episode, and is meant for `jax.vmap`."""
+
+import contextlib
+import io
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trackway.data import windows
+from trackway.errors import TrackwayError
+from trackway.policies.intention import PROPRIOCEPTION, REFERENCE
+from train.tracking.body import Body, rotation
+from train.tracking.clips import Clips
+from train.tracking.config import TrackingConfig
+
+with contextlib.redirect_stdout(
+    io.StringIO()
+):  # It prints that its optional Warp backend is absent.
+    from mujoco import mjx
+
+_RANDOMIZED = {
+    "mass": ("body_mass", "body_inertia"),
+    "friction": ("geom_friction",),
+    "damping": ("dof_damping",),
+    "strength": ("actuator_gainprm", "actuator_biasprm"),
+}
+_ROOT_ERROR_SCALE = np.array([1, 1, 0.2], np.float32)
+
+
+class Episode(NamedTuple):
+    physics: dict[str, Any]  # all that MuJoCo carries from one step to the next
+    factors: dict[str, Any]  # this environment's randomisation
+    clip: Any
+    start: Any  # the frame at which it began
+    steps: Any  # control steps since then
+    action: Any  # the last one
+
+
+class Outcome(NamedTuple):
+    reward: Any
+    terms: dict[str, Any]  # of the reward
+    causes: dict[str, Any]  # of termination
+    terminated: Any
+    truncated: Any  # never together with `terminated`
+
+
+class TrackingEnv:
+    """Actions lie within ±1, which spans each actuator's control range."""
+
+    def __init__(self, config: TrackingConfig, body: Body) -> None:
+        self.config, self.body = config, body
+        try:
+            self.model = mjx.put_model(body.model, impl="jax")
+            self.blank = mjx.make_data(body.model, impl="jax")
+        except NotImplementedError as error:
+            raise TrackwayError(
+                f"MJX cannot simulate {body.path}: {error} Remove that feature."
+            ) from None
+        self.control_seconds = body.model.opt.timestep * config.physics.substeps
+        self._frames_per_step = self.control_seconds * config.frame_rate
+
+    def start(self, clips: Clips, clip: Any, frame: Any) -> Episode:
+        """Exactly on the reference, with the model's own physics."""
+        row, model = clips.first[clip] + frame, self.body.model
+        physics = {"qpos": clips.qpos[row], "qvel": clips.qvel[row]}
+        physics["qacc_warmstart"] = jnp.zeros(model.nv)
+        if model.na:  # Orbax cannot save an empty array.
+            physics["act"] = jnp.zeros(model.na)
+        return Episode(physics, {}, clip, frame, jnp.int32(0), jnp.zeros(model.nu))
+
+    def reset(self, clips: Clips, key: jax.Array, factors: dict[str, Any]) -> Episode:
+        """A fresh clip and start frame."""
+        config, keys = self.config, jax.random.split(key, 4)
+        clip = jax.random.choice(keys[0], len(clips.chance), p=clips.chance)
+        frames = jnp.minimum(clips.last[clip], config.start_frames or clips.last[clip])
+        episode = self.start(clips, clip, jax.random.randint(keys[1], (), 0, frames))
+        physics = dict(episode.physics)
+        for name, own in zip(("qpos", "qvel"), keys[2:], strict=True):
+            physics[name] += config.reset_noise * jax.random.uniform(
+                own, physics[name].shape, minval=-1
+            )
+        return episode._replace(physics=physics, factors=factors)
+
+    def draw_factors(self, key: jax.Array) -> dict[str, jax.Array]:
+        ranges = [getattr(self.config.randomization, name) for name in _RANDOMIZED]
+        shares = jax.random.uniform(key, (len(ranges),))
+        return {
+            name: low + share * (high - low)
+            for name, (low, high), share in zip(_RANDOMIZED, ranges, shares, strict=True)
+            if (low, high) != (1, 1)
+        }
+
+    def frame(self, clips: Clips, episode: Episode) -> jax.Array:
+        # The margin keeps rounding from losing a frame that is due exactly now.
+        passed = (episode.steps * self._frames_per_step + 1e-3).astype(jnp.int32)
+        return jnp.minimum(episode.start + passed, clips.last[episode.clip])
+
+    def observe(self, clips: Clips, episode: Episode) -> dict[str, jax.Array]:
+        """Differences are reference minus actual. With a free base, they are in the base's frame."""
+        body, qpos = self.body, episode.physics["qpos"]
+        now, last = self.frame(clips, episode)[None], clips.last[episode.clip][None]
+        rows = clips.first[episode.clip] + windows.ahead(now, self.config.scales, last, jnp)[0][0]
+        wanted, offsets = (
+            clips.qpos[rows],
+            (clips.xpos[rows] - self._positions(qpos))[:, body.bodies],
+        )
+        parts = [body.joint_errors(wanted, qpos), offsets]
+        if body.is_free:
+            undo = rotation(qpos[3:7]).inv()
+            turns = (undo * rotation(wanted[:, 3:7])).as_quat()
+            turns = jnp.roll(jnp.where(turns[:, 3:] < 0, -turns, turns), 1, axis=1)
+            parts = [undo.apply(wanted[:, :3] - qpos[:3]), turns, parts[0], undo.apply(offsets)]
+        return {
+            PROPRIOCEPTION: jnp.concatenate([qpos, episode.physics["qvel"]]),
+            REFERENCE: jnp.concatenate([part.ravel() for part in parts]),
+        }
+
+    def step(self, clips: Clips, episode: Episode, action: jax.Array) -> tuple[Episode, Outcome]:
+        """Hold `action` for `action_repeat` control steps. Those after the end earn nothing."""
+
+        def control(episode: Episode, _: None) -> tuple[Episode, Outcome]:
+            moved = episode._replace(
+                physics=self.simulate(episode, action), steps=episode.steps + 1
+            )
+            outcome = self.judge(clips, moved, action)
+            physics = jax.tree.map(
+                lambda old, new: jnp.where(outcome.causes["not_finite"], old, new),
+                episode.physics,
+                moved.physics,
+            )
+            return moved._replace(physics=physics, action=action), outcome
+
+        episode, outcomes = jax.lax.scan(control, episode, length=self.config.action_repeat)
+        ended = outcomes.terminated | outcomes.truncated
+        counts = ended.cumsum() - ended == 0
+        earned = jax.tree.map(lambda values: jnp.where(counts, values, 0).sum(), outcomes[:2])
+        flags = jax.tree.map(lambda values: (counts & values).any(), outcomes[2:])
+        return episode, Outcome(*earned, *flags)
+
+    def step_and_restart(
+        self, clips: Clips, episode: Episode, action: jax.Array, key: jax.Array
+    ) -> tuple[Episode, Outcome]:
+        episode, outcome = self.step(clips, episode, action)
+        fresh, ended = (
+            self.reset(clips, key, episode.factors),
+            outcome.terminated | outcome.truncated,
+        )
+        return jax.tree.map(lambda new, old: jnp.where(ended, new, old), fresh, episode), outcome
+
+    def simulate(self, episode: Episode, action: jax.Array) -> dict[str, jax.Array]:
+        """One control step of bare physics."""
+        model, (low, high) = self._randomized(episode.factors), self.body.control_range.T
+        controlled = self.blank.replace(ctrl=jnp.float32(low + (action + 1) / 2 * (high - low)))
+
+        def substep(physics: dict[str, Any], _: None) -> tuple[dict[str, Any], None]:
+            data = mjx.step(model, controlled.replace(**physics))
+            return {name: getattr(data, name) for name in physics}, None
+
+        return jax.lax.scan(substep, episode.physics, length=self.config.physics.substeps)[0]
+
+    def judge(self, clips: Clips, episode: Episode, action: jax.Array) -> Outcome:
+        """Score the state that `action` led to. `episode.action` is still the one before it."""
+        body, config, limits = self.body, self.config, self.config.termination
+        qpos, qvel, frame = (
+            episode.physics["qpos"],
+            episode.physics["qvel"],
+            self.frame(clips, episode),
+        )
+        row = clips.first[episode.clip] + frame
+        wanted, offsets = clips.qpos[row], clips.xpos[row] - self._positions(qpos)
+        errors = {"joints": body.joint_errors(wanted, qpos), "bodies": offsets[body.bodies]}
+        errors |= {"end_effectors": offsets[body.end_effectors]} if len(body.end_effectors) else {}
+        if body.is_free:
+            errors["root_position"] = wanted[:3] - qpos[:3]
+            errors["orientation"] = (
+                rotation(qpos[3:7]).inv() * rotation(wanted[3:7])
+            ).magnitude() / 2
+            errors["angular_velocity"] = clips.qvel[row, 3:6] - qvel[3:6]
+        squares = {name: jnp.square(error).sum() for name, error in errors.items()}
+        terms = {
+            name: term.weight * jnp.exp(-term.sharpness * square)
+            for name, square in squares.items()
+            if (term := getattr(config.reward, name)).weight
+        }
+        terms["action"] = -config.reward.action_cost * jnp.square(action).sum()
+        terms["action_change"] = (
+            -config.reward.action_change_cost * jnp.square(action - episode.action).sum()
+        )
+
+        is_finite = jnp.isfinite(jnp.concatenate(list(episode.physics.values()))).all()
+        causes = {"not_finite": ~is_finite}
+        if body.is_free:
+            squares["root_position"] = jnp.square(errors["root_position"] * _ROOT_ERROR_SCALE).sum()
+            if limits.height:
+                causes["height"] = (qpos[2] < limits.height[0]) | (qpos[2] > limits.height[1])
+        for name in sorted(squares.keys() & {"root_position", "joints", "orientation"}):
+            if limit := getattr(limits, name):
+                causes[name] = squares[name] > limit
+        terminated = jnp.stack(list(causes.values())).any()
+        is_over = frame >= clips.last[episode.clip]
+        is_over |= episode.steps >= (config.episode_length or np.inf)
+        terms = {name: jnp.where(is_finite, value, 0) for name, value in terms.items()}
+        return Outcome(sum(terms.values()), terms, causes, terminated, is_over & ~terminated)
+
+    def _positions(self, qpos: jax.Array) -> jax.Array:
+        return mjx.kinematics(self.model, self.blank.replace(qpos=qpos)).xpos
+
+    def _randomized(self, factors: dict[str, Any]) -> Any:
+        scaled = {}
+        for kind, factor in factors.items():
+            share = factor ** self._force_columns() if kind == "strength" else factor
+            scaled |= {name: share * getattr(self.model, name) for name in _RANDOMIZED[kind]}
+        return self.model.replace(**scaled)
+
+    def _force_columns(self) -> np.ndarray:
+        """1 for the parameters that scale an actuator's force: all, or a muscle's peak force alone."""
+        is_muscle = self.body.model.actuator_gaintype == mjx.GainType.MUSCLE
+        columns = np.arange(self.body.model.actuator_gainprm.shape[1])
+        return np.where(is_muscle[:, None], np.isin(columns, (2, 3)), 1).astype(np.float32)

@@ -1,0 +1,103 @@
+"""Tracked against reference: a plot of the joints, and a video with the reference as a ghost."""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import mujoco
+import numpy as np
+from matplotlib.figure import Figure
+
+from train.envs import video
+from train.envs.figures import save_figure
+from train.tracking.body import Body
+
+_MOST_JOINTS = 35
+_WIDTH, _HEIGHT, _MOST_FRAMES = 400, 300, 100
+_GHOST = (0.2, 0.5, 1.0, 0.35)
+
+
+def draw_joints(
+    body: Body,
+    poses: np.ndarray,
+    wanted: np.ndarray,
+    rewards: np.ndarray,
+    seconds: float,
+    clip: str,
+    path: Path,
+) -> None:
+    joints = list(body.plotted_joints().items())[:_MOST_JOINTS]
+    columns = math.ceil(math.sqrt(len(joints) + 1))
+    rows = math.ceil((len(joints) + 1) / columns)
+    figure = Figure(figsize=(3.2 * columns, 2.2 * rows + 0.8), layout="constrained")
+    times = seconds * np.arange(1, len(poses) + 1)
+    for number, (name, at) in enumerate(joints, start=1):
+        axes = figure.add_subplot(rows, columns, number, title=name)
+        axes.plot(times, wanted[:, at], color="0.6", label="reference" if number == 1 else None)
+        axes.plot(times, poses[:, at], label="tracked" if number == 1 else None)
+    figure.add_subplot(rows, columns, len(joints) + 1, title="reward").plot(
+        times, rewards, color="tab:green"
+    )
+    figure.suptitle(f"Held-out clip {clip}: joints in radians, over seconds")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    save_figure(figure, path)
+
+
+def film(
+    body: Body, episodes: Sequence[tuple[np.ndarray, np.ndarray]], seconds: float, path: Path
+) -> bool:
+    """Each episode is its poses and the reference's. False where MuJoCo cannot render."""
+    backend = video.mujoco_backend()
+    if backend is None:
+        return False
+    every = math.ceil(max(len(poses) for poses, _ in episodes) / _MOST_FRAMES)
+    pairs = [
+        pair
+        for poses, wanted in episodes
+        for pair in zip(poses[::every], wanted[::every], strict=True)
+    ]
+    # MuJoCo chose its own backend when it was imported, before any had been tried.
+    context = importlib.import_module(f"mujoco.{backend}").GLContext(_WIDTH, _HEIGHT)
+    with contextlib.ExitStack() as stack:
+        stack.callback(context.free)
+        context.make_current()
+        # A fast motion plays slowed down.
+        video.write_video(path, _frames(body, pairs), min(30, 1 / (seconds * every)))
+    return True
+
+
+def _frames(body: Body, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+    model, data = body.model, mujoco.MjData(body.model)
+    scene, options, camera = mujoco.MjvScene(model, 10_000), mujoco.MjvOption(), mujoco.MjvCamera()
+    scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = scene.flags[
+        mujoco.mjtRndFlag.mjRND_REFLECTION
+    ] = 0
+    options.sitegroup[:] = 0
+    renderer = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+    mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, renderer)
+    view, categories = mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT), mujoco.mjtCatBit
+    camera.azimuth, camera.elevation, camera.distance = 150, -20, 0
+    for pose, wanted in pairs:
+        data.qpos = pose
+        mujoco.mj_forward(model, data)
+        moving = data.xpos[model.body_weldid > 0]
+        if body.is_free or not camera.distance:
+            camera.lookat = moving.mean(axis=0)
+        camera.distance = camera.distance or max(
+            2.5 * np.linalg.norm(np.ptp(moving, axis=0)), model.stat.meansize
+        )
+        mujoco.mjv_updateScene(model, data, options, None, camera, categories.mjCAT_ALL, scene)
+        solid, data.qpos = scene.ngeom, wanted
+        mujoco.mj_forward(model, data)
+        mujoco.mjv_addGeoms(
+            model, data, options, mujoco.MjvPerturb(), categories.mjCAT_DYNAMIC, scene
+        )
+        for geom in scene.geoms[solid : scene.ngeom]:
+            geom.rgba, geom.transparent = _GHOST, 1
+        frame = np.empty((_HEIGHT, _WIDTH, 3), np.uint8)
+        mujoco.mjr_render(view, scene, renderer)
+        mujoco.mjr_readPixels(frame, None, view, renderer)
+        yield frame[::-1]
+    renderer.free()

@@ -1,0 +1,69 @@
+"""A tracking task as a policy sees it: its environment, its clips, its fields and their units."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from trackway.data.codec import action_key, state_key
+from trackway.data.config import DataConfig
+from trackway.data.schema import Field
+from trackway.data.slots import Slot
+from trackway.data.statistics import Statistics
+from trackway.data.structure import Layout, Structure
+from trackway.policies.execution import ExecutionConfig
+from trackway.policies.intention import IntentionConfig
+from trackway.policies.spec import PolicySpec
+from train.envs.config import RecordConfig
+from train.tracking.body import Body
+from train.tracking.clips import load_clips
+from train.tracking.config import TrackingConfig
+from train.tracking.environment import TrackingEnv
+from train.tracking.moments import Moments
+
+ENVIRONMENT = "environment"  # Statistics are its own, whichever datasets the clips come from.
+
+
+class Task:
+    def __init__(
+        self, config: TrackingConfig, data: DataConfig, recordings: Mapping[str, RecordConfig]
+    ) -> None:
+        body = Body(config)
+        self.env, self.clips = TrackingEnv(config, body), load_clips(data, recordings, config, body)
+        self.fingerprints = self.clips.fingerprints | {"the model": body.fingerprint}
+        zero = np.int32(0)
+        first = jax.jit(lambda clips: self.env.observe(clips, self.env.start(clips, zero, zero)))
+        self.example = jax.device_get(first(self.clips.train))
+        self.sizes = {name: len(values) for name, values in sorted(self.example.items())}
+
+    def spec(self, network: IntentionConfig) -> PolicySpec:
+        controls = len(self.env.body.control_range)
+        state = {n: Slot(state_key(n), Field((size,), "float32")) for n, size in self.sizes.items()}
+        action = {"action": Slot("action", Field((controls,), "float32"), mode="bounds")}
+        layouts = {ENVIRONMENT: Layout(state, action, {}, None, None)}
+        return PolicySpec(
+            network,
+            ExecutionConfig(),
+            Structure(self.sizes, {"action": controls}, {}, {}, layouts),
+            n_obs=1,
+            n_action=1,
+            scales=(),
+            goal=None,
+            images={},
+            crop_scale=1.0,
+            transformed=(),
+            default_dataset=ENVIRONMENT,
+        )
+
+    def statistics(self, moments: Mapping[str, Moments]) -> dict[str, Statistics]:
+        """The action's bounds are the control ranges, so a policy gives MuJoCo's `ctrl`."""
+        low, high = self.env.body.control_range.T
+        bounds = {"mean": (low + high) / 2, "std": (high - low) / 2, "min": low, "max": high}
+        action = {"count": 1} | {name: values.tolist() for name, values in bounds.items()}
+        observed = {state_key(name): own.as_statistics() for name, own in moments.items()}
+        return {ENVIRONMENT: observed | {action_key("action"): action}}
+
+    def moments(self, statistics: Mapping[str, Any]) -> dict[str, Moments]:
+        own = statistics[ENVIRONMENT]
+        return {name: Moments.from_statistics(own[state_key(name)]) for name in self.sizes}
