@@ -105,9 +105,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=EXPERIMENTS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--first", type=int, metavar="N", help="only the first N variants")
     given = parser.parse_args()
     variants, episodes = EXPERIMENTS[given.experiment], 50 if given.experiment == "skills" else 100
-    rows = []
+    variants, rows = variants[: given.first], []
     for variant in variants:
         results = [result(variant, seed, episodes) for seed in given.seeds]
         rates = [own["success"] for own in results]

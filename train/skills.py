@@ -142,7 +142,11 @@ def train(config: SkillsConfig, folder: AnyPath) -> State:
     data = open_training_data(windows, config.record, run.saved_statistics())
     require_actions(data)
     require_state_alone(data, "skills")
-    if any(s.relative_to for own in data.structure.layouts.values() for s in own.action.values()):
+    if any(
+        s.origin or s.heading
+        for own in data.structure.layouts.values()
+        for s in own.action.values()
+    ):
         raise TrackwayError(
             "A skill's actions cannot be relative to its start. Drop `relative_to`."
         )

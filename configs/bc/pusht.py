@@ -4,17 +4,23 @@ from typing import Any
 
 
 def get_config() -> dict[str, Any]:
-    angle = {"key": "state[4]", "kind": "angle"}
+    pusher, angle = "state[0:2]", {"key": "state[4]", "kind": "angle"}
     dataset = {
         "path": "data/pusht",
-        "state": {"pusher": "state[0:2]", "block": "state[2:4]", "angle": angle},
+        "state": {"pusher": pusher, "on_block": pusher, "block": "state[2:4]", "angle": angle},
     }
     return {
         "steps": 6_000,
         "data": {
             "datasets": {"pusht": dataset},
-            "state": {"pusher": {}, "block": {}, "angle": {"encoding": "sincos"}},
-            "action": {"action": {"relative_to": "pusher"}},
+            # Seen from the block, a push is the same wherever the block lies.
+            "state": {
+                "pusher": {},
+                "on_block": {"relative_to": "block", "heading": "angle"},
+                "block": {},
+                "angle": {"encoding": "sincos"},
+            },
+            "action": {"action": {"relative_to": "pusher", "heading": "angle"}},
             "normalize": {"observation": "median"},
             "n_obs": 2,
             "n_action": 16,
@@ -25,7 +31,7 @@ def get_config() -> dict[str, Any]:
             "magnify": [3, 10, 30],
             "head": {
                 "kind": "flow",
-                "temperature": 0.5,
+                "temperature": 0.25,
                 "denoiser": {"width": 192, "expansion": 2},
             },
         },

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+import pipelines
 import trackway
 from tests.support import demo, make_dataset, run, solid
 from trackway import TrackwayError
@@ -199,6 +200,39 @@ def test_relative_rotations_and_angles_round_trip(tmp_path, encoding):
     found = commands(load(folder, mapping, action=declared, n_action=3), 5, state)
     np.testing.assert_allclose(found["rot"][0], action[5:8, :4], atol=1e-5)
     np.testing.assert_allclose((found["yaw"][0] - action[5:8, 4:] + 180) % 360, 180, atol=1e-3)
+
+
+@pytest.mark.parametrize("feed", ["indexed", "stream"])
+def test_points_can_be_seen_from_an_objects_own_frame(tmp_path, feed):
+    """The block at (1, 1) faces +y, so a point north of it is ahead, and one to the west is left."""
+    states = np.array([[1.0, 3, 1, 1, 90], [5, 5, 4, 5, 180]])
+    path = make_dataset(
+        tmp_path / "d", [{"obs": {"state": states}, "actions": np.array([[0.0, 3], [1, 7]])}]
+    )
+    angle = {"key": "state[4]", "kind": "angle", "degrees": True}
+    config = {
+        "datasets": {
+            "d": {
+                "path": path,
+                "state": {"angle": angle, "block": "state[2:4]", "hand": "state[:2]"},
+            }
+        },
+        "state": {"angle": {}, "block": {}, "hand": {"relative_to": "block", "heading": "angle"}},
+        "action": {"action": {"relative_to": "hand", "heading": "angle"}},
+        "n_action": 2,
+        "normalize": "none",
+    }
+    data = pipelines.open_data(config | {"feed": feed})
+    batch = data.example("d")[1]
+    np.testing.assert_allclose(batch["observation"]["state"][0, 0, 3:], [2, 0], atol=1e-6)
+    np.testing.assert_allclose(batch["action"][0], [[0, 1], [4, 0]], atol=1e-6)
+    assert data.statistics["d"]["observation/hand"]["mean"] == pytest.approx([0.5, 0], abs=1e-6)
+    commands = data.codecs["d"].commands(
+        batch["action"], lambda _, at: states[at], np.zeros((1, 1), int)
+    )
+    np.testing.assert_allclose(commands["action"][0], [[0, 3], [1, 7]], atol=1e-5)
+    with pytest.raises(TrackwayError, match="cannot take the heading 'block'"):
+        trackway.load(config | {"action": {"action": {"heading": "block"}}})
 
 
 def test_datasets_that_disagree_on_a_rotation_need_one_encoding(tmp_path):

@@ -98,7 +98,7 @@ def test_it_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(
     folder, _ = trained
     result = evaluation(folder)
     assert (
-        result["episodes"] == 4
+        result["episodes"] == 5
         and result["joint_error"] < 0.15 < 0.5 < result["joint_error_holding_still"]
     )
     assert set(result["reward_terms"]) == {"joints", "end_effectors", "action", "action_change"}
@@ -173,8 +173,8 @@ def test_termination_never_shortens_the_joint_error_and_sampling_is_a_choice(tra
     result = evaluate.evaluate(folder, {}, {"env.termination.joints": 1e-9, "eval.videos": 1})
     assert (result["length"], result["terminations"]["joints"]) == (1, 1) and before["length"] == 29
     assert result["joint_error"] == pytest.approx(before["joint_error"], 1e-4)
-    evaluate.main([str(folder), "--episodes", "8", "--config.eval.deterministic=false"])
-    assert evaluation(folder)["episodes"] == 8 and evaluation(folder)["reward"] < before["reward"]
+    evaluate.main([str(folder), "--config.eval.deterministic=false"])
+    assert 1e-4 < abs(evaluation(folder)["joint_error"] - before["joint_error"]) < 0.1
 
 
 def test_four_devices_train_as_one_does(trained, settings, tmp_path):

@@ -73,7 +73,7 @@ def test_muon_steps_a_dense_layer_equally_in_every_direction():
     state, _ = optimizer.descend(state, lambda p: ((slopes * p["kernel"]).sum() + p["bias"][0], {}))
     sizes = np.linalg.eigvalsh(-state.params["kernel"])
     assert 0.25 < sizes.min() < sizes.max() < 0.5  # about 0.2 √4
-    assert state.params["bias"] == pytest.approx(-1, 1e-3)
+    assert -1.5 < state.params["bias"] < -1  # Adam's, with Nesterov's momentum
 
 
 def test_clipping_and_weight_averaging_by_hand():

@@ -22,7 +22,7 @@ KINDS = {
     "discrete": {"kind": "discrete", "bins": 20},
     "ddpm": {"kind": "ddpm", "steps": 20, "denoiser": MLP},
     "ddpm unet": {"kind": "ddpm", "steps": 20, "variance": "fixed_large", "denoiser": UNET},
-    "flow": {"kind": "flow", "compression": 3, "denoiser": MLP},
+    "flow": {"kind": "flow", "denoiser": MLP},
 }
 KEYS = np.arange(600, dtype=np.uint32)
 

@@ -177,7 +177,7 @@ def test_a_discrete_head_balances_the_pole_and_is_filmed(tmp_path):
     env, episodes = gymnasium.make("CartPole-v1"), []
     for seed in range(5):
         states, actions, rng = [env.reset(seed=seed)[0]], [], np.random.default_rng(seed)
-        for _ in range(200):
+        while len(actions) < 200 and env.unwrapped.steps_beyond_terminated is None:
             actions.append(int(states[-1] @ [0.05, 0.2, 3, 0.8] > 0))
             states.append(env.step(actions[-1] if rng.random() < 0.8 else 1 - actions[-1])[0])
         episodes.append(

@@ -26,17 +26,19 @@ def action_key(name: str) -> str:
     return "action" if name == "action" else f"action/{name}"
 
 
-def state_values(slot: Slot, read: Read, steps: Any, xp: Any = np) -> Any:
-    return slot.encode(slot.select(read(slot.key, steps), xp), xp)
-
-
-def action_values(
-    slot: Slot, base: Slot | None, read: Read, steps: Any, now: Any, xp: Any = np
-) -> Any:
+def values(slot: Slot, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
+    """A field at `steps`, as seen from the state at `now`, and not yet normalised."""
     plain = slot.select(read(slot.key, steps), xp)
-    if base:
-        plain = slot.subtract(plain, base.select(read(base.key, now), xp), base.kind, xp)
+    if origin := slot.origin:
+        plain = slot.subtract(plain, origin.select(read(origin.key, now), xp), origin.kind, xp)
+    if heading := slot.heading:
+        plain = _turned(plain, -heading.select(read(heading.key, now), xp), xp)
     return slot.encode(plain, xp)
+
+
+def _turned(points: Any, angle: Any, xp: Any) -> Any:
+    x, y, cos, sin = points[..., :1], points[..., 1:], xp.cos(angle), xp.sin(angle)
+    return xp.concatenate([cos * x - sin * y, sin * x + cos * y], axis=-1)
 
 
 def delta_values(slot: Slot, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
@@ -75,18 +77,15 @@ class Codec:
         widths = self.structure.goal if goal else self.structure.state
         slots = self.layout.state
         return _pack(
-            widths, self._state, lambda n: state_values(slots[n], read, steps, xp), steps, xp
+            widths, self._state, lambda n: values(slots[n], read, steps, steps, xp), steps, xp
         )
 
     def action(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
         """[B, K, A] at `steps` [B, K], for a policy that stands at `now` [B, 1]."""
-
-        def values(name: str) -> Any:
-            slot = self.layout.action[name]
-            base = self.layout.state.get(slot.relative_to or "")
-            return action_values(slot, base, read, steps, now, xp)
-
-        return _pack(self.structure.action, self._action, values, steps, xp)
+        widths, slots = self.structure.action, self.layout.action
+        return _pack(
+            widths, self._action, lambda n: values(slots[n], read, steps, now, xp), steps, xp
+        )
 
     def delta(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
         """[B, K, S] from `now` [B, 1] to `steps` [B, K], one for each scale."""
@@ -109,9 +108,12 @@ class Codec:
         for name, encoded in self.unnormalize_action(actions).items():
             slot = self.layout.action[name]
             fields[name] = slot.decode(encoded)
-            if slot.relative_to:
-                base = self.layout.state[slot.relative_to]
-                fields[name] = slot.add(fields[name], base.select(read(base.key, now)), base.kind)
+            if heading := slot.heading:
+                fields[name] = _turned(fields[name], heading.select(read(heading.key, now)), np)
+            if origin := slot.origin:
+                fields[name] = slot.add(
+                    fields[name], origin.select(read(origin.key, now)), origin.kind
+                )
         return fields
 
     def waypoints(self, deltas: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:

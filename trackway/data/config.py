@@ -59,7 +59,10 @@ class Declared(Config):
     """How the model sees a field, whichever dataset it comes from."""
 
     encoding: Encoding | None = None
-    relative_to: str | None = None  # actions only: the state field to subtract
+    relative_to: str | None = None  # the state field to subtract
+    heading: str | None = (
+        None  # a state angle: this (x, y) is then given in the frame that it turns
+    )
 
 
 Sources = dict[

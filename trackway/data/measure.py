@@ -28,7 +28,6 @@ class _Need(NamedTuple):
     role: str  # "state", "action" or "delta"
     slot: Slot
     reach: int = 0  # a delta's scale, or the chunk length of a relative action
-    base: Slot | None = None
     flag: str | None = None  # the stored key that marks usable actions
 
 
@@ -68,9 +67,8 @@ def _needs(config: DataConfig, structure: Structure, dataset: str) -> dict[str, 
     layout = structure.layouts[dataset]
     needs = {codec.state_key(name): _Need("state", slot) for name, slot in layout.state.items()}
     for name, slot in layout.action.items():
-        base = layout.state.get(slot.relative_to or "")
-        reach = config.n_action if base else 1
-        needs[codec.action_key(name)] = _Need("action", slot, reach, base, layout.action_mask)
+        reach = config.n_action if slot.origin or slot.heading else 1
+        needs[codec.action_key(name)] = _Need("action", slot, reach, layout.action_mask)
     for name in sorted(structure.delta.keys() & layout.state.keys()):
         for scale in config.scales:
             needs[delta_key(scale, name)] = _Need("delta", layout.state[name], scale)
@@ -128,7 +126,7 @@ def _values(need: _Need, drawn: Drawn) -> tuple[np.ndarray, np.ndarray]:
     """Values [B, K, D] before normalisation, and which of them [B, K] are real."""
     now = drawn.step[:, None]
     if need.role == "state":
-        return codec.state_values(need.slot, drawn.read, now), np.ones(now.shape, bool)
+        return codec.values(need.slot, drawn.read, now, now), np.ones(now.shape, bool)
     if need.role == "delta":
         steps, real = windows.ahead(drawn.step, [need.reach], drawn.last)
         return codec.delta_values(need.slot, drawn.read, steps, now), real
@@ -136,7 +134,7 @@ def _values(need: _Need, drawn: Drawn) -> tuple[np.ndarray, np.ndarray]:
     steps = np.maximum(steps, 0)
     if need.flag:
         real &= drawn.read(need.flag, steps)[..., 0] > 0
-    return codec.action_values(need.slot, need.base, drawn.read, steps, now), real
+    return codec.values(need.slot, drawn.read, steps, now), real
 
 
 def _report_degenerate(dataset: str, statistics: Statistics) -> None:

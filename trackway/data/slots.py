@@ -1,6 +1,6 @@
 """A slot is one declared field as one dataset stores it, with its invertible transforms.
 
-stored --select--> plain --(relative_to)--> --encode--> what is normalised and shown to the model
+stored --select--> plain --(origin, heading)--> --encode--> what is normalised and shown to the model
 
 "Plain" values are in radians, with grippers running from 0 (open) to 1 (closed).
 """
@@ -27,9 +27,11 @@ class Slot(Config):
     degrees: bool = False
     gripper: tuple[float, float] | None = None
     encoding: Encoding | None = None
-    relative_to: str | None = None
     mode: Mode = "gaussian"
     delta_mode: Mode = "gaussian"
+    # The state fields that `relative_to` and a declared `heading` name.
+    origin: "Slot | None" = None
+    heading: "Slot | None" = None
 
     @property
     def is_rotation(self) -> bool:
@@ -37,7 +39,7 @@ class Slot(Config):
 
     @property
     def is_untransformed(self) -> bool:
-        return not (self.degrees or self.gripper or self.encoding or self.relative_to)
+        return not (self.degrees or self.gripper or self.encoding or self.origin or self.heading)
 
     @property
     def stored_width(self) -> int:

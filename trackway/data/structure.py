@@ -105,6 +105,12 @@ def resolve(
             f"'{unknown[0]}' is named for goals or deltas but is no state field. "
             f"Choose from: {', '.join(state)}."
         )
+    for name in (*goal_fields, *delta_fields):
+        if (own := (config.state or {}).get(name)) and (own.relative_to or own.heading):
+            raise TrackwayError(
+                f"'{name}' is seen from another field, so it can be neither a goal nor a delta. "
+                "Name others in `goal.fields` or `delta_fields`."
+            )
     delta = {
         name: max(lay.state[name].delta_width for lay in layouts.values() if name in lay.state)
         for name in sorted(delta_fields)
@@ -119,20 +125,8 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     if config.state is None and not dataset.state:  # The flag describes the data, not the robot.
         state = {name: slot for name, slot in state.items() if slot.key != flag}
     action = _slots(config, "action", config.action, dataset.action, schema)
-    for name, slot in state.items():
-        if slot.relative_to:
-            raise TrackwayError(f"'{name}' is a state field; only actions take `relative_to`.")
-    for name, slot in action.items():
-        if slot.relative_to:
-            base = state.get(slot.relative_to)
-            if base is None or (base.is_rotation, base.delta_width) != (
-                slot.is_rotation,
-                slot.delta_width,
-            ):
-                raise TrackwayError(
-                    f"action '{name}' cannot be relative to '{slot.relative_to}'. "
-                    "Name a state field of the same kind and width."
-                )
+    state = _anchored(state, config.state or {}, state)
+    action = _anchored(action, config.action or {}, state)
     cameras = {}
     for name in config.images:
         key = _find(dataset.images.get(name, name), "observation", schema)
@@ -153,6 +147,30 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     if dataset.language and not language:
         raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")
     return Layout(state, action, cameras, language, flag)
+
+
+def _anchored(
+    slots: Mapping[str, Slot], declared: Mapping[str, Declared], state: Mapping[str, Slot]
+) -> dict[str, Slot]:
+    """Give each slot the state fields that it is seen from."""
+    anchored = {}
+    for name, slot in slots.items():
+        wanted = declared.get(name, Declared())
+        origin, heading = state.get(wanted.relative_to or ""), state.get(wanted.heading or "")
+        form = slot.is_rotation, slot.delta_width
+        if wanted.relative_to and not (origin and (origin.is_rotation, origin.delta_width) == form):
+            raise TrackwayError(
+                f"'{name}' cannot be relative to '{wanted.relative_to}'. "
+                "Name a state field of the same kind and width."
+            )
+        is_angle = heading and (heading.kind, heading.stored_width) == ("angle", 1)
+        if wanted.heading and not (is_angle and (slot.kind, slot.width) == ("vector", 2)):
+            raise TrackwayError(
+                f"'{name}' cannot take the heading '{wanted.heading}'. "
+                "It must be an (x, y), and the heading one state value of the kind 'angle'."
+            )
+        anchored[name] = dataclasses.replace(slot, origin=origin, heading=heading)
+    return anchored
 
 
 def _action_flag(dataset: DatasetConfig, schema: Schema) -> str | None:
@@ -215,7 +233,6 @@ def _slot(name: str, source: Source, declared: Declared, group: str, schema: Sch
         source.degrees,
         source.gripper,
         declared.encoding,
-        declared.relative_to,
     )
     if slot.is_rotation and slot.stored_width != rotations.WIDTHS[slot.kind]:
         raise TrackwayError(

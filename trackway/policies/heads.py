@@ -28,7 +28,6 @@ class HeadConfig(Config):
     binning: Literal["uniform", "gaussian"] = "uniform"
     temperature: NonNegativeFloat = 1.0  # discrete: 0 is argmax. flow: scales the first noise.
     steps: PositiveInt | None = None  # ddpm: 100, flow: 10
-    compression: NonNegativeFloat = 0.0  # flow: c models asinh(c a), which favours small actions
     variance: Literal["fixed_small", "fixed_large"] = "fixed_small"
     denoiser: DenoiserConfig = field(default_factory=DenoiserConfig)
 
@@ -157,15 +156,13 @@ class FlowHead(_DenoisingHead):
             )
 
         noise = self.config.temperature * normal_by_row(keys, self.shape)
-        actions, c = self._iterate(step, noise, jnp.arange(steps) / steps), self.config.compression
-        return jnp.sinh(actions * math.asinh(c)) / c if c else actions
+        return self._iterate(step, noise, jnp.arange(steps) / steps)
 
     def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
         time_key, noise_key = jax.random.split(key)
         time = jax.random.uniform(time_key, (len(actions),))
         noise = jax.random.normal(noise_key, actions.shape)
-        actions, c = self._hide_padding(actions, mask), self.config.compression
-        velocity = (jnp.arcsinh(c * actions) / math.asinh(c) if c else actions) - noise
+        velocity = self._hide_padding(actions, mask) - noise
         noisy = noise + time[:, None, None] * velocity
         return mask * jnp.square(self.denoiser(features, _columns(mask) * noisy, time) - velocity)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 
 from trackway.config import merged, parse, plain
+from trackway.data.slots import Slot
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.policies import checkpoint
@@ -81,7 +82,7 @@ def open_windows(config: OnlineConfig, found: Pretrained) -> Any:
     layout = found.spec.structure.layouts[found.dataset]
     slots = {"observation": layout.state, "action": layout.action}
     declared = {
-        group: {name: {"encoding": slot.encoding} for name, slot in own.items()}
+        group: {name: _declaration(slot, layout.state) for name, slot in own.items()}
         for group, own in slots.items()
     }
     windows = plain(config.data) | {
@@ -133,6 +134,15 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
     log.info("Pretraining skills in %s.", place)
     skills.train(pretraining, place)
     return place
+
+
+def _declaration(slot: Slot, state: Mapping[str, Slot]) -> dict[str, Any]:
+    def name_of(anchor: Slot | None) -> str | None:
+        bare = {n: dataclasses.replace(s, origin=None, heading=None) for n, s in state.items()}
+        return next((name for name, own in bare.items() if own == anchor), None)
+
+    anchors = {"relative_to": name_of(slot.origin), "heading": name_of(slot.heading)}
+    return {"encoding": slot.encoding, **anchors}
 
 
 def _whose_units(config: OnlineConfig, spec: PolicySpec) -> str:

@@ -83,11 +83,9 @@ def _frames(body: Body, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Itera
         data.qpos = pose
         mujoco.mj_forward(model, data)
         moving = data.xpos[model.body_weldid > 0]
-        if body.is_free or not camera.distance:
-            camera.lookat = moving.mean(axis=0)
-        camera.distance = camera.distance or max(
-            2.5 * np.linalg.norm(np.ptp(moving, axis=0)), model.stat.meansize
-        )
+        camera.lookat = moving[0]  # the base, or where a fixed one's first limb hinges
+        size = np.linalg.norm(np.ptp(moving, axis=0))
+        camera.distance = camera.distance or 3 * max(size, model.stat.meansize)
         mujoco.mjv_updateScene(model, data, options, None, camera, categories.mjCAT_ALL, scene)
         solid, data.qpos = scene.ngeom, wanted
         mujoco.mj_forward(model, data)
