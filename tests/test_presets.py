@@ -9,8 +9,10 @@ import pytest
 import trackway
 from tests.support import ROOT, demo, make_dataset, smooth_frames
 from trackway.files import read_json
+from trackway.flags import read_config
 from train import bc
 from train.common.cli import parse_command
+from train.envs.registry import make_env
 
 CLASSES = {
     "bc": "BC",
@@ -83,3 +85,23 @@ def test_the_pusht_presets_fit_the_simulator(preset, tmp_path):
     bc.train(*parse_command("bc", bc.BCConfig, flags))
     result = read_json(tmp_path / "bc/eval.json")
     assert (result["length"], result["success"], result["files"]) == (9, 0, ["video.mp4"])
+
+
+def test_pushts_mirror_image_is_a_symmetry_of_the_simulator():
+    mirror = read_config("configs/bc/pusht.py")["data"]["datasets"]["mirrored"]["transform"]
+    env = make_env("gym_pusht:gym_pusht/PushT-v0", {"obs_type": "state"})
+
+    def play(trajectory):
+        env.reset(seed=0)
+        state, world = trajectory["observation"]["state"][0].tolist(), env.unwrapped
+        world.agent.position, world.block.angle = state[:2], state[4]
+        world.block.position = state[2:4]
+        states, rewards = zip(*(env.step(a)[:2] for a in trajectory["action"]), strict=True)
+        return trajectory | {"observation": {"state": np.array(states)}}, rewards
+
+    start = {"observation": {"state": np.array([[150, 200, 240, 250, 0.4]])}}
+    start["action"] = np.linspace([160, 210], [260, 290], 12)
+    (played, rewards), (reflected, same) = play(start), play(mirror(start))
+    assert np.ptp(rewards) > 0.05 and same == pytest.approx(rewards, abs=0.01)
+    places = (own["observation"]["state"][:, :4] for own in (mirror(played), reflected))
+    np.testing.assert_allclose(*places, atol=1)

@@ -1,5 +1,6 @@
 """Scores a trained policy in a simulator: `python -m train.evaluate RUN`."""
 
+import fnmatch
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from trackway.errors import TrackwayError, run_command
 from trackway.files import AnyPath, read_json
 from train.envs import evaluation
 from train.envs.config import EnvConfig, EvalConfig
+
+# The last two tell a tracking run where its files have moved.
+_MAY_CHANGE = ("eval.*", "execution.*", "env.model", "data.datasets.*.path")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,10 +33,11 @@ def main(arguments: Sequence[str]) -> None:
     given = {
         name: value for name, value in vars(parser.parse_args(rest)).items() if value is not None
     }
-    if others := [key for key in overrides if key.split(".")[0] not in ("eval", "execution")]:
-        raise TrackwayError(
-            f"--config.{others[0]} cannot change after training. Give keys of `eval` or `execution`."
-        )
+    for key in overrides:
+        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
+            raise TrackwayError(
+                f"--config.{key} cannot change after training. These can: {', '.join(_MAY_CHANGE)}."
+            )
     evaluate(buckets.as_path(given.pop("run")), given, overrides)
 
 

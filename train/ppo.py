@@ -159,7 +159,7 @@ class PPO(Learner):
         clipping = optax.clip_by_global_norm(limit) if limit else optax.identity()
         self._optimizer = optax.chain(clipping, optax.adam(config.learning_rate))
         self._clips = placement.replicate(task.clips.train)
-        whole = placement.replicated
+        whole: Any = placement.replicated
         layout = State(whole, whole, whole, whole, placement.by_row)
         self._spread = jax.jit(lambda state: state, out_shardings=layout)
         self._gather = jax.jit(lambda state: state, out_shardings=whole)

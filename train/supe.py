@@ -153,7 +153,8 @@ class SUPE(OnlineLearner):
         self, models: Models, replay: Replay, offline: Any, key: jax.Array
     ) -> tuple[Transitions, Metrics]:
         """[utd_ratio, batch_size] rows, each minibatch with its exact share of offline ones."""
-        config, keys, parts, metrics = self._config, jax.random.split(key), [], {}
+        config, keys, parts = self._config, jax.random.split(key), []
+        metrics: Metrics = {}
         if count := config.batch_size - self._offline_rows:
             parts.append(("online", replay.sample(keys[0], (config.utd_ratio, count))))
         if count := self._offline_rows:

@@ -1,6 +1,19 @@
 """Flow matching on the human PushT demonstrations, from state. Give the converted data with --data."""
 
+import math
 from typing import Any
+
+import numpy as np
+
+SIDE = 512
+
+
+def mirror(trajectory: dict[str, Any]) -> dict[str, Any]:
+    """The table, the T and its goal are all symmetric about one diagonal, which doubles the data."""
+    state = trajectory["observation"]["state"]
+    mirrored = np.hstack([SIDE - state[:, [1, 0, 3, 2]], math.pi / 2 - state[:, 4:]])
+    action = SIDE - trajectory["action"][:, ::-1]
+    return trajectory | {"observation": {"state": mirrored}, "action": action}
 
 
 def get_config() -> dict[str, Any]:
@@ -9,10 +22,11 @@ def get_config() -> dict[str, Any]:
         "path": "data/pusht",
         "state": {"pusher": pusher, "on_block": pusher, "block": "state[2:4]", "angle": angle},
     }
+    mirrored = dataset | {"transform": mirror, "statistics_of": "pusht"}
     return {
-        "steps": 6_000,
+        "steps": 11_000,
         "data": {
-            "datasets": {"pusht": dataset},
+            "datasets": {"pusht": dataset, "mirrored": mirrored},
             # Seen from the block, a push is the same wherever the block lies.
             "state": {
                 "pusher": {},
@@ -22,6 +36,7 @@ def get_config() -> dict[str, Any]:
             },
             "action": {"action": {"relative_to": "pusher", "heading": "angle"}},
             "normalize": {"observation": "median"},
+            "batch_size": 384,
             "n_obs": 2,
             "n_action": 16,
             "feed": "device",
@@ -37,6 +52,7 @@ def get_config() -> dict[str, Any]:
         },
         "optimizer": {"kind": "muon", "learning_rate": 3e-3, "clip_gradient": 1.0},
         "log_freq": 1_000,
+        "save_freq": 0,
         "eval": {
             "env": "gym_pusht:gym_pusht/PushT-v0",
             "env_options": {"obs_type": "state"},

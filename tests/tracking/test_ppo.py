@@ -1,5 +1,6 @@
 """Intention PPO: its arithmetic by hand, and whole runs on a small arm."""
 
+import itertools
 import json
 import math
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import trackway
 from tests.support import assert_same, run
 from tests.support.arm import waves, write_arm, write_clips
+from tests.support.hosts import run_two
 from tests.support.training import metric
 from trackway import TrackwayError
 from trackway.config import merged, parse
@@ -177,7 +179,7 @@ def test_termination_never_shortens_the_joint_error_and_sampling_is_a_choice(tra
     assert 1e-4 < abs(evaluation(folder)["joint_error"] - before["joint_error"]) < 0.1
 
 
-def test_four_devices_train_as_one_does(trained, settings, tmp_path):
+def test_four_devices_train_as_one_does_also_on_two_hosts(trained, settings, tmp_path):
     code = """
 from train import ppo
 from train.common.cli import run_trainer
@@ -189,7 +191,8 @@ run_trainer("ppo", ppo.PPOConfig, train)
     (tmp_path / "c.json").write_text(json.dumps(settings | {"steps": 2_048}))
     flags = "--config", tmp_path / "c.json", "--path", tmp_path
     run("python", "-c", code, *flags, env={"JAX_NUM_CPU_DEVICES": "4"})
-    for name in ("loss", "reward"):
+    run_two("ppo", *flags, "--name", "hosts", devices=2)
+    for folder, name in itertools.product(("ppo", "hosts"), ("loss", "reward")):
         np.testing.assert_allclose(
-            metric(tmp_path / "ppo", name), metric(trained[0], name)[:1], 1e-3
+            metric(tmp_path / folder, name), metric(trained[0], name)[:1], 1e-3
         )

@@ -1,33 +1,15 @@
 """Real processes that train one run together, over loopback."""
 
-import os
 import signal
-import socket
-import subprocess
 import time
 
 import numpy as np
 
-from tests.support import BIN, ROOT, demo, make_dataset
+from tests.support import demo, make_dataset
+from tests.support.hosts import run_two, start_two
 from tests.support.training import metric, train
-
-
-def start_two(*flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [BIN / "python", "-m", "train.bc", "--coordinator", coordinator, *map(str, flags)]
-    return [
-        subprocess.Popen(
-            [*command, "--process-count", "2", "--process-index", str(index)],
-            cwd=ROOT,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for index in range(2)
-    ]
+from train import tseq
+from train.common.cli import parse_command
 
 
 def stop_one(processes, once, how):
@@ -58,13 +40,15 @@ def test_two_processes_match_one_and_the_run_outlives_losing_one(tmp_path):
         return max(int(path.name) for path in folder.glob("checkpoints/[0-9]*"))
 
     (log, code), (_, killed) = stop_one(
-        start_two(*flags), folder / "checkpoints/100", signal.SIGKILL
+        start_two("bc", *flags), folder / "checkpoints/100", signal.SIGKILL
     )
     assert (
         (code, killed) == (1, -9) and "error: A process was lost" in log and "Traceback" not in log
     )
     # A SIGTERM to any one process saves the run and stops them all.
-    ended = stop_one(start_two(*flags), folder / f"checkpoints/{latest() + 100}", signal.SIGTERM)
+    ended = stop_one(
+        start_two("bc", *flags), folder / f"checkpoints/{latest() + 100}", signal.SIGTERM
+    )
     assert [code for _, code in ended] == [143, 143] and f"saved at step {latest()}" in ended[0][0]
     assert 200 <= latest() < 1500
 
@@ -72,3 +56,13 @@ def test_two_processes_match_one_and_the_run_outlives_losing_one(tmp_path):
         train(tmp_path / name, {"d": dataset}, **settings)
     for name in ("loss", "val/d/loss", "val/d/action_rmse"):
         np.testing.assert_allclose(metric(folder, name), metric(tmp_path / "alone", name), 1e-3)
+
+
+def test_two_processes_scan_the_device_feed_as_one_does(tmp_path):
+    flags = ["--data", make_dataset(tmp_path / "d", [demo(30)]), "--path", str(tmp_path)]
+    flags += ["--config.steps=6", "--config.log_freq=3", "--config.data.scales=[]"]
+    run_two("tseq", *flags)
+    tseq.train(*parse_command("tseq", tseq.TSeqConfig, [*flags, "--name", "alone"]))
+    np.testing.assert_allclose(
+        *(metric(tmp_path / name, "loss") for name in ("tseq", "alone")), 1e-4
+    )

@@ -91,6 +91,10 @@ def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[s
 
 def _datasets(given: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
     """Each keeps the settings of the preset's dataset of that name, or else of its only one."""
+    if len(given) == 1 < len(preset) and len({own.get("path") for own in preset.values()}) == 1:
+        # The preset's datasets are views of one, such as it and its mirror image.
+        (replacement,) = _datasets(given, {}).values()
+        return {name: own | replacement for name, own in preset.items()}
     only = next(iter(preset.values())) if len(preset) == 1 else {}
     datasets: dict[str, Any] = {}
     for text in given:

@@ -67,8 +67,8 @@ class Run:
             self._progress.setdefault("data", fingerprints), fingerprints
         ):
             raise TrackwayError(
-                f"Dataset '{name}' has changed since {self.place} began, so the run cannot "
-                "resume. Restore the data, or choose another --name."
+                f"The input '{name}' has changed since {self.place} began, so the run cannot "
+                "resume. Restore it, or choose another --name."
             )
 
     def restore(self, state: Any) -> Any:

@@ -48,7 +48,9 @@ def load_clips(
     data = open_training_data(parse(DataConfig, plain(data_config) | poses), recordings, None)
     if not isinstance(data, IndexedData):
         raise TrackwayError("Clips are held on the device. Copy the datasets to a local disk.")
-    train, chances, held_out = [], [], {}
+    train: list[np.ndarray] = []
+    chances: list[float] = []
+    held_out: dict[str, np.ndarray] = {}
     for name in data.names:
         own, unseen = (_episodes(data, name, role, config, body) for role in ("train", "val"))
         if not unseen:
@@ -86,7 +88,7 @@ def make_clips(
             before, after = max(frame - 1, 0), min(frame + 1, len(clip) - 1)
             seconds = (after - before) / frame_rate
             mujoco.mj_differentiatePos(
-                model, data.qvel, seconds, *np.float64([clip[before], clip[after]])
+                model, data.qvel, seconds, *clip[[before, after]].astype(float)
             )
             rows.append((data.qpos.copy(), data.qvel.copy(), data.xpos.copy()))
     qpos, qvel, xpos = (np.array(column, np.float32) for column in zip(*rows, strict=True))

@@ -208,7 +208,7 @@ class TrackingEnv:
         return mjx.kinematics(self.model, self.blank.replace(qpos=qpos)).xpos
 
     def _randomized(self, factors: dict[str, Any]) -> Any:
-        scaled = {}
+        scaled: dict[str, Any] = {}
         for kind, factor in factors.items():
             share = factor ** self._force_columns() if kind == "strength" else factor
             scaled |= {name: share * getattr(self.model, name) for name in _RANDOMIZED[kind]}

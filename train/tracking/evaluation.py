@@ -12,7 +12,6 @@ import numpy as np
 
 from trackway.data import mixing
 from trackway.files import write_json
-from trackway.policies.policy import Policy
 from train.envs.evaluation import EVAL_FILE, MakePolicy, with_interval
 from train.tracking import pictures
 from train.tracking.config import TrackingEvalConfig
@@ -49,7 +48,7 @@ class TrackingEvaluator:
         step: int | None,
         further: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        policy: Policy = make_policy(ENVIRONMENT)
+        policy = make_policy(ENVIRONMENT)
         settings = dataclasses.replace(
             policy.spec.network, deterministic=self._config.deterministic
         )

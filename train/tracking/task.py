@@ -31,7 +31,7 @@ class Task:
     ) -> None:
         body = Body(config)
         self.env, self.clips = TrackingEnv(config, body), load_clips(data, recordings, config, body)
-        self.fingerprints = self.clips.fingerprints | {"the model": body.fingerprint}
+        self.fingerprints = self.clips.fingerprints | {"env.model": body.fingerprint}
         zero = np.int32(0)
         first = jax.jit(lambda clips: self.env.observe(clips, self.env.start(clips, zero, zero)))
         self.example = jax.device_get(first(self.clips.train))
