@@ -337,10 +337,15 @@ class PPO(Learner):
 
 
 def _outcome_metrics(outcome: Any) -> Metrics:
-    endings = jnp.maximum((outcome.terminated | outcome.truncated).sum(), 1)
+    ended = outcome.terminated | outcome.truncated
+    endings = jnp.maximum(ended.sum(), 1)
+    # Where none has ended, the ages of those under way are all that is known.
+    length = jnp.where(
+        ended.any(), (ended * outcome.steps).sum() / endings, outcome.steps[-1].mean()
+    )
     return {
         "reward": outcome.reward.mean(),
-        "episode_length": outcome.reward.size / endings,
+        "episode_length": length,
         **{f"reward/{name}": values.mean() for name, values in outcome.terms.items()},
         **{f"termination/{name}": flags.sum() / endings for name, flags in outcome.causes.items()},
     }

@@ -103,6 +103,7 @@ def test_it_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(
         result["episodes"] == 5
         and result["joint_error"] < 0.15 < 0.5 < result["joint_error_holding_still"]
     )
+    assert metric(folder, "episode_length")[-1][1] == pytest.approx(15, abs=1.5)  # half a clip
     assert set(result["reward_terms"]) == {"joints", "end_effectors", "action", "action_change"}
     assert (
         result["terminations"] == {"joints": 0, "not_finite": 0}

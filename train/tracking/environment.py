@@ -44,6 +44,7 @@ class Outcome(NamedTuple):
     causes: dict[str, Any]  # of termination
     terminated: Any
     truncated: Any  # never together with `terminated`
+    steps: Any  # of the episode so far
 
 
 class TrackingEnv:
@@ -136,8 +137,8 @@ class TrackingEnv:
         ended = outcomes.terminated | outcomes.truncated
         counts = ended.cumsum() - ended == 0
         earned = jax.tree.map(lambda values: jnp.where(counts, values, 0).sum(), outcomes[:2])
-        flags = jax.tree.map(lambda values: (counts & values).any(), outcomes[2:])
-        return episode, Outcome(*earned, *flags)
+        flags = jax.tree.map(lambda values: (counts & values).any(), outcomes[2:5])
+        return episode, Outcome._make([*earned, *flags, episode.steps])
 
     def step_and_restart(
         self, clips: Clips, episode: Episode, action: jax.Array, key: jax.Array
@@ -202,7 +203,9 @@ class TrackingEnv:
         is_over = frame >= clips.last[episode.clip]
         is_over |= episode.steps >= (config.episode_length or np.inf)
         terms = {name: jnp.where(is_finite, value, 0) for name, value in terms.items()}
-        return Outcome(sum(terms.values()), terms, causes, terminated, is_over & ~terminated)
+        return Outcome(
+            sum(terms.values()), terms, causes, terminated, is_over & ~terminated, episode.steps
+        )
 
     def _positions(self, qpos: jax.Array) -> jax.Array:
         return mjx.kinematics(self.model, self.blank.replace(qpos=qpos)).xpos
