@@ -24,6 +24,7 @@ def get_config() -> dict[str, Any]:
             "termination": {"height": [0.1, 0.5], "root_position": 0.09},
             "randomization": {"mass": [0.9, 1.1], "friction": [0.8, 1.2]},
         },
+        "network": {"layers": "swish", "initial_latent_std": 0.05},
         "discount": 0.95,
         "reward_scale": 0.1,
     }

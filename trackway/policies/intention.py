@@ -1,5 +1,6 @@
 """The tracking policy: an encoder turns the reference into an intention, which a decoder acts on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.policies.layers import normal_by_row
@@ -22,6 +23,10 @@ class IntentionConfig(Config):
     decoder_dims: tuple[PositiveInt, ...] = (64, 64)
     value_dims: tuple[PositiveInt, ...] = (128, 128)
     latent_size: PositiveInt = 16
+    # At 1 the noise drowns what a new encoder says, and the decoder is slow to start listening.
+    initial_latent_std: PositiveFloat = 1.0
+    # The published layers are "relu_norm". Small "swish" ones start nearly linear, and learn sooner.
+    layers: Literal["relu_norm", "swish"] = "relu_norm"
     deterministic: bool = True  # act on the means of both the intention and the action
     kind: Literal["intention"] = "intention"
 
@@ -29,16 +34,19 @@ class IntentionConfig(Config):
 class _Stack(nn.Module):
     hidden_dims: Sequence[int]
     size: int
+    layers: str
     layer_norm: bool = True
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
         for layer, width in enumerate(self.hidden_dims):
-            features = nn.relu(nn.Dense(width, name=f"layer_{layer}")(features))
-            if self.layer_norm:
+            features = nn.Dense(width, name=f"layer_{layer}")(features)
+            features = nn.swish(features) if self.layers == "swish" else nn.relu(features)
+            if self.layer_norm and self.layers == "relu_norm":
                 features = nn.LayerNorm(name=f"norm_{layer}")(features)
-        # Small, so that an untrained policy starts near the middle of its range.
-        init = nn.initializers.variance_scaling(0.1, "fan_in", "truncated_normal")
+        # Normalised features are large, and an untrained policy should start near its range's middle.
+        gain = 1.0 if self.layers == "swish" else 0.1
+        init = nn.initializers.variance_scaling(gain, "fan_in", "truncated_normal")
         return nn.Dense(self.size, kernel_init=init, name="output")(features)
 
 
@@ -51,9 +59,9 @@ class IntentionNetwork(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        self.encoder = _Stack(config.encoder_dims, 2 * config.latent_size)
-        self.decoder = _Stack(config.decoder_dims, 2 * self.action_size)
-        self.critic = _Stack(config.value_dims, 1, layer_norm=False)
+        self.encoder = _Stack(config.encoder_dims, 2 * config.latent_size, config.layers)
+        self.decoder = _Stack(config.decoder_dims, 2 * self.action_size, config.layers)
+        self.critic = _Stack(config.value_dims, 1, config.layers, layer_norm=False)
 
     def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
         state, spread = inputs["observation"]["state"][:, 0], not self.config.deterministic
@@ -67,7 +75,7 @@ class IntentionNetwork(nn.Module):
         """The distribution of the intention, and that of the action before its tanh."""
         proprioception, reference = jnp.split(state, [self.proprioception_size], axis=-1)
         mean, log_variance = jnp.split(self.encoder(reference), 2, axis=-1)
-        intention = Normal(mean, log_variance / 2)
+        intention = Normal(mean, log_variance / 2 + math.log(self.config.initial_latent_std))
         inputs = jnp.concatenate([intention.shifted(latent_noise), proprioception], axis=-1)
         centre, spread = jnp.split(self.decoder(inputs), 2, axis=-1)
         return intention, Normal(centre, jnp.log(nn.softplus(spread) + 0.001))
