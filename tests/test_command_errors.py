@@ -50,6 +50,11 @@ def test_train(tmp_path, dataset, flags, words):
     assert not (tmp_path / "runs").exists()
 
 
+def test_training_with_no_data(tmp_path):
+    result = run("python", "-m", "train.bc", "--path", tmp_path, check=False)
+    assert_one_line_error(result, "no data", "--data")
+
+
 def test_evaluate_and_record(tmp_path):
     assert_one_line_error(
         run("python", "-m", "train.evaluate", tmp_path, check=False), "no checkpoint"

@@ -43,7 +43,6 @@ def test_data_replaces_a_presets_data_and_its_recording(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "no data"),
         (["--data", "a/x", "--data", "b/x"], "Two datasets are named 'x'"),
         (["--data", "x", "--config.steps=-1"], "'steps' cannot be -1"),
         (["--data", "x", "--config.steps"], "has no value"),

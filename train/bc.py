@@ -19,9 +19,8 @@ from trackway.policies.spec import PolicySpec
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions
-from train.common.offline import OfflineLearner, Stage, action_error_sums
+from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Learning, Optimizer
-from train.common.run import Run
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _check_data(config: BCConfig, data: Any) -> None:
 
 
 def train(config: BCConfig, folder: AnyPath) -> Learning:
-    run = Run(folder, config)
+    run = open_run(folder, config)
     data = open_training_data(config.data, config.record, run.saved_statistics())
     run.check_same_data(data.fingerprints)
     return BehaviourCloning(config, data).train(run)

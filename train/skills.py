@@ -25,9 +25,8 @@ from trackway.trees import flatten, nest
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions, require_state_alone
-from train.common.offline import ACTION_ERROR, OfflineLearner, Stage
+from train.common.offline import ACTION_ERROR, OfflineLearner, Stage, open_run
 from train.common.optimizer import Learning, Optimizer
-from train.common.run import Run
 
 _MOMENT_RATE = 0.1
 
@@ -137,7 +136,7 @@ class SkillLearning(OfflineLearner):
 
 
 def train(config: SkillsConfig, folder: AnyPath) -> State:
-    run = Run(folder, config)
+    run = open_run(folder, config)
     windows = dataclasses.replace(config.data, sequences=True)
     data = open_training_data(windows, config.record, run.saved_statistics())
     require_actions(data)

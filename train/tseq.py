@@ -23,9 +23,8 @@ from trackway.policies.spec import PolicySpec
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_state_alone
-from train.common.offline import OfflineLearner, Stage, action_error_sums
+from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Learning, Optimizer
-from train.common.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -159,7 +158,7 @@ def _check_data(config: TSeqConfig, data: Any) -> None:
 
 
 def train(config: TSeqConfig, folder: AnyPath) -> State:
-    run = Run(folder, config)
+    run = open_run(folder, config)
     data, actor_data = open_stage_data(config, run.saved_statistics())
     run.check_same_data(data.fingerprints)
     return Planner(config, data, actor_data).train(run)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trackway.data.samples import Batch
+from trackway.files import AnyPath
 from trackway.policies.spec import PolicySpec
 from train.common.config import OfflineConfig
 from train.common.device_feed import DeviceFeed, Update
@@ -38,7 +39,6 @@ class OfflineLearner(Learner):
         self.config, self.spec, self.statistics = config, spec, data.statistics
         self.examples = {name: data.example(name) for name in data.names}
         self.placement = Placement()
-        self.placement.check_batch_size(config.data.batch_size)
         self.network = spec.build_network(jnp.dtype(config.precision))
         self._feeding: tuple[int, HostFeeding | ScannedFeeding] | None = None
         self._device_feeds: dict[int, DeviceFeed] = {}
@@ -96,6 +96,12 @@ class OfflineLearner(Learner):
             self._device_feeds = {id(stage.data): DeviceFeed(stage.data, self.placement)}
         feed = self._device_feeds[id(stage.data)]
         return ScannedFeeding(stage.data, stage.update, feed, self.config.scan_steps)
+
+
+def open_run(folder: AnyPath, config: OfflineConfig) -> Run:
+    """With the checks that need no data, since opening that can take minutes."""
+    Placement().check_batch_size(config.data.batch_size)
+    return Run(folder, config)
 
 
 def action_error_sums(network: Any, params: Any, batch: Batch, key: jax.Array) -> dict[str, Any]:
