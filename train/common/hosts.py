@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,7 @@ def joined(coordinator: str | None, count: int | None, index: int | None) -> Ite
         elif isinstance(error, TrackwayError | OSError):
             message = " ".join(str(error).splitlines())
         else:
-            raise
+            message = traceback.format_exc()
         print(f"error: {message}", file=sys.stderr, flush=True)
         os._exit(1)  # An ordinary exit would wait minutes for the others.
 

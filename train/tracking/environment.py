@@ -52,9 +52,12 @@ class TrackingEnv:
 
     def __init__(self, config: TrackingConfig, body: Body) -> None:
         self.config, self.body = config, body
+        device = jax.local_devices()[
+            0
+        ]  # MJX would take the first of all, which may be another host's.
         try:
-            self.model = mjx.put_model(body.model, impl="jax")
-            self.blank = mjx.make_data(body.model, impl="jax")
+            self.model = mjx.put_model(body.model, device, impl="jax")
+            self.blank = mjx.make_data(body.model, device, impl="jax")
         except NotImplementedError as error:
             raise TrackwayError(
                 f"MJX cannot simulate {body.path}: {error} Remove that feature."
