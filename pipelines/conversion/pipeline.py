@@ -5,6 +5,8 @@
 Only task descriptions pass through the shuffle. Episode bytes go from the source to their shard.
 """
 
+import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +21,18 @@ from apache_beam.options.pipeline_options import (
 from apache_beam.runners.runner import create_runner
 
 from pipelines.conversion.processes import run_with_worker_processes
+from pipelines.conversion.work import Planned, Task
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
+from trackway.config import parse, plain
 from trackway.errors import TrackwayError
 
 # Worker processes take seconds to start. Threads start at once, but share the GIL and HDF5's lock.
 _BYTES_WORTH_A_PROCESS = 32 << 20
+
+
+def pack(assignment: Assignment) -> bytes:
+    """Beam would pickle each episode's entry apart, and hold several copies of them all."""
+    return zlib.compress(json.dumps(plain(assignment)).encode())
 
 
 class WriteShards(beam.DoFn):
@@ -33,9 +42,10 @@ class WriteShards(beam.DoFn):
     def setup(self) -> None:
         self._worker = Worker(self._job)
 
-    def process(self, assignment: Assignment) -> Iterator[int]:
-        self._worker.run(*assignment)
-        yield assignment[0].number
+    def process(self, packed: bytes) -> Iterator[int]:
+        task, episodes = json.loads(zlib.decompress(packed))
+        self._worker.run(parse(Task, task), [parse(Planned, episode) for episode in episodes])
+        yield task["number"]
 
     def teardown(self) -> None:
         self._worker.close()
@@ -103,6 +113,7 @@ class Launch:
             pipeline
             | "Plan" >> beam.Create([job.out])
             | "ListTasks" >> beam.FlatMap(assignments)
+            | "Pack" >> beam.Map(pack)
             | "Spread" >> beam.Reshuffle()
             | "WriteShards" >> beam.ParDo(WriteShards(job))
         )

@@ -102,7 +102,12 @@ def test_it_plans_in_world_units_and_learns_to_act_from_a_few_labelled_episodes(
     silent = make_dataset(tmp_path / "silent", [drift(seed, False) for seed in range(100, 160)])
     datasets = {
         "silent": silent,
-        "labelled": {"path": folder, "statistics_of": "silent", "fraction": 0.2},
+        "labelled": {
+            "path": folder,
+            "statistics_of": "silent",
+            "fraction": 0.2,
+            "val_split": "train",
+        },
     }
     data = {"scales": [8, 2], "batch_size": 128}
     settings = {"steps": 500, "log_freq": 100, "optimizer": {"learning_rate": 0.01}}
