@@ -1,6 +1,7 @@
 """LeRobot datasets whose frames show their own episode and step."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -24,6 +25,13 @@ def read_painted(frame):
 
 
 def write_video(path, frames, codec):
+    # Under root, SVT-AV1 gives its caller real-time priority, which every process that a later test
+    # starts would inherit, and starve the machine with. A thread of its own takes that with it.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_encode, path, frames, codec).result()
+
+
+def _encode(path, frames, codec):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, FPS, options={"g": "7"})
