@@ -1,4 +1,4 @@
-# A Beam worker with Trackway. Build it from the project's root; see docs/dataflow.md.
+# A Beam worker with Trackway. Build it from the project's root; see docs/scaling.md.
 # Python and Beam must be the versions that launch the job.
 ARG PYTHON_VERSION=3.12
 ARG BEAM_VERSION=2.78.0

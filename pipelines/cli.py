@@ -1,30 +1,13 @@
 """The `trackway` command."""
 
-import argparse
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from pipelines.commands import convert, inspect, mix, where
 from trackway import flags
-from trackway.errors import require, run_command
+from trackway.errors import run_command
 
-_SETTING_FLAGS = {
-    "observation": ("KEYS", "fields to observe: comma-separated names or globs"),
-    "action": ("KEYS", "fields to join into the action"),
-    "exclude": ("KEYS", "fields or cameras to leave out"),
-    "chunk": ("H", "store action chunks of H steps"),
-    "scales": ("1,4,16", "store state deltas at these numbers of steps"),
-    "delta_fields": ("KEYS", "the fields of those deltas (default: state)"),
-    "val_fraction": ("X", "the share of episodes to hold out (default: 0)"),
-}
-_IMAGE_FLAGS = {
-    "image_size": ("size", "H,W", "resize every camera"),
-    "color_order": ("color_order", "rgb|bgr", "the source's channel order"),
-    "flip": ("flip", "vertical|horizontal|rotate_180", "turn every frame"),
-    "image_encoding": ("encoding", "jpeg|png", "png is lossless"),
-    "jpeg_quality": ("quality", "Q", "1 to 100 (default: 95)"),
-}
-_OVERRIDES = "Any setting can be given as --config.KEY=VALUE."
+_COMMANDS = {"convert": convert, "inspect": inspect, "mix": mix, "where": where}
 
 
 def main() -> None:
@@ -32,89 +15,27 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(
+        prog="trackway",
+        description="Convert, inspect and mix recorded trajectories.",
+        epilog="To train, run `python -m train.bc`, or tseq, skills, supe, spirl or ppo.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        text = command.__doc__ or ""
+        command.add_flags(commands.add_parser(name, help=text.split(". ")[0], description=text))
     arguments = list(arguments)
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     rest, overrides = flags.split_overrides(arguments[:cut])
-    parsed = _parser().parse_args(rest)
-    if parsed.command == "convert":
-        _convert(parsed, overrides, arguments[cut + 1 :])
-    else:
-        from pipelines.mix import describe_mixture
-
-        print(
-            describe_mixture(
-                flags.override(flags.read_config(parsed.config), overrides), parsed.steps
-            )
-        )
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = flags.Parser(prog="trackway", description="Convert and mix recorded trajectories.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    convert = commands.add_parser(
-        "convert",
-        help="turn raw files into an RLDS dataset",
-        description="Turn raw files into an RLDS dataset. Repeat the command to resume or append.",
-        epilog=f"{_OVERRIDES} Beam options follow a lone `--`.",
-    )
-    convert.add_argument("source", help="a raw file, or a folder of them")
-    convert.add_argument("out", help="the dataset's folder")
-    convert.add_argument(
-        "--format", help="a format's name, or your reader's path (default: detect)"
-    )
-    convert.add_argument("--config", metavar="FILE", help="settings, as JSON or Python")
-    for name, (metavar, text) in _SETTING_FLAGS.items():
-        convert.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-    for name, (_, metavar, text) in _IMAGE_FLAGS.items():
-        convert.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-    convert.add_argument(
-        "--workers", metavar="N", type=flags.positive_int, help="default: all cores"
-    )
-    convert.add_argument("--skip-bad", action="store_true", help="set bad episodes aside and go on")
-
-    mix = commands.add_parser(
-        "mix", help="show a mixture's shares, sizes and repeats", epilog=_OVERRIDES
-    )
-    mix.add_argument("config", help="a mixture or a trainer's config, as JSON or Python")
-    mix.add_argument("--steps", type=flags.positive_int, help="the length of the run")
-    return parser
-
-
-def _convert(
-    parsed: argparse.Namespace, overrides: dict[str, Any], beam_options: list[str]
-) -> None:
-    given = {name: getattr(parsed, name) for name in _SETTING_FLAGS}
-    given |= {f"images.*.{key}": getattr(parsed, name) for name, (key, *_) in _IMAGE_FLAGS.items()}
-    given = {key: value for key, value in given.items() if value is not None}
-    manifest = require("pipelines.conversion", "convert").convert(
-        parsed.source,
-        parsed.out,
-        flags.override(flags.read_config(parsed.config), given | overrides),
-        format=parsed.format,
-        workers=parsed.workers,
-        skip_bad=parsed.skip_bad,
-        beam_options=beam_options,
-    )
-    if manifest:
-        print(_summary(parsed.out, manifest))
-
-
-def _summary(out: str, manifest: Mapping[str, Any]) -> str:
-    from pipelines.conversion.source import Fault
-
-    splits = "; ".join(
-        f"{name}: {totals['episodes']:,} episodes, {totals['steps']:,} steps"
-        for name, totals in manifest["splits"].items()
-    )
-    lines = [f"{out} ({manifest['format']}) holds {splits}."]
-    if unused := manifest["unused_fields"]:
-        lines.append(f"Not stored: {', '.join(unused)}. See the settings `observation` and `keep`.")
-    if not manifest["action_fields"]:
-        lines.append("It has no actions. If the source has some, name them with --action.")
-    if rejected := manifest["rejected"]:
-        lines.append(f"Set aside {len(rejected)}, all listed in manifest.json:")
-        lines += [f"  {Fault(**fault)}" for fault in rejected[:10]]
-    return "\n".join(lines)
+    parsed = parser.parse_args(rest or ["--help"])
+    for name, given, what in (
+        ("overrides", overrides, "--config.KEY"),
+        ("beam_options", arguments[cut + 1 :], "options after `--`"),
+    ):
+        if given and name not in parsed:
+            parser.error(f"{parsed.command} takes no {what}")
+        setattr(parsed, name, given)
+    _COMMANDS[parsed.command].run(parsed)
 
 
 if __name__ == "__main__":

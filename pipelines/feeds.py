@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipelines.tensorflow_setup import import_tensorflow
 from trackway.errors import TrackwayError
+from trackway.extras import is_installed
 from trackway.trees import flatten, nest
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def batches(
     """NumPy batches through tf.data, or through plain threads where TensorFlow is absent."""
     from trackway.data.indexed import IndexedData
 
-    if isinstance(data, IndexedData) and not _has_tensorflow():
+    if isinstance(data, IndexedData) and not is_installed("tensorflow"):
         yield from data.batches(start_step, process_index, process_count)
         return
     tf = import_tensorflow()
@@ -84,13 +84,6 @@ def batches(
 def _batches_per_call(data: IndexedData, batch: Batch) -> int:
     size = sum(leaf.nbytes for leaf in flatten(batch).values())
     return 1 if data.config.images else max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
-
-
-def _has_tensorflow() -> bool:
-    try:
-        return importlib.util.find_spec("tensorflow") is not None
-    except ImportError:
-        return False
 
 
 def _opened(

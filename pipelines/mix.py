@@ -1,33 +1,70 @@
 """`trackway mix`: what a mixture will deliver."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from pipelines.feeds import open_data
+import numpy as np
+
+from pipelines.feeds import batches, open_data
+from trackway.data.flags import with_data
+from trackway.data.indexed import IndexedData
+from trackway.data.mixture import Mixture
+from trackway.data.samples import Batch
+from trackway.pages.mixture import write_mixture_page
+from trackway.tables import table
+from trackway.trees import flatten, nest
 
 
-def describe_mixture(config: Mapping[str, Any], steps: int | None = None) -> str:
-    """A table of shares, sizes and repeats, for a loader's config or a trainer's."""
-    data = open_data(config.get("data", config))
-    steps = steps or config.get("steps")
+def open_config(
+    config: Mapping[str, Any], given: Sequence[str] | None, overrides: Mapping[str, Any]
+) -> tuple[Any, int | None]:
+    """The data of a loader's config or a trainer's, and the number of steps that it names."""
+    if "data" not in config and not any(key.split(".")[0] == "data" for key in overrides):
+        config, overrides = {"data": config}, {f"data.{key}": own for key, own in overrides.items()}
+    values = with_data(config, given, overrides)
+    return open_data(values["data"]), values.get("steps")
+
+
+def describe_mixture(data: Mixture, steps: int | None) -> str:
+    span = (
+        f"{steps:,} steps of {data.config.batch_size} samples"
+        if steps
+        else f"{sum(data.sizes.values()):,} samples, the size of all datasets together (see --steps)"
+    )
+    lines = [table(_shares(data, steps)), f"Repeats are passes over each dataset in {span}."]
+    if skipped := [name for name in sorted(data.config.datasets) if name not in data.sizes]:
+        lines.append(f"Skipped for a weight of 0: {', '.join(skipped)}.")
+    return "\n".join(lines)
+
+
+def write_page(path: Path, title: str, data: Any, steps: int | None, step: int) -> None:
+    write_mixture_page(
+        path, title, data, _shares(data, steps), _as_the_model_sees(data, step), step
+    )
+
+
+def _shares(data: Mixture, steps: int | None) -> list[tuple[str, ...]]:
     total = steps * data.config.batch_size if steps else sum(data.sizes.values())
-    rows = [("dataset", "weight", "share", "samples", "repeats")]
+    rows: list[tuple[str, ...]] = [("dataset", "weight", "share", "samples", "repeats")]
     for name, size in data.sizes.items():
         share, weight = data.shares[name], data.config.datasets[name].weight
         rows.append(
             (name, f"{weight:g}", f"{share:.1%}", f"{size:,}", f"{total * share / size:,.2f}")
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    ]
-    span = (
-        f"{steps:,} steps of {data.config.batch_size} samples"
-        if steps
-        else f"{total:,} samples, the size of all datasets together (see --steps)"
+    return rows
+
+
+def _as_the_model_sees(data: Any, step: int) -> Batch:
+    batch = data.batch(step) if isinstance(data, IndexedData) else next(batches(data, step))
+    if not data.config.augment.on_device:
+        return batch
+    from trackway.policies.augment import augment_batch  # Only this needs JAX.
+
+    flat = flatten(augment_batch(batch, data.config.images))
+    return nest(
+        {
+            key: np.rint(own).astype(np.uint8) if "/image/" in key else own
+            for key, own in flat.items()
+        }
     )
-    lines.append(f"Repeats are passes over each dataset in {span}.")
-    if skipped := [name for name in sorted(data.config.datasets) if name not in data.sizes]:
-        lines.append(f"Skipped for a weight of 0: {', '.join(skipped)}.")
-    return "\n".join(lines)

@@ -5,7 +5,7 @@ import functools
 import os
 from typing import Any
 
-from trackway.errors import require
+from trackway.extras import require
 
 
 @functools.cache

@@ -24,6 +24,7 @@ BASE = {
     "google_crc32c",
     "pydantic",
     "ml_collections",
+    "tqdm",
 }
 JAX = {"jax", "flax", "orbax"}
 

@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.files import AnyPath
 
 

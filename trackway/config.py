@@ -66,6 +66,23 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
+def with_later_defaults(saved: Any, config: Any) -> Any:
+    """A saved description of `config`, with the defaults of any settings added since."""
+    if not isinstance(saved, Mapping):
+        return saved
+    if isinstance(config, Mapping):
+        return {key: with_later_defaults(item, config.get(key)) for key, item in saved.items()}
+    filled = dict(saved)
+    for field in dataclasses.fields(config) if dataclasses.is_dataclass(config) else ():
+        if field.name in saved:
+            filled[field.name] = with_later_defaults(saved[field.name], getattr(config, field.name))
+        elif field.default_factory is not dataclasses.MISSING:
+            filled[field.name] = describe(field.default_factory())
+        elif field.default is not dataclasses.MISSING:
+            filled[field.name] = describe(field.default)
+    return filled
+
+
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Yield (dotted key, old value, new value) wherever two plain trees differ."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):

@@ -62,6 +62,15 @@ def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
     return content
 
 
+def read_own_json(path: AnyPath, version: int) -> dict[str, Any]:
+    """Empty if the file is absent, or is another tool's file of the same name."""
+    content = read_json(path) if path.exists() else {}
+    if "format_version" not in content:
+        return {}
+    check_version(path, content["format_version"], version)
+    return content
+
+
 def check_version(path: AnyPath, found: Any, newest: int) -> None:
     if not isinstance(found, int):
         raise TrackwayError(f"{path} has no format version. Restore it from a complete copy.")

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ml_collections import ConfigDict
-
 from trackway.config import merged, plain
 from trackway.errors import TrackwayError
 from trackway.files import read_json, shipped_folder
 
+OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE."
 _PREFIX = "--config."
 # Settings that may be one word, and the part of their longer form that the word stands for.
 _SHORTHANDS = {"encoder": "kind", "env": "env", "head": "kind", "normalize": "default"}
@@ -29,10 +28,27 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
+def add_data_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        metavar="[NAME=]DATASET",
+        action="append",
+        help="a dataset, in place of the config's own; repeat it to mix",
+    )
+
+
 def positive_int(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
+
+
+def output_file(text: str) -> Path:
+    """Checked at once, because it is written only after the work."""
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder, and a file's name belongs here")
+    return path
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -76,6 +92,8 @@ def extend(preset: str, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Set dotted keys. Whether a key exists is for the dataclass to judge, when it is parsed."""
+    from ml_collections import ConfigDict
+
     config = ConfigDict(dict(values), type_safe=False, allow_dotted_keys=True)
     # The shallow ones first, so that a whole setting never wipes out a part given beside it.
     for whole_key, value in sorted(overrides.items(), key=lambda item: item[0].count(".")):

@@ -1,5 +1,10 @@
 """Behaviour cloning: `python -m train.bc --data DATASET`."""
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("bc", __doc__)
+
 from dataclasses import dataclass, field
 from typing import Any
 

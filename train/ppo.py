@@ -3,6 +3,11 @@
 A body learns to track reference clips in MJX. `steps` counts control steps over all environments.
 """
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("ppo", __doc__)
+
 import functools
 import math
 from collections.abc import Mapping
@@ -17,7 +22,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from trackway.config import plain
 from trackway.data.codec import state_key
 from trackway.data.statistics import Statistics
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.files import AnyPath
 from trackway.policies import checkpoint
 from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig

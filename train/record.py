@@ -7,7 +7,8 @@ from typing import Any
 
 from trackway import flags
 from trackway.config import parse
-from trackway.errors import TrackwayError, require, run_command
+from trackway.errors import TrackwayError, run_command
+from trackway.extras import require
 from trackway.files import read_json
 from train.envs.config import EvalConfig, RecordConfig, RolloutConfig
 from train.evaluate import choose_environment

@@ -3,6 +3,11 @@
 A skill is `data.n_action` steps long. `train.supe` and `train.spirl` start from the result.
 """
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("skills", __doc__)
+
 import dataclasses
 import math
 from dataclasses import dataclass, field

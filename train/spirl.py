@@ -3,6 +3,11 @@
 SAC over frozen skills, held near their learned prior where plain SAC would seek entropy.
 """
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("spirl", __doc__)
+
 import dataclasses
 import functools
 import math
@@ -14,7 +19,7 @@ import jax.numpy as jnp
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from trackway.config import merged, plain
-from trackway.errors import require
+from trackway.extras import require
 from trackway.files import AnyPath
 from trackway.policies.layers import gaussian_nll
 from trackway.policies.skills import Normal

@@ -4,6 +4,11 @@ SAC over frozen skills, which also learns from the offline data. That data is la
 and with optimistic rewards: a model's estimate, plus a bonus for what the agent has not yet seen.
 """
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("supe", __doc__)
+
 import dataclasses
 import math
 from dataclasses import dataclass

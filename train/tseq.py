@@ -3,6 +3,11 @@
 One stage is trained at a time, for `steps` updates: the coarsest planner first, the actor last.
 """
 
+from train.common.arguments import check_command
+
+if __name__ == "__main__":
+    check_command("tseq", __doc__)
+
 import dataclasses
 import functools
 import logging

@@ -15,7 +15,7 @@ from pipelines.conversion.work import WORK_FOLDER
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import Listing, as_path
 from trackway.config import parse, plain
-from trackway.data.mixture import read_manifest
+from trackway.data.schema import read_manifest
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
 

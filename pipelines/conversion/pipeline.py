@@ -25,6 +25,7 @@ from pipelines.conversion.work import Planned, Task
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.config import parse, plain
 from trackway.errors import TrackwayError
+from trackway.extras import install_command
 
 # Worker processes take seconds to start. Threads start at once, but share the GIL and HDF5's lock.
 _BYTES_WORTH_A_PROCESS = 32 << 20
@@ -67,8 +68,8 @@ class Launch:
             self.runner = runner or create_runner(name)
         except (ImportError, ValueError) as error:
             raise TrackwayError(
-                f"Beam cannot start the runner '{name}' ({error}). Check its name; Dataflow needs "
-                'pip install ".[dataflow]".'
+                f"Beam cannot start the runner '{name}' ({error}). Check its name. For Dataflow, "
+                f"run: {install_command('dataflow')}"
             ) from None
 
     @property
@@ -89,7 +90,7 @@ class Launch:
         ):
             raise TrackwayError(
                 "Dataflow's workers would not have Trackway. Pass --sdk_container_image "
-                "(docs/dataflow.md)."
+                "(docs/scaling.md)."
             )
         local = [location for location in locations if "://" not in location]
         if local and not self.is_dry_run:

@@ -16,6 +16,7 @@ from trackway.data.config import DataConfig
 from trackway.data.episodes import FRAME_INDEX, METADATA
 from trackway.data.measure import find_statistics
 from trackway.data.samples import Batch, Drawn
+from trackway.data.schema import read_manifest
 from trackway.data.statistics import Statistics
 from trackway.data.structure import resolve
 from trackway.errors import TrackwayError
@@ -207,7 +208,7 @@ class StreamData(mixture.Mixture):
     def _is_as_converted(self, name: str) -> bool:
         """Whether the manifest and the stored statistics describe the selected episodes."""
         source = self._sources[name]
-        listed = mixture.read_manifest(source.folder).get("splits", {}).get("train", {})
+        listed = read_manifest(source.folder).get("splits", {}).get("train", {})
         episodes = sum(shard.episodes for shard in source.shards.get("train", ()))
         return (
             source.is_whole
@@ -222,7 +223,7 @@ class StreamData(mixture.Mixture):
                 samples.sample_counts(
                     self.config, source.schema, e["steps"], e["has_filler"], e["terminated"]
                 )
-                for e in mixture.read_manifest(source.folder)["episodes"]
+                for e in read_manifest(source.folder)["episodes"]
                 if e["split"] == "train"
             )
         windows = self.config.transitions, self.config.sequences and self.config.n_action

@@ -163,7 +163,7 @@ class CapturingRunner(DataflowRunner):
 def offline_options(tmp_path):
     """The documented Dataflow options, aimed at nothing but this machine."""
     command = re.search(
-        r"trackway convert gs://.*?\n\n", (ROOT / "docs/dataflow.md").read_text(), re.S
+        r"trackway convert gs://.*?\n\n", (ROOT / "docs/scaling.md").read_text(), re.S
     )[0]
     documented = shlex.split(command.replace("\\\n", " ").split(" -- ")[1])
     local = [f"--{name}_location={tmp_path / name}" for name in ("temp", "staging")]

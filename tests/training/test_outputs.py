@@ -63,7 +63,7 @@ def test_debug_keeps_nothing(datasets, tmp_path):
 def test_weights_and_biases_is_used_on_request_alone(datasets, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     train(tmp_path / "plain", datasets, steps=1)
-    with pytest.raises(TrackwayError, match=r"pip install \"\.\[wandb\]\""):
+    with pytest.raises(TrackwayError, match=r"pip install .*\[wandb\]"):
         train(tmp_path / "asked", datasets, steps=1, project="p")
 
 

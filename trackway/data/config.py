@@ -1,7 +1,6 @@
 """The loader's settings. docs/loading.md describes each one."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -176,9 +175,3 @@ class DataConfig(Config):
     def dataset_id(self, name: str) -> int:
         """A weight of zero leaves the other datasets' ids as they were."""
         return sorted(self.datasets).index(name)
-
-
-def dataset_name(path: str) -> str:
-    """A dataset's default name: its folder's, skipping a version folder."""
-    *parents, name = path.rstrip("/").split("/")
-    return parents[-1] if parents and re.fullmatch(r"\d+\.\d+\.\d+", name) else name

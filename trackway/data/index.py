@@ -8,7 +8,7 @@ import struct
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,19 +60,22 @@ class ShardStamp:
         return cls(path.name, episodes, status.st_size, getattr(status, "st_mtime_ns", 0))
 
 
-class ShardIndexer:
-    """Indexes one shard, a record at a time, checking that each matches the schema."""
+class Located(NamedTuple):
+    spans: dict[str, Span]
+    strings: np.ndarray  # [T, string keys, 2]
+    length: int
+    episode_id: int
+    has_filler: bool
+
+
+class EpisodeLocator:
+    """Finds the parts of a record, checking that they match the schema."""
 
     def __init__(self, schema: Schema) -> None:
         self._lists = indexed_lists(schema)
         self._string_names = [f"steps/{key}" for key in string_keys(schema)]
-        self._rows: list[tuple] = []
-        self._strings = [np.empty((0, len(self._string_names), 2), np.uint32)]
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def add(self, record: bytes, offset: int, checksum: int, fallback_id: int) -> None:
+    def locate(self, record: bytes, fallback_id: int) -> Located:
         spans = examples.locate_lists(record)
         if missing := self._lists.keys() - spans.keys():
             raise MalformedRecord(f"an episode lacks {min(missing)}")
@@ -91,17 +94,8 @@ class ShardIndexer:
             episode_id, has_filler = last_value(EPISODE_ID, fallback_id), last_value(HAS_FILLER, 0)
         else:  # Another tool wrote it, and RLDS says that the action at `is_last` is invalid.
             episode_id, has_filler = fallback_id, last_value("steps/is_last", 0)
-        bounds = [spans[name][1:] for name in self._lists]
-        self._rows.append((offset, checksum, length, episode_id, has_filler, bounds))
-        self._strings.append(strings)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        arrays: dict[str, np.ndarray] = {
-            name: np.array([row[column] for row in self._rows], dtype)
-            for column, (name, dtype) in enumerate(_EPISODE_ARRAYS.items())
-        }
-        arrays["spans"] = arrays["spans"].reshape(len(self), len(self._lists), 2)
-        return arrays | {"strings": np.concatenate(self._strings)}
+        own = {name: spans[name] for name in self._lists}
+        return Located(own, strings, length, episode_id, bool(has_filler))
 
     def _length(self, record: bytes, spans: Mapping[str, Span]) -> int:
         length = None
@@ -113,6 +107,31 @@ class ShardIndexer:
             if rows != expected:
                 raise MalformedRecord(f"{name} has {rows} values where {expected} belong")
         return length or 0
+
+
+class ShardIndexer:
+    """Indexes one shard, a record at a time."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._locator, self._lists = EpisodeLocator(schema), indexed_lists(schema)
+        self._rows: list[tuple] = []
+        self._strings = [np.empty((0, len(string_keys(schema)), 2), np.uint32)]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, record: bytes, offset: int, checksum: int, fallback_id: int) -> None:
+        spans, strings, *facts = self._locator.locate(record, fallback_id)
+        self._rows.append((offset, checksum, *facts, [span[1:] for span in spans.values()]))
+        self._strings.append(strings)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays: dict[str, np.ndarray] = {
+            name: np.array([row[column] for row in self._rows], dtype)
+            for column, (name, dtype) in enumerate(_EPISODE_ARRAYS.items())
+        }
+        arrays["spans"] = arrays["spans"].reshape(len(self), len(self._lists), 2)
+        return arrays | {"strings": np.concatenate(self._strings)}
 
 
 @dataclasses.dataclass(frozen=True)

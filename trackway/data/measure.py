@@ -13,7 +13,13 @@ from trackway.data.config import DataConfig
 from trackway.data.samples import Drawn
 from trackway.data.schema import OBSERVATION
 from trackway.data.slots import Slot
-from trackway.data.statistics import STATISTICS_VERSION, Accumulator, Statistics, delta_key
+from trackway.data.statistics import (
+    STATISTICS_VERSION,
+    Accumulator,
+    Statistics,
+    degenerate_columns,
+    delta_key,
+)
 from trackway.data.structure import Structure
 from trackway.errors import TrackwayError
 from trackway.files import cache_folder, fingerprint, read_json, write_json
@@ -141,15 +147,6 @@ def _report_degenerate(dataset: str, statistics: Statistics) -> None:
     for key, entry in statistics.items():
         if key.startswith("delta/"):
             continue
-        mean, std = np.array(entry["mean"]), np.array(entry["std"])
-        quantiles = entry.get("quantiles", {"0.01": entry["min"], "0.99": entry["max"]})
-        findings = {
-            "constant": std == 0,
-            "nearly constant": (std > 0) & (std < 1e-3 * np.abs(mean)),
-            "the same on 98% of steps": (std > 0) & np.equal(quantiles["0.01"], quantiles["0.99"]),
-        }
-        for finding, flags in findings.items():
-            if flags.any():
-                columns = np.flatnonzero(flags).tolist()
-                shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
-                log.warning("Dataset '%s': %s%s is %s.", dataset, key, shown, finding)
+        for how, columns in degenerate_columns(entry).items():
+            shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
+            log.warning("Dataset '%s': %s%s is %s.", dataset, key, shown, how)

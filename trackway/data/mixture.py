@@ -1,16 +1,15 @@
 """What every feed knows of a mixture: its structure, statistics and shares."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from trackway.data.codec import Codec
 from trackway.data.config import DataConfig, DatasetConfig
 from trackway.data.mixing import Mixer
-from trackway.data.schema import MANIFEST_FILE, MANIFEST_VERSION
+from trackway.data.schema import read_manifest
 from trackway.data.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
 from trackway.data.structure import Structure
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, check_version, read_json
+from trackway.files import AnyPath, read_own_json
 
 
 class Mixture:
@@ -98,7 +97,7 @@ def refuse_empty(name: str, size: int) -> None:
 
 def stored_statistics(folder: AnyPath, content: str | None) -> Statistics:
     """The converter's statistics, unless `content` shows that they describe other episodes."""
-    stored = _own_file(folder / STATISTICS_FILE, STATISTICS_VERSION)
+    stored = read_own_json(folder / STATISTICS_FILE, STATISTICS_VERSION)
     return stored.get("fields", {}) if content in (None, stored.get("fingerprint")) else {}
 
 
@@ -107,16 +106,3 @@ def stored_delta_fields(folders: Iterable[AnyPath]) -> list[str]:
     manifests = [read_manifest(folder) for folder in folders]
     choices = {tuple(m.get("delta_fields", ())) for m in manifests}
     return list(choices.pop()) if len(choices) == 1 else []
-
-
-def read_manifest(folder: AnyPath) -> Mapping[str, Any]:
-    """Empty for a dataset that another tool wrote."""
-    return _own_file(folder / MANIFEST_FILE, MANIFEST_VERSION)
-
-
-def _own_file(path: AnyPath, version: int) -> Mapping[str, Any]:
-    content = read_json(path) if path.exists() else {}
-    if "format_version" not in content:
-        return {}
-    check_version(path, content["format_version"], version)
-    return content

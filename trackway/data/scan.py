@@ -56,6 +56,10 @@ def missing_shard(path: object) -> TrackwayError:
     )
 
 
+def miscounted_shard(path: object, found: int, listed: int) -> TrackwayError:
+    return records.damaged(path, f"it holds {found} episodes where {INFO_FILE} lists {listed}")
+
+
 def _stamp(path: Path, episodes: int) -> ShardStamp:
     try:
         return ShardStamp.of(path, episodes)
@@ -83,7 +87,6 @@ def _scan(
                 except MalformedRecord as error:
                     raise CannotIndex(f"{path}, record {len(indexer)}: {error}") from None
         if len(indexer) != stamp.episodes:
-            cause = f"it holds {len(indexer)} episodes where {INFO_FILE} lists {stamp.episodes}"
-            raise records.damaged(path, cause)
+            raise miscounted_shard(path, len(indexer), stamp.episodes)
         next_id += stamp.episodes
         yield stamp, indexer.arrays()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, read_json
+from trackway.files import AnyPath, read_json, read_own_json
 
 INFO_FILE = "dataset_info.json"
 FEATURES_FILE = "features.json"
@@ -19,6 +19,13 @@ OBSERVATION = "observation/"
 EPISODE_ID = "episode_metadata/episode_id"
 HAS_FILLER = "episode_metadata/has_filler"
 
+LANGUAGE_KEYS = (
+    "language_instruction",
+    "observation/natural_language_instruction",
+    "natural_language_instruction",
+    "observation/instruction",
+    "episode_metadata/language_instruction",
+)
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -134,6 +141,11 @@ def read_splits(folder: AnyPath) -> dict[str, list[Shard]]:
             for index, length in enumerate(lengths)
         ]
     return splits
+
+
+def read_manifest(folder: AnyPath) -> Mapping[str, Any]:
+    """Empty for a dataset that another tool wrote."""
+    return read_own_json(folder / MANIFEST_FILE, MANIFEST_VERSION)
 
 
 def first_episode_ids(splits: Mapping[str, list[Shard]]) -> dict[str, int]:

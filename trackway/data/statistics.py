@@ -26,6 +26,19 @@ def delta_key(scale: int, field: str) -> str:
     return f"delta/{scale}/{field}"
 
 
+def degenerate_columns(entry: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The columns of a field that hardly vary, by the way in which they do not."""
+    mean, std = np.array(entry["mean"]), np.array(entry["std"])
+    quantiles = entry.get("quantiles", {"0.01": entry["min"], "0.99": entry["max"]})
+    least = np.maximum(1e-3 * np.abs(mean), max(1e-6, 1e-4 * np.median(std)))
+    ways = {
+        "constant": std == 0,
+        "nearly constant": (std > 0) & (std < least),
+        "the same on 98% of steps": (std > 0) & np.equal(quantiles["0.01"], quantiles["0.99"]),
+    }
+    return {how: np.flatnonzero(flags).tolist() for how, flags in ways.items() if flags.any()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Moments:
     """float64 throughout, and centred: sums of raw squares lose a small spread on a large mean."""

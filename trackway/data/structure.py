@@ -11,19 +11,18 @@ from trackway.config import Config
 from trackway.data import rotations
 from trackway.data.config import DataConfig, DatasetConfig, Declared, Source
 from trackway.data.normalization import Mode
-from trackway.data.schema import OBSERVATION, TEXT, Field, Schema, default_delta_fields
+from trackway.data.schema import (
+    LANGUAGE_KEYS,
+    OBSERVATION,
+    TEXT,
+    Field,
+    Schema,
+    default_delta_fields,
+)
 from trackway.data.slots import Slot
 from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
-
-_LANGUAGE_KEYS = (
-    "language_instruction",
-    "observation/natural_language_instruction",
-    "natural_language_instruction",
-    "observation/instruction",
-    "episode_metadata/language_instruction",
-)
 
 
 @dataclass(frozen=True)
@@ -140,9 +139,7 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     if config.transitions and "reward" not in schema.steps:
         raise TrackwayError("transitions need a `reward` field. Add one with `transform`.")
     texts = [key for key, field in (schema.steps | schema.episode).items() if field == TEXT]
-    wanted = (
-        [_find(dataset.language, "observation", schema)] if dataset.language else _LANGUAGE_KEYS
-    )
+    wanted = [_find(dataset.language, "observation", schema)] if dataset.language else LANGUAGE_KEYS
     language = next((key for key in wanted if key in texts), None)
     if dataset.language and not language:
         raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")

@@ -26,6 +26,7 @@ class TrainConfig(Config):
     save_freq: NonNegativeInt = 5_000
     keep_checkpoints: PositiveInt | None = None
     tensorboard: bool = True
+    curves: bool = True  # draw curves.png
     project: str | None = None  # also log to this Weights & Biases project
     notes: str = ""
     debug: bool = False  # keep nothing
@@ -33,7 +34,7 @@ class TrainConfig(Config):
     # What a resumed run may change. Only `steps` affects learning: it stretches any schedule.
     free_to_change: ClassVar[tuple[str, ...]] = (
         *("steps", "*_freq", "val_steps", "scan_steps", "keep_checkpoints", "tensorboard"),
-        *("project", "notes", "eval.*", "record.*", "execution.*"),
+        *("curves", "project", "notes", "eval.*", "record.*", "execution.*"),
         *("data.datasets.*.path", "data.image_cache_bytes"),
     )
 

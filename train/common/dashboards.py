@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 
 TENSORBOARD_FOLDER = "tensorboard"
 

@@ -9,7 +9,8 @@ from trackway.config import differences, plain
 from trackway.data.config import DataConfig
 from trackway.data.schema import INFO_FILE
 from trackway.data.statistics import Statistics
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.files import read_json, write_json
 from train.common import hosts
 from train.envs.config import RecordConfig

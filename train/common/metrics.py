@@ -5,6 +5,8 @@ import io
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from trackway.files import atomic_file
 
 METRICS_FILE = "metrics.csv"
@@ -34,6 +36,14 @@ class Metrics:
                 csv.DictWriter(file, self._columns, lineterminator="\n").writerow(self._rows[-1])
         else:
             self._rewrite()
+
+    def curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each metric's steps and values."""
+        points = {
+            name: [(row["step"], row[name]) for row in self._rows if row.get(name)]
+            for name in self._columns[1:]
+        }
+        return {name: tuple(np.array(own, float).T) for name, own in points.items() if own}
 
     def _rewrite(self) -> None:
         text = io.StringIO()

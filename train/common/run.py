@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trackway import buckets
-from trackway.config import describe, differences
+from trackway.config import describe, differences, with_later_defaults
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, read_json, write_json
@@ -19,6 +19,7 @@ from trackway.policies import checkpoint as saved
 from trackway.policies.weights import restore_tree, save_tree
 from train.common import hosts
 from train.common.config import TrainConfig
+from train.common.curves import Curves
 from train.common.dashboards import TensorBoard, WeightsAndBiases
 from train.common.metrics import METRICS_FILE, Metrics
 from train.common.mirror import Mirror
@@ -117,20 +118,25 @@ class Run:
             raise TrackwayError(f"Another process has just saved to {folder}. Repeat the command.")
         for partial in (folder / saved.CHECKPOINTS_FOLDER).glob(f"*{PARTIAL_SUFFIX}"):
             shutil.rmtree(partial)
-        self._outputs = [Metrics(folder / METRICS_FILE, self.start_step)]
+        metrics = Metrics(folder / METRICS_FILE, self.start_step)
+        self._outputs = [metrics]
         write_json(folder / saved.CONFIG_FILE, describe(config))
         saved.write_statistics(folder, statistics)
         record_start(folder, self.start_step)
         if self._mirror:
             self._mirror.copy_files()  # A bucket that refuses should do so before any training.
             stack.callback(self._mirror.copy_files)
+
+        def add(output: Any) -> None:
+            self._outputs.append(stack.enter_context(contextlib.closing(output)))
+
+        if config.curves and not config.debug:
+            add(Curves(folder, self.place.name, metrics))
         if config.tensorboard:
-            self._outputs.append(TensorBoard(folder, self.start_step))
-            stack.callback(self._outputs[-1].close)
+            add(TensorBoard(folder, self.start_step))
         if config.project and not config.debug:
             identity = config.project, self.place.name, self._progress["id"]
-            self._outputs.append(WeightsAndBiases(folder, *identity, describe(config)))
-            stack.callback(self._outputs[-1].close)
+            add(WeightsAndBiases(folder, *identity, describe(config)))
         if self.latest:
             log.info("Resuming %s from step %d.", self.place, self.start_step)
 
@@ -140,7 +146,8 @@ class Run:
         return not self.folder.is_dir() or any(self.folder.iterdir())
 
     def _check_same_config(self, checkpoint: Path) -> None:
-        before, config = read_json(checkpoint / saved.CONFIG_FILE), self.config
+        config = self.config
+        before = with_later_defaults(read_json(checkpoint / saved.CONFIG_FILE), config)
         for key, old, new in differences(before, describe(config)):
             if not any(fnmatch.fnmatchcase(key, free) for free in config.free_to_change):
                 raise TrackwayError(

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.files import read_json, write_json
 from trackway.trees import flatten
 from train.envs.config import EnvConfig, EvalConfig

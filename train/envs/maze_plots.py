@@ -7,22 +7,16 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from train.envs.figures import save_figure
+from train.common.figures import grid_of_axes, save_figure
 from train.envs.maze import GoalMaze
 
 
 def maze_panels(env: GoalMaze, count: int, title: str) -> tuple[Figure, list[Any]]:
-    columns = min(3, count)
-    rows = -(-count // columns)
-    walls = env.maze.maze_map
-    height = 4.2 * rows * walls.shape[0] / walls.shape[1] + 0.8
-    figure = Figure(
-        figsize=(max(7, 4.2 * columns), height * max(1, 5 / 3 / columns)), layout="constrained"
-    )
+    walls, width = env.maze.maze_map, 4.2 if count > 1 else 7
+    figure, panels = grid_of_axes(count, 3, (width, width * walls.shape[0] / walls.shape[1]))
     figure.suptitle(title)
     left, bottom = env.maze.ij_to_xy((-0.5, -0.5))
     right, top = env.maze.ij_to_xy(np.array(walls.shape) - 0.5)
-    panels = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
     for axes in panels:
         axes.imshow(
             walls, cmap="Greys", vmax=2.5, origin="lower", extent=(left, right, bottom, top)

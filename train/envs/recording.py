@@ -7,7 +7,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig

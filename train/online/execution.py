@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trackway.data import mixing
-from trackway.errors import TrackwayError, require
+from trackway.errors import TrackwayError
+from trackway.extras import require
 from trackway.policies.policy import Policy
 from train.envs.config import EnvConfig, EvalConfig
 from train.online.replay import Transitions

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import mujoco
 import numpy as np
-from matplotlib.figure import Figure
 
+from train.common.figures import grid_of_axes, save_figure
 from train.envs import video
-from train.envs.figures import save_figure
 from train.tracking.body import Body
 
 _MOST_JOINTS = 35
@@ -29,17 +28,17 @@ def draw_joints(
     path: Path,
 ) -> None:
     joints = list(body.plotted_joints().items())[:_MOST_JOINTS]
-    columns = math.ceil(math.sqrt(len(joints) + 1))
-    rows = math.ceil((len(joints) + 1) / columns)
-    figure = Figure(figsize=(3.2 * columns, 2.2 * rows + 0.8), layout="constrained")
+    count = len(joints) + 1
+    figure, (*panels, last) = grid_of_axes(count, math.ceil(math.sqrt(count)), (3.2, 2.2))
     times = seconds * np.arange(1, len(poses) + 1)
-    for number, (name, at) in enumerate(joints, start=1):
-        axes = figure.add_subplot(rows, columns, number, title=name)
-        axes.plot(times, wanted[:, at], color="0.6", label="reference" if number == 1 else None)
-        axes.plot(times, poses[:, at], label="tracked" if number == 1 else None)
-    figure.add_subplot(rows, columns, len(joints) + 1, title="reward").plot(
-        times, rewards, color="tab:green"
-    )
+    for axes, (name, at) in zip(panels, joints, strict=True):
+        axes.set_title(name)
+        axes.plot(
+            times, wanted[:, at], color="0.6", label="reference" if axes is panels[0] else None
+        )
+        axes.plot(times, poses[:, at], label="tracked" if axes is panels[0] else None)
+    last.set_title("reward")
+    last.plot(times, rewards, color="tab:green")
     figure.suptitle(f"Held-out clip {clip}: joints in radians, over seconds")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     save_figure(figure, path)

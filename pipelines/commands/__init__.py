@@ -1,0 +1,1 @@
+"""The parts of the `trackway` command. Each imports what is slow only once it runs."""

@@ -1,0 +1,79 @@
+"""Turn raw files into an RLDS dataset. Repeat the command to resume or append."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from trackway import flags
+from trackway.extras import check_installed, require
+
+_PACKAGES = ("apache_beam", "tensorflow_datasets", "av", "h5py", "pyarrow", "zarr")
+_SETTING_FLAGS = {
+    "observation": ("KEYS", "fields to observe: comma-separated names or globs"),
+    "action": ("KEYS", "fields to join into the action"),
+    "exclude": ("KEYS", "fields or cameras to leave out"),
+    "chunk": ("H", "store action chunks of H steps"),
+    "scales": ("1,4,16", "store state deltas at these numbers of steps"),
+    "delta_fields": ("KEYS", "the fields of those deltas (default: state)"),
+    "val_fraction": ("X", "the share of episodes to hold out (default: 0)"),
+}
+_IMAGE_FLAGS = {
+    "image_size": ("size", "H,W", "resize every camera"),
+    "color_order": ("color_order", "rgb|bgr", "the source's channel order"),
+    "flip": ("flip", "vertical|horizontal|rotate_180", "turn every frame"),
+    "image_encoding": ("encoding", "jpeg|png", "png is lossless"),
+    "jpeg_quality": ("quality", "Q", "1 to 100 (default: 95)"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"{flags.OVERRIDES_HELP} Beam options follow a lone `--`."
+    parser.set_defaults(overrides={}, beam_options=[])
+    parser.add_argument("source", help="a raw file, or a folder of them")
+    parser.add_argument("out", help="the dataset's folder")
+    parser.add_argument("--format", help="a format's name, or your reader's path (default: detect)")
+    parser.add_argument("--config", metavar="FILE", help="settings, as JSON or Python")
+    for name, (metavar, text) in _SETTING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    for name, (_, metavar, text) in _IMAGE_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    parser.add_argument(
+        "--workers", metavar="N", type=flags.positive_int, help="default: all cores"
+    )
+    parser.add_argument("--skip-bad", action="store_true", help="set bad episodes aside and go on")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    check_installed(_PACKAGES, "convert")
+    given = {name: getattr(parsed, name) for name in _SETTING_FLAGS}
+    given |= {f"images.*.{key}": getattr(parsed, name) for name, (key, *_) in _IMAGE_FLAGS.items()}
+    given = {key: value for key, value in given.items() if value is not None}
+    manifest = require("pipelines.conversion", "convert").convert(
+        parsed.source,
+        parsed.out,
+        flags.override(flags.read_config(parsed.config), given | parsed.overrides),
+        format=parsed.format,
+        workers=parsed.workers,
+        skip_bad=parsed.skip_bad,
+        beam_options=parsed.beam_options,
+    )
+    if manifest:
+        print(_summary(parsed.out, manifest))
+
+
+def _summary(out: str, manifest: Mapping[str, Any]) -> str:
+    from pipelines.conversion.source import Fault
+
+    splits = "; ".join(
+        f"{name}: {totals['episodes']:,} episodes, {totals['steps']:,} steps"
+        for name, totals in manifest["splits"].items()
+    )
+    lines = [f"{out} ({manifest['format']}) holds {splits}."]
+    if unused := manifest["unused_fields"]:
+        lines.append(f"Not stored: {', '.join(unused)}. See the settings `observation` and `keep`.")
+    if not manifest["action_fields"]:
+        lines.append("It has no actions. If the source has some, name them with --action.")
+    if rejected := manifest["rejected"]:
+        lines.append(f"Set aside {len(rejected)}, all listed in manifest.json:")
+        lines += [f"  {Fault(**fault)}" for fault in rejected[:10]]
+    return "\n".join(lines)

@@ -1,0 +1,95 @@
+"""Describe an RLDS dataset, and find what is wrong with it. It changes nothing."""
+
+import argparse
+import fnmatch
+import json
+import sys
+from pathlib import Path
+
+from trackway import flags
+from trackway.errors import TrackwayError
+from trackway.files import atomic_file
+from trackway.inspection.findings import KINDS, counted, exclusion_list
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The kinds of finding are {', '.join(KINDS)}."
+    parser.add_argument("dataset", metavar="DATASET", help="its folder, on a disk or in a bucket")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    parser.add_argument(
+        "--html", metavar="FILE", type=flags.output_file, help="write a page with an episode viewer"
+    )
+    parser.add_argument(
+        "--exclusions",
+        metavar="FILE",
+        type=flags.output_file,
+        help="write the episodes found, for the loader's `exclude`",
+    )
+    parser.add_argument(
+        "--ignore", metavar="NAMES", default="", help="kinds of finding, or fields, to leave out"
+    )
+    parser.add_argument(
+        "--episodes", metavar="N", type=flags.positive_int, help="examine a sample (default: all)"
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="check every checksum, also past a sample"
+    )
+    parser.add_argument(
+        "--scales", metavar="1,4,16", type=_scales, default=(), help="the page's deltas"
+    )
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from trackway.inspection import text
+    from trackway.inspection.overview import Overview
+
+    overview = Overview.of(parsed.dataset)
+    ignored = _ignored(parsed.ignore, [*overview.schema.steps, *overview.schema.episode])
+    if parsed.exclusions and parsed.episodes and parsed.episodes < sum(overview.episodes.values()):
+        raise TrackwayError("A list from a sample would miss episodes. Drop --episodes.")
+    if not parsed.json:
+        print(text.describe_overview(overview), end="\n\n", flush=True)
+
+    from trackway.inspection.examine import examine
+
+    report = examine(overview, parsed.episodes, parsed.verify, ignored)
+    print(
+        json.dumps(report.as_json(), indent=1) if parsed.json else text.describe_report(report),
+        flush=True,
+    )
+    if parsed.html:
+        from trackway.pages.dataset import write_dataset_page
+
+        write_dataset_page(parsed.html, report, parsed.scales)
+        print(f"Wrote {parsed.html}", file=sys.stderr)
+    if report.is_damaged:
+        raise TrackwayError(report.findings[0].summary.splitlines()[0])
+    if parsed.exclusions:
+        _write_exclusions(parsed.exclusions, exclusion_list(report.findings), overview.episodes)
+
+
+def _scales(text: str) -> list[int]:
+    return sorted({flags.positive_int(part.strip()) for part in text.split(",")})
+
+
+def _ignored(text: str, fields: list[str]) -> list[str]:
+    patterns = [part.strip() for part in text.split(",") if part.strip()]
+    known = [*KINDS, *fields, *(key.split("/", 1)[-1] for key in fields)]
+    for pattern in patterns:
+        if not fnmatch.filter(known, pattern):
+            raise TrackwayError(
+                f"--ignore names '{pattern}', which is no field and no kind of finding. "
+                f"The kinds are: {', '.join(KINDS)}."
+            )
+    return patterns
+
+
+def _write_exclusions(path: Path, ids: list[int], sizes: dict[str, int]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path) as file:
+        file.write(f"{json.dumps(ids)}\n".encode())
+    print(
+        f"{path} lists {len(ids):,} of {counted(sum(sizes.values()), 'episode')}. To leave them out, "
+        f"train with --config.data.datasets.NAME.exclude={path}",
+        file=sys.stderr,
+    )

@@ -1,0 +1,43 @@
+"""Show a mixture's shares, sizes and repeats."""
+
+import argparse
+import sys
+
+from trackway import flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = flags.OVERRIDES_HELP
+    parser.set_defaults(overrides={})
+    parser.add_argument(
+        "config",
+        metavar="CONFIG",
+        nargs="?",
+        help="a mixture or a trainer's config, as JSON or Python",
+    )
+    flags.add_data_flag(parser)
+    parser.add_argument(
+        "--steps", metavar="N", type=flags.positive_int, help="the length of the run"
+    )
+    parser.add_argument(
+        "--html",
+        metavar="FILE",
+        type=flags.output_file,
+        help="write a page with one batch as the model sees it",
+    )
+    parser.add_argument(
+        "--batch", metavar="STEP", type=int, default=0, help="that batch (default: 0)"
+    )
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from pipelines import mix
+
+    data, steps = mix.open_config(flags.read_config(parsed.config), parsed.data, parsed.overrides)
+    steps = parsed.steps or steps
+    print(mix.describe_mixture(data, steps), flush=True)
+    if parsed.html:
+        mix.write_page(
+            parsed.html, parsed.config or " + ".join(data.names), data, steps, parsed.batch
+        )
+        print(f"Wrote {parsed.html}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What `trackway inspect` finds in an RLDS dataset. It only reads, and needs no TensorFlow."""

@@ -1,0 +1,130 @@
+"""Runs every check on one episode at a time, and gathers what they see into findings."""
+
+import collections
+import hashlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from trackway.data.schema import LANGUAGE_KEYS, TEXT, Schema
+from trackway.data.statistics import Statistics, degenerate_columns
+from trackway.inspection import cameras, motion
+from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges, counted
+from trackway.inspection.reading import Episode, Unread
+from trackway.inspection.signals import Signals, Usual
+
+
+def language_key(schema: Schema) -> str | None:
+    texts = [key for key, field in (schema.steps | schema.episode).items() if field == TEXT]
+    likely = [key for key in sorted(texts) if "instruction" in key]
+    return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)
+
+
+class Checks:
+    def __init__(self, schema: Schema, usual: Mapping[Signals, Usual]) -> None:
+        """`usual` is for the state, and then for the actions."""
+        self._schema, self._usual, self._language = schema, usual, language_key(schema)
+        self._findings: dict[tuple[str, str | None], Finding] = {}
+        self._examined: dict[str, list[int]] = collections.defaultdict(list)
+        self._originals: dict[bytes, tuple[str, int]] = {}
+        self._copies: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+
+    def add(self, episode: Episode) -> list[Sighting]:
+        self._examined[episode.split].append(episode.id)
+        with np.errstate(invalid="ignore", over="ignore"):
+            seen = list(self._look(episode))
+        for kind, field, step, note in seen:
+            case = Case(episode.id, episode.split, episode.source, step, note)
+            self._finding(kind, field).cases.append(case)
+        return seen
+
+    def add_unread(self, unread: Unread) -> None:
+        finding = self._finding("damaged" if unread.is_damaged else "unreadable", None)
+        finding.cases += [Case(number, unread.split, "", None, "") for number in unread.ids]
+        if unread.reason not in (reasons := finding.summary.splitlines()):
+            finding.summary = "\n".join([*reasons, unread.reason])
+
+    def findings(self, split: str, statistics: Statistics) -> list[Finding]:
+        """`statistics` are those of `split`."""
+        total = sum(map(len, self._examined.values()))
+        for finding in self._findings.values():
+            finding.is_universal = len(finding.episodes) == total > 1
+            notes = {case.note for case in finding.cases}
+            if finding.kind == "flags" and len(notes) == 1:
+                finding.summary = f"{finding.field} {notes.pop()}."
+                finding.cases = [case._replace(note="") for case in finding.cases]
+        if self._copies:
+            self._finding("duplicate", None).summary = "\n".join(self._describe_copies())
+        everyone = [Case(number, split, "", None, "") for number in self._examined[split]]
+        for key, entry in statistics.items():
+            lines = [
+                f"{key}{f'[{as_ranges(columns)}]' * (len(entry['mean']) > 1)} is {how}."
+                for how, columns in degenerate_columns(entry).items()
+            ]
+            if lines and key != "reward":  # Demonstrations seldom have one.
+                self._findings["constant", key] = Finding(
+                    "constant", key, everyone, "\n".join(lines)
+                )
+        order = list(KINDS)
+        return sorted(self._findings.values(), key=lambda f: (order.index(f.kind), f.field or ""))
+
+    def _finding(self, kind: str, field: str | None) -> Finding:
+        return self._findings.setdefault((kind, field), Finding(kind, field))
+
+    def _look(self, episode: Episode) -> Iterator[Sighting]:
+        if not episode.length:
+            yield Sighting("empty", None, None, "")
+            return
+        (observed, of_state), (acted, of_actions) = self._usual.items()
+        state, actions = observed.of(episode), acted.of(episode)
+        yield from motion.non_finite(self._schema, episode)
+        yield from motion.outliers(observed, of_state, state)
+        yield from motion.outliers(acted, of_actions, actions)
+        yield from motion.jumps(observed, of_state, state)
+        usual, moving = (of_state, state) if observed.keys else (of_actions, actions)
+        yield from motion.idle_start(usual, moving, actions)
+        scaled = state / np.where(of_state.span > 0, of_state.span, np.inf)
+        for key, frames in episode.frames.items():
+            yield from cameras.check_camera(key, self._schema.steps[key], frames, scaled)
+        if self._language and not "".join(episode.texts[self._language]).replace("\0", "").strip():
+            yield Sighting("blank_instruction", self._language, None, "")
+        yield from _misplaced_flags(episode)
+        yield from self._duplicate(episode)
+
+    def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
+        """By observations and actions alone: a copy often has another name or instruction."""
+        digest = hashlib.blake2b(str(episode.length).encode(), digest_size=16)
+        for key in episode.numbers:
+            if key.split("/")[0] in ("observation", "action"):
+                digest.update(episode.numbers[key].tobytes())
+        for frames in episode.frames.values():
+            for step in cameras.evenly(len(frames), 3):
+                digest.update(frames[step].data)
+        split, number = self._originals.setdefault(digest.digest(), (episode.split, episode.id))
+        if (split, number) != (episode.split, episode.id):
+            self._copies[split, episode.split].append(number)
+            yield Sighting("duplicate", None, None, f"the same as episode {number} of {split}")
+
+    def _describe_copies(self) -> Iterator[str]:
+        for (first, second), originals in self._copies.items():
+            sizes = {len(self._examined[first]), len(self._examined[second]), len(originals)}
+            count = counted(len(originals), "episode")
+            if first == second:
+                yield f"{first} repeats {count} of its own."
+            elif len(sizes) == 1 and len(set(originals)) == len(originals):
+                yield f"{first} and {second} are the same {count}."
+            else:
+                yield f"{second} repeats {count} of {first}."
+
+
+def _misplaced_flags(episode: Episode) -> Iterator[Sighting]:
+    for key, place in (("is_first", 0), ("is_last", episode.length - 1)):
+        steps = (
+            np.flatnonzero(episode.numbers[key][:, 0]).tolist()
+            if key in episode.numbers
+            else [place]
+        )
+        if not steps:
+            yield Sighting("flags", key, None, "is never set")
+        elif wrong := [step for step in steps if step != place]:
+            yield Sighting("flags", key, wrong[0], "is set inside the episode")

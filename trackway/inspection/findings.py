@@ -1,0 +1,131 @@
+"""What can be wrong with a dataset, which episodes show it, and which of them to leave out."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    title: str
+    remedy: str
+    excludes: bool = True  # whether leaving episodes out cures it
+
+
+KINDS = {
+    "damaged": Kind(
+        "Damaged files", "Until they are replaced, the rest of this report is partial.", False
+    ),
+    "unreadable": Kind(
+        "Records that are not laid out as TFDS writes them",
+        "They were not examined. Only the loader's `stream` feed can try to read them.",
+    ),
+    "non_finite": Kind("Values that are not finite", "Exclude these episodes, or the field."),
+    "bad_frame": Kind("Frames that are not images", "Exclude these episodes."),
+    "empty": Kind("Episodes with no steps", "The loader passes over them."),
+    "duplicate": Kind(
+        "Duplicate episodes",
+        "Copies count twice in training, and flatter validation. Exclude all but the first of each.",
+    ),
+    "outlier": Kind("Outliers", "Check the units and the sensor, or normalise with `quantile`."),
+    "jump": Kind(
+        "Jumps that suggest a missed reset", "Convert again with the episodes' true ends."
+    ),
+    "black_camera": Kind("Black frames", "Exclude these episodes, or leave the camera out."),
+    "frozen_camera": Kind("A frozen camera", "Exclude these episodes, or leave the camera out."),
+    "idle_start": Kind(
+        "Idle starts", "A policy may learn to wait for ever. Trim them with a `transform`."
+    ),
+    "blank_instruction": Kind("Blank instructions", "Exclude them if the model reads language."),
+    "flags": Kind(
+        "Flags that break RLDS's rules",
+        "Trackway ends an episode with its record, but other tools may not. Without `is_last` the "
+        "last action counts as real; set the dataset's `last_action` to `filler` if it is not.",
+        False,
+    ),
+    "constant": Kind(
+        "Dimensions that hardly vary",
+        "Normalising magnifies their noise. Leave them out with the loader's `state` or `action`.",
+        False,
+    ),
+}
+
+
+class Sighting(NamedTuple):
+    """What a check saw in one episode."""
+
+    kind: str
+    field: str | None
+    step: int | None
+    note: str
+
+
+class Case(NamedTuple):
+    episode_id: int
+    split: str
+    source: str
+    step: int | None
+    note: str
+
+
+@dataclasses.dataclass
+class Finding:
+    kind: str
+    field: str | None
+    cases: list[Case] = dataclasses.field(default_factory=list)
+    summary: str = ""  # what holds for them all, where the cases' notes do not say it
+    is_universal: bool = False  # It describes the dataset, and singles no episode out.
+
+    @property
+    def episodes(self) -> list[int]:
+        return sorted({case.episode_id for case in self.cases})
+
+    @property
+    def excludes(self) -> bool:
+        return KINDS[self.kind].excludes and not self.is_universal
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        names = [self.kind, *([self.field, self.field.split("/", 1)[-1]] if self.field else [])]
+        return any(fnmatch.filter(names, pattern) for pattern in patterns)
+
+    def as_json(self, most_cases: int | None = None) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "field": self.field,
+            "title": KINDS[self.kind].title,
+            "summary": self.summary,
+            "remedy": KINDS[self.kind].remedy,
+            "excludes": self.excludes,
+            "episodes": self.episodes,
+            "cases": [case._asdict() for case in self.cases if case.note][:most_cases],
+        }
+
+
+def exclusion_list(findings: Iterable[Finding]) -> list[int]:
+    return sorted({number for own in findings if own.excludes for number in own.episodes})
+
+
+def as_ranges(numbers: Sequence[int], most: int = 12) -> str:
+    """Ascending numbers as `0-4, 7, 9`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ", ".join(f"{low}-{high}" if low < high else str(low) for low, high in runs[:most])
+    more = sum(high - low + 1 for low, high in runs[most:])
+    return f"{text} and {more:,} more" if more else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def name_episodes(finding: Finding) -> str:
+    """Such as `3 episodes: train 0-1; val 7`."""
+    by_split: dict[str, set[int]] = {}
+    for case in finding.cases:
+        by_split.setdefault(case.split, set()).add(case.episode_id)
+    parts = "; ".join(f"{split} {as_ranges(sorted(ids))}" for split, ids in by_split.items())
+    return f"{counted(len(finding.episodes), 'episode')}: {parts}" if parts else ""

@@ -1,0 +1,96 @@
+"""Checks of an episode's numbers: non-finite values, outliers, jumps and idle starts."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from trackway.data.schema import Schema
+from trackway.inspection.findings import Sighting
+from trackway.inspection.reading import Episode
+from trackway.inspection.signals import Signals, Usual, column_names
+
+_OUTLIER_SPANS = 5  # past the usual range
+_OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
+_JUMP_STEPS, _JUMP_SHARE_OF_SPAN, _LONE_JUMP_STEPS = 10, 0.1, 4
+_LEAST_IDLE_STEPS, _LEAST_IDLE_SHARE = 10, 0.05
+
+
+def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
+    for key, values in episode.numbers.items():
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            step, column = np.argwhere(~finite)[0].tolist()
+            note = f"{column_names(schema, key)[column]} is {values[step, column]}"
+            yield Sighting("non_finite", key, step if key in schema.steps else None, note)
+
+
+def outliers(signals: Signals, usual: Usual, values: np.ndarray) -> Iterator[Sighting]:
+    excess = _excess(usual, values)
+    for key in np.unique(signals.owners[(excess > 1).any(axis=0)]).tolist():
+        step, column = np.unravel_index((excess * (signals.owners == key)).argmax(), excess.shape)
+        note = (
+            f"{signals.names[column]} is {values[step, column]:.4g}, and usually from "
+            f"{usual.low[column]:.4g} to {usual.high[column]:.4g}"
+        )
+        yield Sighting("outlier", key, int(step), note)
+
+
+def jumps(signals: Signals, usual: Usual, state: np.ndarray) -> Iterator[Sighting]:
+    """A reset moves several columns at once, or one much further than it ever goes in a step."""
+    sizes = np.abs(np.diff(state, axis=0))
+    limit = np.maximum(_JUMP_STEPS * usual.step, _JUMP_SHARE_OF_SPAN * usual.span)
+    jumping = (sizes > limit) & (usual.step > 0)  # Flags and goals only ever change in jumps.
+    for step in np.flatnonzero(jumping.any(axis=1)).tolist():
+        pair, allowed = state[step : step + 2], _JUMP_STEPS * usual.step
+        is_spike = (_excess(usual, pair) > 1).any(axis=0)
+        columns = jumping[step] & ~is_spike & ~_is_same_turn(*pair, allowed)
+        is_far = columns & (sizes[step] > _LONE_JUMP_STEPS * usual.largest_step)
+        if columns.sum() > 1 or is_far.any():
+            column = int(np.where(columns, sizes[step] / np.where(columns, limit, 1), 0).argmax())
+            others = f", with {columns.sum() - 1} more" if columns.sum() > 1 else ""
+            note = (
+                f"{signals.names[column]} goes from {pair[0, column]:.4g} to {pair[1, column]:.4g}"
+            )
+            yield Sighting("jump", None, step + 1, note + others)
+            return
+
+
+def idle_start(usual: Usual, moving: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
+    """`moving` is the state, or else the actions. Idle is less far than one brisk step would go."""
+    changes = np.diff(moving, axis=0)
+    counts = (usual.span > 0) & ~(changes > 0).all(axis=0)  # A clock runs on while all else waits.
+    idle = 0
+    if len(changes) and counts.any():
+        path = np.nan_to_num((moving[:, counts] - moving[0, counts]) / usual.span[counts])
+        distances, speeds = (np.linalg.norm(own, axis=1) for own in (path, np.diff(path, axis=0)))
+        brisk = np.sort(speeds)[len(speeds) * 9 // 10]
+        idle = _leading(distances <= max(brisk, 0.01 * np.median(distances[len(distances) // 2 :])))
+        idle *= bool(idle and np.median(speeds[:idle]) <= brisk / 4)  # Jitter is not rest.
+    if actions.shape[1] > 1:  # A lone zero may be one of a few discrete choices.
+        idle = max(idle, _leading(~actions.any(axis=1)))
+    if idle >= max(_LEAST_IDLE_STEPS, _LEAST_IDLE_SHARE * len(moving)):
+        yield Sighting("idle_start", None, idle - 1, f"{idle} of its {len(moving)} steps")
+
+
+def _excess(usual: Usual, values: np.ndarray) -> np.ndarray:
+    """How far each value lies outside the usual range. Above 1 is an outlier."""
+    of_constant = _OUTLIER_OF_A_CONSTANT * np.maximum(1, np.abs(usual.high))
+    margin = np.where(usual.span > 0, _OUTLIER_SPANS * usual.span, of_constant)
+    return np.nan_to_num(np.maximum(values - usual.high, usual.low - values) / margin)
+
+
+def _is_same_turn(before: np.ndarray, after: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """An angle that wraps around, or a quaternion that changes sign."""
+    size = np.abs(after - before)
+    same = np.zeros(len(size), bool)
+    for turn in (math.tau, 360):
+        same |= np.abs(size - turn) < np.minimum(allowed, turn / 8)
+    for first in range(len(size) - 3):
+        old, new = before[first : first + 4], after[first : first + 4]
+        if abs(old @ old - 1) < 0.01 and abs(new @ new - 1) < 0.01 and old @ new < -0.9:
+            same[first : first + 4] = True
+    return same
+
+
+def _leading(flags: np.ndarray) -> int:
+    return len(flags) if flags.all() else int(flags.argmin())

@@ -1,0 +1,38 @@
+"""What a dataset's metadata says. No record is read and numba is not loaded, so this is instant."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from trackway import buckets
+from trackway.data import schema as stored
+from trackway.data.schema import Schema, Shard
+from trackway.files import AnyPath, read_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Overview:
+    folder: AnyPath
+    name: str
+    schema: Schema
+    shards: dict[str, list[Shard]]  # by split, `train` first
+    sizes: dict[str, int]  # of each split, in bytes
+    manifest: Mapping[str, Any]  # empty if another tool wrote the dataset
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "Overview":
+        folder = stored.find_dataset(buckets.as_path(path))
+        splits, info = stored.read_splits(folder), read_json(folder / stored.INFO_FILE)
+        return cls(
+            folder,
+            f"{info['name']} {info.get('version', '')}".strip(),
+            stored.read_schema(folder),
+            {split: splits[split] for split in stored.first_episode_ids(splits)},
+            {split["name"]: int(split.get("numBytes", 0)) for split in info.get("splits", [])},
+            stored.read_manifest(folder),
+        )
+
+    @property
+    def episodes(self) -> dict[str, int]:
+        return {name: sum(shard.episodes for shard in own) for name, own in self.shards.items()}

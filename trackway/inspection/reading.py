@@ -1,0 +1,140 @@
+"""Reads whole episodes in stored order, from a disk or a bucket, going on past any damage."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trackway import buckets
+from trackway.data import examples, records
+from trackway.data.examples import MalformedRecord
+from trackway.data.index import EpisodeLocator, index_name, indexed_lists, read_index, string_keys
+from trackway.data.scan import miscounted_shard, missing_shard
+from trackway.data.schema import HAS_FILLER, TEXT, first_episode_ids
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath
+from trackway.inspection.overview import Overview
+
+_SOURCE_KEYS = ("source_file", "source_episode", "file_path")
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    split: str
+    id: int  # as the loader numbers it
+    length: int
+    has_filler: bool
+    numbers: dict[str, np.ndarray]  # [T, D], or [1, D] for the episode's metadata
+    texts: dict[str, list[str]]
+    frames: dict[str, list[np.ndarray]]  # still encoded
+
+    @property
+    def source(self) -> str:
+        """The raw file that it came from, where the dataset says."""
+        parts = (self.texts.get(f"episode_metadata/{key}", [""])[0] for key in _SOURCE_KEYS)
+        return " ".join(part for part in parts if part not in ("", "."))
+
+    def real(self, key: str) -> np.ndarray:
+        """A field without the filler that follows the last action."""
+        has_filler = self.has_filler and key.split("/")[0] in ("action", "reward")
+        return self.numbers[key][: self.length - has_filler]
+
+
+class Unread(NamedTuple):
+    split: str
+    ids: list[int]  # empty where only the lost records knew them
+    reason: str
+    is_damaged: bool  # or else sound, but laid out in a way that only TensorFlow reads
+
+
+def spread(overview: Overview, count: int | None) -> dict[str, np.ndarray]:
+    """The places of about `count` episodes, evenly through every split. None takes all."""
+    total = max(1, sum(overview.episodes.values()))
+    places = {}
+    for split, size in overview.episodes.items():
+        own = size if count is None else min(size, max(1, round(count * size / total)))
+        places[split] = np.arange(own) * size // max(1, own)
+    return places
+
+
+class EpisodeReader:
+    def __init__(self, overview: Overview) -> None:
+        self._overview, self._locator = overview, EpisodeLocator(overview.schema)
+        self._lists = indexed_lists(overview.schema)
+        self._first_ids = first_episode_ids(overview.shards)
+
+    def read(
+        self, split: str, places: Sequence[int] | np.ndarray
+    ) -> Iterator[tuple[int, Episode | Unread]]:
+        """Each of `places` with its episode, having verified its checksum."""
+        for place, record in self.records(split, places):
+            try:
+                yield (
+                    place,
+                    record if isinstance(record, Unread) else self._parse(split, place, record),
+                )
+            except MalformedRecord as error:
+                yield place, Unread(split, self._ids(split, [place]), str(error), is_damaged=False)
+
+    def records(
+        self, split: str, places: Sequence[int] | np.ndarray
+    ) -> Iterator[tuple[int, bytes | Unread]]:
+        shards, wanted = self._overview.shards[split], np.sort(places)
+        firsts = itertools.accumulate((shard.episodes for shard in shards), initial=0)
+        for shard, first in zip(shards, firsts, strict=False):
+            low, high = wanted.searchsorted([first, first + shard.episodes])
+            if low < high:
+                path, span = (
+                    self._overview.folder / shard.name,
+                    range(first, first + shard.episodes),
+                )
+                yield from self._shard(split, path, span, set(wanted[low:high].tolist()))
+
+    def _shard(
+        self, split: str, path: AnyPath, span: range, wanted: set[int]
+    ) -> Iterator[tuple[int, bytes | Unread]]:
+        place = span.start
+        try:
+            with path.open("rb") as file:
+                for offset, length in records.find_records(file, path):
+                    if place in wanted:
+                        try:
+                            yield place, records.read_record(file, path, offset, length)[0]
+                        except TrackwayError as error:
+                            yield place, Unread(split, self._ids(split, [place]), str(error), True)
+                    place += 1
+            if place != span.stop:
+                raise miscounted_shard(path, place - span.start, len(span))
+        except (FileNotFoundError, TrackwayError) as error:
+            reason = error if isinstance(error, TrackwayError) else missing_shard(path)
+            yield place, Unread(split, self._ids(split, range(place, span.stop)), str(reason), True)
+
+    def _parse(self, split: str, place: int, record: bytes) -> Episode:
+        found = self._locator.locate(record, self._first_ids[split] + place)
+        episode = Episode(split, found.episode_id, found.length, found.has_filler, {}, {}, {})
+        for name, field in self._lists.items():
+            if field.is_numeric or field == TEXT:
+                column = examples.decode_column(record, found.spans[name], field)
+                key = name.removeprefix("steps/")
+                if isinstance(column, np.ndarray):
+                    episode.numbers[key] = column.reshape(len(column), field.size)
+                else:
+                    episode.texts[key] = [text.decode(errors="replace") for text in column]
+        data, schema = np.frombuffer(record, np.uint8), self._overview.schema
+        for key, table in zip(string_keys(schema), found.strings.swapaxes(0, 1), strict=True):
+            if schema.steps[key].is_image:
+                episode.frames[key] = [data[at : at + size] for at, size in table.tolist()]
+        return episode
+
+    def _ids(self, split: str, places: Sequence[int]) -> list[int]:
+        """Of episodes that cannot be read. Our own carry their ids, which only the index repeats."""
+        overview = self._overview
+        if HAS_FILLER not in overview.schema.episode:
+            return [self._first_ids[split] + place for place in places]
+        is_local = not buckets.is_remote(overview.folder)
+        index = read_index(overview.folder / index_name(split)) if is_local else None
+        if index is None or len(index.episode_ids) != overview.episodes[split]:
+            return []
+        return index.episode_ids[list(places)].tolist()

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages of a dataset and of a mixture."""
