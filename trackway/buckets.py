@@ -25,7 +25,7 @@ def as_path(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
         raise TrackwayError(
             f"{path} cannot be opened ({error}). gs:// needs the package gcsfs, and s3:// needs s3fs."
         ) from None
-    return remote
+    return Path(remote.path) if remote.protocol == "file" else remote
 
 
 def copy_file(source: AnyPath, target: AnyPath) -> None:

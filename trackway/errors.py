@@ -10,11 +10,17 @@ class TrackwayError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "warning: " * (record.levelno >= logging.WARNING) + super().format(record)
+
+
 def run_command(command: Callable[[], None]) -> None:
     """Run a command line entry point, showing bad input as one line rather than a traceback."""
     log = logging.getLogger("trackway")
     if not log.handlers:
-        log.addHandler(logging.StreamHandler())
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(_Formatter())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

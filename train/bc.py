@@ -60,15 +60,13 @@ class BehaviourCloning(OfflineLearner):
         key, rngs = self.step_keys(state.step)
 
         def loss(params: Any) -> tuple[jax.Array, dict[str, Any]]:
-            total, count = self.network.apply(
-                {"params": params}, batch, key, method="loss", rngs=rngs
-            )
+            total, count = self.apply(params, "loss", batch, key, rngs=rngs)
             return total / jnp.maximum(count, 1), {}
 
         return self._optimizer.descend(state, loss)
 
     def _validation_sums(self, params: Any, batch: Batch, key: jax.Array) -> dict[str, Any]:
-        loss = self.network.apply({"params": params}, batch, key, method="loss")
+        loss = self.apply(params, "loss", batch, key)
         return {"loss": loss} | action_error_sums(self.network, params, batch, key)
 
 

@@ -61,9 +61,8 @@ def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> 
 
         evaluator.check_fits(make_policy)
         out = Path(scratch) if buckets.is_remote(run) else run
-        result = evaluator.evaluate(
-            make_policy, out, int(folder.name) if folder.name.isdigit() else None
-        )
+        step = int(folder.name) if folder.name.isdigit() else None
+        result = evaluation.write_result(out, step, evaluator.evaluate(make_policy, out))
         for path in Path(scratch).iterdir():
             buckets.copy_file(path, run / path.name)
     parts = result.get("datasets", {"": result}).values()

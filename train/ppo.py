@@ -9,34 +9,31 @@ if __name__ == "__main__":
     check_command("ppo", __doc__)
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trackway.config import plain
-from trackway.data.codec import state_key
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.extras import require
 from trackway.files import AnyPath
-from trackway.policies import checkpoint
 from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig
-from trackway.policies.layers import gaussian_nll, log_tanh_slope
+from trackway.policies.layers import Normal, gaussian_nll, log_tanh_slope
 from trackway.policies.probe import Examples
-from trackway.policies.skills import Normal
 from train.common.cli import run_trainer
 from train.common.config import TrainConfig
 from train.common.loop import Advance, Learner, fit
+from train.common.optimizer import Learning, Optimizer
 from train.common.run import Run
 from train.common.sharding import Placement
 from train.tracking.config import RewardConfig, TrackingConfig, TrackingEvalConfig
 from train.tracking.moments import Moments, network_state
+from train.tracking.transfer import transferred
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Metrics = dict[str, jax.Array]
@@ -88,10 +85,14 @@ class PPOConfig(TrainConfig):
 
 class State(NamedTuple):
     iteration: Any
-    params: Any
-    optimizer: Any
+    learning: Learning
+    frozen: dict[str, Any]  # the weights that do not learn
     moments: dict[str, Moments]
     episodes: Any  # sharded over the devices
+
+    @property
+    def params(self) -> Any:
+        return self.frozen | self.learning.params
 
 
 class Unrolls(NamedTuple):
@@ -138,18 +139,16 @@ def ppo_loss(
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     ratio = jnp.exp(-gaussian_nll(unrolls.sample, *action).sum(axis=-1) - unrolls.log_density)
     clipped = jnp.clip(ratio, 1 - config.clipping_epsilon, 1 + config.clipping_epsilon)
-    entropies = (
-        action.log_std + 0.5 * math.log(math.tau * math.e) + log_tanh_slope(action.shifted(noise))
-    )
+    entropies = action.entropy + log_tanh_slope(action.shifted(noise))
     terms = {
         "policy_loss": -jnp.minimum(ratio * advantages, clipped * advantages).mean(),
         "value_loss": 0.25 * jnp.square(values[:-1] - targets).mean(),
         "entropy": entropies.sum(axis=-1).mean(),
-        "kl": intention.divergence_from(Normal(jnp.zeros(()), jnp.zeros(()))).mean(),
+        "kl": intention.divergence_from(Normal.standard()).mean(),
     }
     loss = terms["policy_loss"] + terms["value_loss"]
     loss += config.kl_weight * terms["kl"] - config.entropy_cost * terms["entropy"]
-    return loss, terms | {"loss": loss, "clipped_share": (ratio != clipped).mean()}
+    return loss, terms | {"clipped_share": (ratio != clipped).mean()}
 
 
 class PPO(Learner):
@@ -161,9 +160,7 @@ class PPO(Learner):
         for setting in ("num_envs", "batch_size"):
             placement.check_batch_size(getattr(config, setting), setting)
         self._is_frozen = bool(config.transfer and config.freeze_decoder)
-        limit = config.clip_gradient
-        clipping = optax.clip_by_global_norm(limit) if limit else optax.identity()
-        self._optimizer = optax.chain(clipping, optax.adam(config.learning_rate))
+        self._optimizer = Optimizer.adam(config.learning_rate, config.clip_gradient)
         self._clips = placement.replicate(task.clips.train)
         whole: Any = placement.replicated
         layout = State(whole, whole, whole, whole, placement.by_row)
@@ -176,16 +173,18 @@ class PPO(Learner):
         params = jax.jit(self.spec.initial_params)(key)
         moments = {name: Moments.empty(size) for name, size in self._task.sizes.items()}
         if transfer and self._config.transfer:
-            params, moments = self._transferred(self._config.transfer, params, moments)
+            params, kept = transferred(
+                self._config.transfer, params, self._task.sizes, self._is_frozen
+            )
+            moments |= kept
+        frozen = {"decoder": params.pop("decoder")} if self._is_frozen else {}
 
         def reset(clips: Any, key: jax.Array) -> Any:
             return self._env.reset(clips, key, self._env.draw_factors(jax.random.fold_in(key, 9)))
 
         keys = jax.random.split(jax.random.fold_in(key, 1 << 31), self._config.num_envs)
         episodes = jax.jit(jax.vmap(reset, (None, 0)))(self._task.clips.train, keys)
-        return State(
-            jnp.int32(0), params, self._optimizer.init(self._trained(params)), moments, episodes
-        )
+        return State(jnp.int32(0), self._optimizer.init(params), frozen, moments, episodes)
 
     def placed(self, state: State) -> State:
         return self._spread(self.placement.replicate(state))
@@ -220,7 +219,7 @@ class PPO(Learner):
             episodes, observation = carry
             keys, features = jax.random.split(key, 3), network_state(state.moments, observation)
             noise = jax.random.normal(keys[0], (config.num_envs, config.network.latent_size))
-            _, action = self._apply(state.params, "propose", features, noise)
+            _, action = self.apply(state.params, "propose", features, noise)
             sample, resets = action.sample(keys[1]), jax.random.split(keys[2], config.num_envs)
             episodes, outcome = jax.vmap(env.step_and_restart, (None, 0, 0, 0))(
                 clips, episodes, jnp.tanh(sample), resets
@@ -229,14 +228,10 @@ class PPO(Learner):
             return (episodes, observe(episodes)), (observation, drawn, outcome)
 
         observe = jax.vmap(functools.partial(env.observe, clips))
-        length, per_env = (
-            config.unroll_length,
-            config.batch_size * config.num_minibatches // config.num_envs,
-        )
-        carry, keys = (
-            (state.episodes, observe(state.episodes)),
-            jax.random.split(key, per_env * length),
-        )
+        length = config.unroll_length
+        per_env = config.batch_size * config.num_minibatches // config.num_envs
+        carry = state.episodes, observe(state.episodes)
+        keys = jax.random.split(key, per_env * length)
         (episodes, last), (seen, drawn, outcome) = jax.lax.scan(step, carry, keys)
 
         def cut(steps: jax.Array, more: int = 0) -> jax.Array:
@@ -247,31 +242,20 @@ class PPO(Learner):
         states = jnp.concatenate(
             [network_state(state.moments, seen), network_state(state.moments, last)[None]]
         )
-        columns = (
-            *drawn,
-            config.reward_scale * outcome.reward,
-            outcome.terminated,
-            outcome.truncated,
-        )
+        reward = config.reward_scale * outcome.reward
+        columns = *drawn, reward, outcome.terminated, outcome.truncated
         unrolls = Unrolls._make([cut(states, 1), *map(cut, columns)])
         moments = dict(state.moments)
         for name in moments if config.normalize_observations else ():
             if not (self._is_frozen and name == PROPRIOCEPTION):
                 moments[name] = moments[name].including(seen[name])
-        return (
-            state._replace(episodes=episodes, moments=moments),
-            unrolls,
-            _outcome_metrics(outcome),
-        )
+        state = state._replace(episodes=episodes, moments=moments)
+        return state, unrolls, _outcome_metrics(outcome)
 
     def loss(self, params: Any, unrolls: Unrolls, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        intention, action = self._apply(
-            params, "propose", unrolls.states[:-1], unrolls.latent_noise
-        )
-        values, noise = (
-            self._apply(params, "value", unrolls.states),
-            jax.random.normal(key, unrolls.sample.shape),
-        )
+        intention, action = self.apply(params, "propose", unrolls.states[:-1], unrolls.latent_noise)
+        values = self.apply(params, "value", unrolls.states)
+        noise = jax.random.normal(key, unrolls.sample.shape)
         return ppo_loss(self._config, unrolls, values, intention, action, noise)
 
     def _iterations(self, state: State, clips: Any) -> tuple[State, Metrics]:
@@ -285,61 +269,23 @@ class PPO(Learner):
         state, unrolls, of_rollouts = self.collect(state, clips, keys[0])
         by_unroll = jax.sharding.NamedSharding(self.placement.mesh, jax.P(None, "batch"))
 
-        def descend(carry: Any, inputs: Any) -> tuple[Any, Metrics]:
-            (trained, optimizer), (chosen, key) = carry, inputs
+        def descend(learning: Learning, inputs: Any) -> tuple[Learning, Metrics]:
+            chosen, key = inputs
             minibatch = jax.tree.map(lambda column: column[:, chosen], unrolls)
             minibatch = jax.lax.with_sharding_constraint(minibatch, by_unroll)
-            gradients, metrics = jax.grad(
-                lambda own: self.loss(state.params | own, minibatch, key), has_aux=True
-            )(trained)
-            changes, optimizer = self._optimizer.update(gradients, optimizer)
-            return (optax.apply_updates(trained, changes), optimizer), metrics
+            return self._optimizer.descend(
+                learning, lambda own: self.loss(state.frozen | own, minibatch, key)
+            )
 
         count = config.batch_size * config.num_minibatches
         orders = jax.vmap(lambda key: jax.random.permutation(key, count))(
             jax.random.split(keys[1], config.epochs)
         )
         minibatches = orders.reshape(-1, config.batch_size)
-        carry = self._trained(state.params), state.optimizer
-        (trained, optimizer), metrics = jax.lax.scan(
-            descend, carry, (minibatches, jax.random.split(keys[2], len(minibatches)))
-        )
-        state = state._replace(
-            iteration=state.iteration + 1, params=state.params | trained, optimizer=optimizer
-        )
+        inputs = minibatches, jax.random.split(keys[2], len(minibatches))
+        learning, metrics = jax.lax.scan(descend, state.learning, inputs)
+        state = state._replace(iteration=state.iteration + 1, learning=learning)
         return state, of_rollouts | jax.tree.map(jnp.mean, metrics)
-
-    def _apply(self, params: Any, method: str, *inputs: Any) -> Any:
-        return self.network.apply({"params": params}, *inputs, method=method)
-
-    def _trained(self, params: Any) -> Any:
-        return {
-            name: own for name, own in params.items() if not (self._is_frozen and name == "decoder")
-        }
-
-    def _transferred(self, place: str, fresh: Any, moments: dict[str, Moments]) -> tuple[Any, Any]:
-        """A frozen decoder needs only its own parts to fit. Whatever else fits is kept too."""
-        with checkpoint.open_checkpoint(place) as folder:
-            old = checkpoint.load_policy(folder)
-        if not isinstance(old.spec.network, IntentionConfig):
-            raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
-        shapes = [jax.tree.map(jnp.shape, params) for params in (old.params, fresh)]
-        fitting = {name for name in fresh if shapes[0][name] == shapes[1][name]}
-        sizes = old.spec.structure.state
-        if (
-            not fitting >= ({"decoder"} if self._is_frozen else set(fresh))
-            or sizes[PROPRIOCEPTION] != self._task.sizes[PROPRIOCEPTION]
-        ):
-            raise TrackwayError(
-                f"{place} does not fit: it has {plain(old.spec.network)}, observes {sizes} and has "
-                f"{old.spec.structure.action['action']} actuators. Use its model and its `network`."
-            )
-        kept = fitting - {"encoder"} if self._is_frozen else fitting
-        params = fresh | {name: jax.tree.map(jnp.copy, old.params[name]) for name in kept}
-        same = [name for name, size in self._task.sizes.items() if sizes[name] == size]
-        return params, moments | {
-            n: Moments.from_statistics(old.statistics[state_key(n)]) for n in same
-        }
 
 
 def _outcome_metrics(outcome: Any) -> Metrics:

@@ -56,10 +56,8 @@ def _record_policy(run: str, out: str, given: dict[str, Any]) -> None:
     if "envs" not in saved:
         raise TrackwayError(f"{run} tracks clips, in no Gymnasium environment. Give another run.")
     chosen: dict[str, Any] = {name: given.pop(name) for name in ("env", "dataset") if name in given}
-    env, config = (
-        parse(EvalConfig, choose_environment(saved, chosen)),
-        parse(RolloutConfig, given | {"path": out}),
-    )
+    env = parse(EvalConfig, choose_environment(saved, chosen))
+    config = parse(RolloutConfig, given | {"path": out})
     require("train.envs.policy_recording", "sim").record_policy(run, env, config)
 
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from pydantic import PositiveFloat
 
 from trackway.data.samples import Batch
@@ -23,8 +22,8 @@ from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.execution import ExecutionConfig
 from trackway.policies.hierarchy import HierarchyConfig
-from trackway.policies.layers import gaussian_nll
-from trackway.policies.skills import MOMENTS, Normal, SkillConfig
+from trackway.policies.layers import Normal, gaussian_nll
+from trackway.policies.skills import MOMENTS, SkillConfig
 from trackway.policies.spec import PolicySpec
 from trackway.trees import flatten, nest
 from train.common.cli import run_trainer
@@ -57,8 +56,7 @@ class SkillsConfig(OfflineConfig):
 
 class State(NamedTuple):
     learning: Learning
-    log_beta: jax.Array
-    beta_optimizer: Any
+    log_beta: Learning
 
 
 def loss_terms(form: str, actions: Any, mask: Any, outputs: Any) -> dict[str, jax.Array]:
@@ -71,10 +69,9 @@ def loss_terms(form: str, actions: Any, mask: Any, outputs: Any) -> dict[str, ja
             "kl": posterior.divergence_from(prior).sum(axis=1),  # This is what trains the prior.
         }
     errors = jnp.where(mask, 0.5 * jnp.square(decoded.mean - actions), 0)
-    standard = Normal(jnp.zeros(()), jnp.zeros(()))
     return {
         "reconstruction": errors.sum(axis=(1, 2)) / jnp.maximum(mask.sum(axis=(1, 2)), 1),
-        "kl": posterior.divergence_from(standard).mean(axis=1),
+        "kl": posterior.divergence_from(Normal.standard()).mean(axis=1),
         "prior": gaussian_nll(jax.lax.stop_gradient(skills), *prior).sum(axis=1),
     }
 
@@ -85,20 +82,20 @@ class SkillLearning(OfflineLearner):
         super().__init__(config, data, spec)
         self._config = config
         self._optimizer = Optimizer(config.optimizer, config.steps)
-        self._beta_optimizer = optax.adam(config.beta_learning_rate)
+        self._beta_optimizer = Optimizer.adam(config.beta_learning_rate)
         self.stages = [Stage(data, self.update, self._validation_sums)]
 
     def initial_state(self) -> State:
         beta = self._config.beta or (0.1 if self._config.network.form == "opal" else 0.01)
         log_beta = jnp.float32(math.log(beta))
         learning = self._optimizer.init(self.initial_params())
-        return State(learning, log_beta, self._beta_optimizer.init(log_beta))
+        return State(learning, self._beta_optimizer.init(log_beta))
 
     def acting_params(self, state: State) -> Any:
         return state.learning.acting_params
 
     def update(self, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
-        key, beta = self.step_keys(state.learning.step)[0], jnp.exp(state.log_beta)
+        key, beta = self.step_keys(state.learning.step)[0], jnp.exp(state.log_beta.params)
 
         def loss(params: Any) -> tuple[jax.Array, dict[str, Any]]:
             outputs, terms, moments = self._forward(params, batch, key, mutable=[MOMENTS])
@@ -116,19 +113,20 @@ class SkillLearning(OfflineLearner):
         for name, moment in flatten(metrics.pop(MOMENTS)).items():
             params[name] += _MOMENT_RATE * (moment - params[name])
         state = state._replace(learning=learning._replace(params=nest(params)))
-        if target := self._config.target_kl:  # The gradient of beta (target - KL) in log beta.
-            change, tuner = self._beta_optimizer.update(
-                beta * (target - metrics["kl"]), state.beta_optimizer
+        if target := self._config.target_kl:
+            slack = target - metrics["kl"]
+            log_beta, _ = self._beta_optimizer.descend(
+                state.log_beta, lambda log: (jnp.exp(log) * slack, {})
             )
-            state = state._replace(log_beta=state.log_beta + change, beta_optimizer=tuner)
+            state = state._replace(log_beta=log_beta)
         return state, metrics
 
     def _forward(self, params: Any, batch: Batch, key: jax.Array, mutable: list[str]) -> Any:
         mask = batch["action_mask"]
         states, actions = batch["state_sequence"][:, :-1], jnp.where(mask, batch["action"], 0)
         noise = jax.random.normal(key, (len(actions), self._config.network.latent_size))
-        outputs, moments = self.network.apply(
-            {"params": params}, states, actions, noise, method="reconstruct", mutable=mutable
+        outputs, moments = self.apply(
+            params, "reconstruct", states, actions, noise, mutable=mutable
         )
         return outputs, loss_terms(self._config.network.form, actions, mask, outputs), moments
 

@@ -10,7 +10,6 @@ if __name__ == "__main__":
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -21,8 +20,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from trackway.config import merged, plain
 from trackway.extras import require
 from trackway.files import AnyPath
-from trackway.policies.layers import gaussian_nll
-from trackway.policies.skills import Normal
+from trackway.policies.layers import Normal, gaussian_nll
 from train import evaluate
 from train.common.cli import run_trainer
 from train.common.run import Run
@@ -94,10 +92,8 @@ class SPiRL(OnlineLearner):
     def learn(
         self, state: State, new: Transitions, offline: Any, key: jax.Array, step: jax.Array
     ) -> tuple[State, Metrics]:
-        propose, target = (
-            functools.partial(self.propose, state.frozen),
-            self._config.target_at(step),
-        )
+        propose = functools.partial(self.propose, state.frozen)
+        target = self._config.target_at(step)
 
         def one_round(agent: Agent, key: jax.Array) -> tuple[Agent, Metrics]:
             keys = jax.random.split(key, 3)
@@ -114,7 +110,7 @@ class SPiRL(OnlineLearner):
         policy, prior = self.proposal(actor, state), self.apply(frozen, "prior", state)
         is_sampled = self._config.divergence == "sampled"
         penalty = divergence(policy, prior, estimate_key if is_sampled else None)
-        entropy = (policy.log_std + 0.5 * math.log(math.tau * math.e)).sum(axis=-1).mean()
+        entropy = policy.entropy.sum(axis=-1).mean()
         choice = self.network.squash(policy.sample(choice_key))
         return choice, penalty, {"divergence": penalty.mean(), "entropy": entropy}
 

@@ -23,13 +23,14 @@ from trackway.config import merged
 from trackway.files import AnyPath
 from trackway.policies.layers import gaussian_nll, log_tanh_slope
 from train.common.cli import run_trainer
+from train.common.optimizer import Learning
 from train.common.run import Run
 from train.online import pretrained
 from train.online.config import OnlineConfig
 from train.online.execution import Windows
 from train.online.learner import OnlineLearner, State, repeat
 from train.online.replay import Replay, Transitions
-from train.online.sac import Agent, Metrics, Regressor, Trained
+from train.online.sac import Agent, Metrics, Regressor
 
 _DEBUG_STEPS = 1_000
 
@@ -55,9 +56,9 @@ class SUPEConfig(OnlineConfig):
 
 
 class Models(NamedTuple):
-    reward: Trained
-    mask: Trained
-    novelty: Trained
+    reward: Learning
+    mask: Learning
+    novelty: Learning
     novelty_target: Any
     last_windows: Windows  # of each environment, to interpolate
 
@@ -110,9 +111,9 @@ class SUPE(OnlineLearner):
         shapes = (horizon + 1, like.state.shape[1]), (horizon, width), (horizon,)
         states, actions, rewards = (jnp.zeros((count, *shape)) for shape in shapes)
         return self.spec.initial_params(keys[0])["actor"], Models(
-            Trained.start(self._scalar.init(keys[1], *inputs)),
-            Trained.start(self._scalar.init(keys[2], *inputs)),
-            Trained.start(self._features.init(keys[3], *inputs)),
+            self.sac.optimizer.init(self._scalar.init(keys[1], *inputs)),
+            self.sac.optimizer.init(self._scalar.init(keys[2], *inputs)),
+            self.sac.optimizer.init(self._features.init(keys[3], *inputs)),
             self._features.init(keys[4], *inputs),
             Windows(states, actions, rewards, jnp.zeros(count, int), jnp.zeros(count, bool)),
         )
@@ -189,17 +190,15 @@ class SUPE(OnlineLearner):
     def _update_models(
         self, models: Models, replay: Replay, new: Transitions, key: jax.Array
     ) -> tuple[Models, Metrics]:
-        config, rate = self._config, self._config.sac.learning_rate
+        config, descend = self._config, self.sac.optimizer.descend
         metrics: Metrics = {}
 
-        def fit_novelty(novelty: Trained, row: Transitions) -> tuple[Trained, Metrics]:
-            return novelty.descend(lambda p: (self._surprise(p, models, row), {}), rate, "rnd")
+        def fit_novelty(novelty: Learning, row: Transitions) -> tuple[Learning, Metrics]:
+            return descend(novelty, lambda p: (self._surprise(p, models, row), {}), "rnd")
 
         def fit_outcomes(both: Any, rows: Transitions) -> tuple[Any, Metrics]:
-            reward, first = both[0].descend(
-                lambda p: (self._reward_loss(p, rows), {}), rate, "reward"
-            )
-            mask, second = both[1].descend(lambda p: (self._mask_loss(p, rows), {}), rate, "mask")
+            reward, first = descend(both[0], lambda p: (self._reward_loss(p, rows), {}), "reward")
+            mask, second = descend(both[1], lambda p: (self._mask_loss(p, rows), {}), "mask")
             return (reward, mask), first | second
 
         if self._uses_novelty:

@@ -82,10 +82,8 @@ class Planner(OfflineLearner):
         key, rngs = self.step_keys(stage * self.config.steps + state[name].step)
 
         def loss(own: Any) -> tuple[jax.Array, dict[str, Any]]:
-            variables = {"params": self.acting_params(state) | {name: own}}
-            total, count = self.network.apply(
-                variables, batch, key, stage, method="loss", rngs=rngs
-            )
+            params = self.acting_params(state) | {name: own}
+            total, count = self.apply(params, "loss", batch, key, stage, rngs=rngs)
             return total / jnp.maximum(count, 1), {}
 
         learned, metrics = self._optimizer.descend(state[name], loss)
@@ -93,7 +91,7 @@ class Planner(OfflineLearner):
 
     def _validation_sums(self, stage: int, params: Any, batch: Batch, key: Any) -> dict[str, Any]:
         name = self._names[stage]
-        loss = self.network.apply({"params": params}, batch, key, stage, method="loss")
+        loss = self.apply(params, "loss", batch, key, stage)
         errors = action_error_sums(self.network, params, batch, key) if name == ACTOR else {}
         return {f"{name}/loss": loss, **errors}
 

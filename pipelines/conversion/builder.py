@@ -13,7 +13,7 @@ from pipelines.conversion.run import check_same_settings, convert, find_sources
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.work import WORK_FOLDER
 from pipelines.sources.formats import Format
-from pipelines.sources.listing import Listing, as_path
+from pipelines.sources.listing import Listing, absolute
 from trackway.config import parse, plain
 from trackway.data.schema import read_manifest
 from trackway.errors import TrackwayError
@@ -47,14 +47,14 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
         config = dataclasses.replace(
             download_config or tfds.download.DownloadConfig(), try_download_gcs=False
         )
-        manifest = read_manifest(as_path(self.data_dir))
+        manifest = read_manifest(absolute(self.data_dir))
         if manifest and not config.download_mode.overwrite_dataset:
             check_same_settings(
                 self.data_dir, manifest["settings"], plain(self.builder_config.settings)
             )
-            if config.manual_dir and as_path(config.manual_dir).exists():
+            if config.manual_dir and absolute(config.manual_dir).exists():
                 stamps = find_sources(
-                    Listing(as_path(config.manual_dir)), Format.find(self._folder())
+                    Listing(absolute(config.manual_dir)), Format.find(self._folder())
                 )
                 if stamps != {name: file["stamp"] for name, file in manifest["sources"].items()}:
                     raise TrackwayError(

@@ -73,10 +73,8 @@ class FrameEncoder:
             and self._flip is None
         ):
             # The usual case needs no check for each frame, which would hold the GIL.
-            quality, is_bgr = (
-                self._settings.quality or DEFAULT_QUALITY,
-                self._settings.color_order == "bgr",
-            )
+            quality = self._settings.quality or DEFAULT_QUALITY
+            is_bgr = self._settings.color_order == "bgr"
             return field, [first, *(encode_jpeg(frame, quality, is_bgr) for frame in block[1:])]
         return field, [first, *(self._encode_one(frame)[1] for frame in block[1:])]
 

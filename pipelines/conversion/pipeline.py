@@ -23,6 +23,7 @@ from apache_beam.runners.runner import create_runner
 from pipelines.conversion.processes import run_with_worker_processes
 from pipelines.conversion.work import Planned, Task
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
+from trackway.buckets import is_remote
 from trackway.config import parse, plain
 from trackway.errors import TrackwayError
 from trackway.extras import install_command
@@ -92,7 +93,7 @@ class Launch:
                 "Dataflow's workers would not have Trackway. Pass --sdk_container_image "
                 "(docs/scaling.md)."
             )
-        local = [location for location in locations if "://" not in location]
+        local = [location for location in locations if not is_remote(location)]
         if local and not self.is_dry_run:
             raise TrackwayError(f"Dataflow's workers cannot reach {local[0]}. Use a gs:// path.")
 

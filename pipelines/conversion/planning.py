@@ -123,7 +123,7 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
     if not previews:
         raise TrackwayError(str(rejections[0].fault))
     for pattern in set.intersection(*(steps.idle_exclusions for steps in previews)):
-        log.warning("warning: `exclude` names '%s', which the first episodes do not have.", pattern)
+        log.warning("`exclude` names '%s', which the first episodes do not have.", pattern)
     layouts = [_layout(steps) for steps in previews]
     usual = max(layouts, key=layouts.count)
     alike = [steps for steps, layout in zip(previews, layouts, strict=True) if layout == usual]

@@ -14,7 +14,7 @@ from pipelines.conversion.source import Fault, Source, refusal
 from pipelines.conversion.work import WORK_FOLDER, Plan, Work
 from pipelines.conversion.worker import Job
 from pipelines.sources.formats import Format, detect, shipped_formats
-from pipelines.sources.listing import Listing, as_path
+from pipelines.sources.listing import Listing, absolute
 from trackway.config import differences, parse, plain
 from trackway.data.schema import INFO_FILE
 from trackway.errors import TrackwayError
@@ -40,8 +40,8 @@ def convert(
 ) -> dict[str, Any] | None:
     """Convert, resume or append. Return the manifest, or None after a Dataflow dry run."""
     settings = parse(Settings, settings or {})
-    work = Work(as_path(out))
-    listing = Listing(as_path(source), leave_out=work.out)
+    work = Work(absolute(out))
+    listing = Listing(absolute(source), leave_out=work.out)
     source_format = Format.find(format) if format else detect(listing)
     source_format.options(settings.options)
     stamps = find_sources(listing, source_format)
@@ -181,9 +181,9 @@ def _plan(
         f"{listing.locate(n).name}: {w}" for n, f in found.sources.items() for w in f.warnings
     ]
     for warning in warnings[:_WARNINGS_SHOWN]:
-        log.warning("warning: %s", warning)
+        log.warning("%s", warning)
     if len(warnings) > _WARNINGS_SHOWN:
-        log.warning("warning: the manifest lists %d more.", len(warnings) - _WARNINGS_SHOWN)
+        log.warning("the manifest lists %d more.", len(warnings) - _WARNINGS_SHOWN)
     return plan
 
 

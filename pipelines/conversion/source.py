@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
 from pipelines.sources.formats import READER_FILE, Format
-from pipelines.sources.listing import as_path
+from pipelines.sources.listing import absolute
 from pipelines.sources.reader import BadSource, Entry, Reader
 from trackway.config import Config
 from trackway.data.records import refuse_lfs_pointer
@@ -55,7 +55,7 @@ class Source:
     """Reads episodes by (file, name), keeping the last file open."""
 
     def __init__(self, root: str, source_format: Format, settings: Settings) -> None:
-        self._root, self._format, self._settings = as_path(root), source_format, settings
+        self._root, self._format, self._settings = absolute(root), source_format, settings
         self._open = contextlib.ExitStack()
         self._current: tuple[str, Reader] | None = None
 

@@ -12,7 +12,7 @@ from pipelines.conversion.source import Fault, Rejected, Source, refusal
 from pipelines.conversion.steps import OWN_METADATA, Steps
 from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Written, shard_name
 from pipelines.sources.formats import Format
-from pipelines.sources.listing import as_path
+from pipelines.sources.listing import absolute
 from trackway.data import records
 from trackway.data.examples import Column, encode_example
 from trackway.data.index import ShardIndexer, ShardStamp
@@ -45,7 +45,7 @@ class _BadEpisodes(Exception):
 
 
 def assignments(out: str) -> Iterator[Assignment]:
-    work = Work(as_path(out))
+    work = Work(absolute(out))
     plan, finished = work.read_plan(), work.finished()
     assert plan is not None
     episodes = {episode.id: episode for episode in plan.episodes}
@@ -57,7 +57,7 @@ def assignments(out: str) -> Iterator[Assignment]:
 class Worker:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._work = Work(as_path(job.out))
+        self._work = Work(absolute(job.out))
         self._source = Source(job.root, job.format, job.settings)
 
     def run(self, task: Task, episodes: list[Planned]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from upath import UPath
 
 from pipelines.sources.reader import Reader, natural_order
+from trackway import buckets
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint
 
@@ -17,16 +18,10 @@ _TIME_KEYS = ("mtime", "updated", "LastModified", "last_modified", "created")
 _PLAN = "receipts/plan.json"
 
 
-def as_path(location: Any) -> AnyPath:
-    text = str(location)
-    if "://" not in text:
-        return Path(os.path.abspath(os.path.expanduser(text)))
-    try:
-        path = UPath(text)
-        path.fs  # noqa: B018 - fails now if the protocol's package is missing
-    except (ImportError, ValueError) as error:
-        raise TrackwayError(f"Cannot reach {text}: {error}") from None
-    return Path(path.path) if path.protocol == "file" else path
+def absolute(location: Any) -> AnyPath:
+    """A path that means the same to a worker in another folder."""
+    path = buckets.as_path(location)
+    return path if buckets.is_remote(path) else Path(os.path.abspath(path))
 
 
 class Listing:

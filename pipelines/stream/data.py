@@ -15,10 +15,10 @@ from trackway.data import images, mixing, mixture, samples
 from trackway.data.config import DataConfig
 from trackway.data.episodes import FRAME_INDEX, METADATA
 from trackway.data.measure import find_statistics
+from trackway.data.resolve import resolve
 from trackway.data.samples import Batch, Drawn
 from trackway.data.schema import read_manifest
 from trackway.data.statistics import Statistics
-from trackway.data.structure import resolve
 from trackway.errors import TrackwayError
 from trackway.files import cache_folder, fingerprint, read_json, write_json
 from trackway.machine import usable_cores

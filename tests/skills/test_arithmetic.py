@@ -10,12 +10,12 @@ from scipy import stats
 
 import trackway
 from tests.support.corridor import COUNTER
-from trackway.policies.skills import Normal
+from trackway.policies.layers import Normal
 from train import spirl, supe
 from train.envs.config import EnvConfig
 from train.online.execution import Windows, open_execution
 from train.online.replay import Replay, Transitions
-from train.online.sac import SAC, SACConfig, Trained
+from train.online.sac import SAC, SACConfig
 
 KEY = jax.random.key(0)
 
@@ -107,7 +107,7 @@ def linear_agent(**settings):
     def critics(bias):
         return {"params": {"output": {"kernel": slopes, "bias": jnp.full((len(slopes), 1), bias)}}}
 
-    return sac, agent._replace(critic=Trained.start(critics(0.0)), target=critics(-1.0))
+    return sac, agent._replace(critic=sac.optimizer.init(critics(0.0)), target=critics(-1.0))
 
 
 def constant(actor, state, key):

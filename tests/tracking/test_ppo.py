@@ -17,7 +17,7 @@ from tests.support.hosts import run_two
 from tests.support.training import metric
 from trackway import TrackwayError
 from trackway.config import merged, parse
-from trackway.policies.skills import Normal
+from trackway.policies.layers import Normal
 from train import evaluate, ppo
 from train.tracking.moments import Moments
 

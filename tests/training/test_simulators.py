@@ -17,7 +17,7 @@ from tests.support.training import metric, train
 from trackway import TrackwayError
 from train import bc, evaluate, record
 from train.common.cli import parse_command
-from train.envs import evaluation
+from train.envs import scores
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.registry import Named, make_env
 from train.envs.rollouts import Simulator
@@ -116,7 +116,7 @@ class Oracle:
 def test_the_oracle_scores_every_task():
     config = EvalConfig("pointmaze-large-v0", episodes=5)
     rollouts = list(Simulator(config, config, Oracle.observation_fields).roll_out(Oracle()))
-    result = evaluation.score(rollouts, None)
+    result = scores.score(rollouts, None)
     assert (result["success"], result["return"]) == (1, 1) and result["length"] < 500
     assert list(result["success_by_task"]) == list("12345")
     assert len({len(rollout.rewards) for rollout in rollouts}) > 1
@@ -126,12 +126,10 @@ def test_the_oracle_scores_every_task():
 def test_intervals_match_scipy():
     for successes, count in ((0, 10), (130, 200), (25, 25)):
         expected = stats.binomtest(successes, count).proportion_ci(method="wilson")
-        assert evaluation.wilson_interval(successes / count, count) == pytest.approx(
-            expected, abs=1e-6
-        )
+        assert scores.wilson_interval(successes / count, count) == pytest.approx(expected, abs=1e-6)
     returns = np.random.default_rng(1).normal(5, 2, 400)
     expected = stats.t.interval(0.95, 399, returns.mean(), stats.sem(returns))
-    assert evaluation.with_interval("r", returns)["r_interval"] == pytest.approx(expected, abs=0.02)
+    assert scores.with_interval("r", returns)["r_interval"] == pytest.approx(expected, abs=0.02)
 
 
 def test_the_return_to_go_and_constants_are_supplied():

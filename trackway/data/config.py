@@ -59,9 +59,8 @@ class Declared(Config):
 
     encoding: Encoding | None = None
     relative_to: str | None = None  # the state field to subtract
-    heading: str | None = (
-        None  # a state angle: this (x, y) is then given in the frame that it turns
-    )
+    # A state angle: this (x, y) is then given in the frame that it turns.
+    heading: str | None = None
 
 
 Sources = dict[

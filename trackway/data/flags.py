@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trackway import flags
+from trackway.buckets import is_remote
 from trackway.errors import TrackwayError
 
 
@@ -49,7 +50,7 @@ def _datasets(given: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
     for text in given:
         name, equals, path = text.partition("=")
         if not equals or "/" in name:
-            name, path = dataset_name(text if "://" in text else os.path.abspath(text)), text
+            name, path = dataset_name(text if is_remote(text) else os.path.abspath(text)), text
         if name in datasets:
             raise TrackwayError(f"Two datasets are named '{name}'. Name them: --data NAME=DATASET.")
         datasets[name] = {**preset.get(name, only), "path": path}

@@ -12,17 +12,18 @@ from typing import Any
 import numba
 import numpy as np
 
+from trackway.buckets import is_remote
 from trackway.data import images, mixing, mixture, samples
 from trackway.data.cameras import Cameras, Request
 from trackway.data.config import DataConfig
 from trackway.data.episodes import Episodes
 from trackway.data.measure import find_statistics
+from trackway.data.resolve import resolve
 from trackway.data.samples import Batch, Drawn
 from trackway.data.scan import CannotIndex
 from trackway.data.schema import find_dataset, read_splits
 from trackway.data.shards import StoredSplit
 from trackway.data.statistics import Statistics
-from trackway.data.structure import resolve
 from trackway.errors import TrackwayError
 from trackway.trees import map_leaves
 
@@ -67,7 +68,7 @@ class IndexedData(mixture.Mixture):
     def __init__(self, config: DataConfig, statistics: dict[str, Statistics] | None = None) -> None:
         """`statistics` replaces the datasets' own, as when a run resumes."""
         datasets = config.active_datasets()
-        if remote := [dataset.path for dataset in datasets.values() if "://" in dataset.path]:
+        if remote := [dataset.path for dataset in datasets.values() if is_remote(dataset.path)]:
             raise CannotIndex(f"{remote[0]} is not on a local disk")
         self._folders = {n: find_dataset(Path(d.path).expanduser()) for n, d in datasets.items()}
         self._splits = {

@@ -57,7 +57,7 @@ def _shrunk(frame: np.ndarray) -> np.ndarray:
 def _repeats(frames: Sequence[np.ndarray], sizes: np.ndarray) -> Iterator[tuple[int, int]]:
     """Long runs of frames with the same bytes."""
     same = np.zeros(len(frames), bool)
-    for step in np.flatnonzero(sizes[1:] == sizes[:-1]):
+    for step in np.flatnonzero(sizes[1:] == sizes[:-1]).tolist():
         same[step + 1] = np.array_equal(frames[step], frames[step + 1])
     for start, stop in itertools.pairwise([*np.flatnonzero(~same).tolist(), len(frames)]):
         if stop - start >= _LEAST_FROZEN_FRAMES:

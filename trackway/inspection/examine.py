@@ -47,7 +47,7 @@ class Report:
                 "examined": len(lengths := self.lengths[split]),
                 "steps": sum(lengths),
                 "lengths": {
-                    name: int(pick(lengths or [0]))  # type: ignore[operator]
+                    name: int(pick(lengths or [0]))
                     for name, pick in (("min", min), ("median", np.median), ("max", max))
                 },
             }

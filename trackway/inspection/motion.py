@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def jumps(signals: Signals, usual: Usual, state: np.ndarray) -> Iterator[Sightin
     for step in np.flatnonzero(jumping.any(axis=1)).tolist():
         pair, allowed = state[step : step + 2], _JUMP_STEPS * usual.step
         is_spike = (_excess(usual, pair) > 1).any(axis=0)
-        columns = jumping[step] & ~is_spike & ~_is_same_turn(*pair, allowed)
+        columns = jumping[step] & ~is_spike & ~_is_same_turn(pair[0], pair[1], allowed)
         is_far = columns & (sizes[step] > _LONE_JUMP_STEPS * usual.largest_step)
         if columns.sum() > 1 or is_far.any():
             column = int(np.where(columns, sizes[step] / np.where(columns, limit, 1), 0).argmax())
@@ -92,5 +93,5 @@ def _is_same_turn(before: np.ndarray, after: np.ndarray, allowed: np.ndarray) ->
     return same
 
 
-def _leading(flags: np.ndarray) -> int:
+def _leading(flags: Any) -> int:
     return len(flags) if flags.all() else int(flags.argmin())

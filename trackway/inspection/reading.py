@@ -18,6 +18,7 @@ from trackway.files import AnyPath
 from trackway.inspection.overview import Overview
 
 _SOURCE_KEYS = ("source_file", "source_episode", "file_path")
+_LONGEST_SOURCE = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,10 @@ class Episode:
     @property
     def source(self) -> str:
         """The raw file that it came from, where the dataset says."""
-        parts = (self.texts.get(f"episode_metadata/{key}", [""])[0] for key in _SOURCE_KEYS)
-        return " ".join(part for part in parts if part not in ("", "."))
+        file, name, path = (self.texts.get(f"episode_metadata/{k}", [""])[0] for k in _SOURCE_KEYS)
+        parts = [part for part in (path or file, name) if part not in ("", ".")]
+        text = ":".join(parts)
+        return text if len(text) <= _LONGEST_SOURCE else f"...{text[-_LONGEST_SOURCE:]}"
 
     def real(self, key: str) -> np.ndarray:
         """A field without the filler that follows the last action."""

@@ -4,15 +4,22 @@ const PLOT = { width: 600, height: 100 };
 const LINES_PER_PLOT = 8;
 const MILLISECONDS_PER_STOP = 120;
 
+const ownScales = make("input", { type: "checkbox", id: "own-scales" });
+
+function range(values) {
+  const finite = values.filter((value) => value !== null);
+  return finite.length ? [Math.min(...finite), Math.max(...finite)] : [0, 0];
+}
+
 // Returns the figure, and a function that moves its cursor and its readings to a step.
 function plot(episode, title, columns, firstColumn, seek) {
-  const finite = columns.flat().filter((value) => value !== null);
-  const [low, high] = finite.length ? [Math.min(...finite), Math.max(...finite)] : [0, 0];
+  const shared = range(columns.flat());
   const x = (step) => (PLOT.width * step) / Math.max(1, episode.length - 1);
-  const y = (value) => PLOT.height * (high > low ? 0.96 - (0.92 * (value - low)) / (high - low) : 0.5);
   const upright = (step, kind) =>
     make("line", { class: kind, x1: x(step), x2: x(step), y1: 0, y2: PLOT.height });
   const lines = columns.map((values, at) => {
+    const [low, high] = ownScales.checked ? range(values) : shared;
+    const y = (value) => PLOT.height * (high > low ? 0.96 - (0.92 * (value - low)) / (high - low) : 0.5);
     const moves = values.map((value, row) => {
       const pen = row && values[row - 1] !== null ? "L" : "M";
       return value === null ? "" : `${pen}${x(episode.steps[row]).toFixed(1)} ${y(value).toFixed(1)}`;
@@ -30,7 +37,7 @@ function plot(episode, title, columns, firstColumn, seek) {
   const figure = make(
     "figure",
     { class: "plot" },
-    make("figcaption", {}, title, make("span", { class: "note" }, `${short(low)} to ${short(high)}`)),
+    make("figcaption", {}, title, make("span", { class: "note" }, shared.map(short).join(" to "))),
     make("svg", { ...frame, onpointerdown: follow, onpointermove: follow }, marks, lines, cursor),
     make("div", { class: "readings" }, readings),
   );
@@ -109,8 +116,9 @@ function viewer() {
     seek(step);
   }
 
+  ownScales.onchange = () => open(episode.id, episode.stops[slider.value]);
   if (options.length) open(content.episodes[0].id, 0);
-  const controls = make("div", { class: "controls" }, chooser, play, slider, position);
+  const controls = make("div", { class: "controls" }, chooser, play, slider, position, make("label", {}, ownScales, " a scale for each line"));
   const note = "A few episodes, those with findings first. Long ones are thinned. Drag in a plot to move through it.";
   return { open, node: section("viewer", "Episodes", note, options.length ? [controls, stage] : []) };
 }

@@ -20,7 +20,7 @@ from trackway.inspection.text import in_bytes
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
 
 USUAL_SCALES = (1, 4, 16)
-_FINDINGS, _CASES, _FIELDS = 60, 8, 200
+_FINDINGS, _CASES, _FIELDS = 60, 6, 200
 _HISTOGRAMS, _DELTA_COLUMNS, _STEPS_SAMPLED_PER_EPISODE = 160, 32, 200
 _EPISODES, _FLAGGED_EPISODES, _PLOTTED_COLUMNS, _PLOTTED_STEPS = 10, 6, 48, 300
 _CAMERAS, _FRAMES_PER_EPISODE, _FRAME_SIDE = 6, 72, 160
@@ -29,13 +29,11 @@ _CAMERAS, _FRAMES_PER_EPISODE, _FRAME_SIDE = 6, 72, 160
 def write_dataset_page(path: Path, report: Report, scales: Sequence[int] = ()) -> None:
     overview, schema = report.overview, report.overview.schema
     scales = scales or overview.manifest.get("settings", {}).get("scales") or USUAL_SCALES
-    findings = [
-        finding.as_json(_CASES)
+    findings: list[dict[str, Any]] = [
+        finding.as_json(_CASES if finding.excludes else 2)
         | {"episodes": name_episodes(finding), "summary": shortened(finding.summary)}
         for finding in report.findings[:_FINDINGS]
     ]
-    for case in (case for finding in findings for case in finding["cases"]):
-        case["source"] = shortened(case["source"])
     fields = sorted((schema.steps | schema.episode).items())
     content = {
         "title": str(overview.folder),
@@ -132,7 +130,7 @@ def _viewed(report: Report) -> Iterator[Episode]:
 
 def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
     schema = report.overview.schema
-    marks = [
+    marks: list[dict[str, Any]] = [
         {"kind": finding.kind, "step": case.step, "note": case.note}
         for finding in report.findings
         for case in finding.cases
@@ -160,7 +158,7 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
     return {
         "id": episode.id,
         "split": episode.split,
-        "source": shortened(episode.source),
+        "source": episode.source,
         "length": episode.length,
         "marks": marks,
         "steps": steps,

@@ -95,6 +95,8 @@ def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> 
     tables = {key: names for key in flat if (names := _columns(data, key))}
     scalars = [k for k, own in flat.items() if own.ndim == 1 and k not in _IDS and "_mask" not in k]
     masks = {key: _mask(flat, key) for key in tables}
+    everywhere = np.ones(len(owners), bool)
+    is_present = {k: flat.get(k.replace("/image/", "/image_mask/"), everywhere) for k in cameras}
     turns = np.zeros(len(owners), int)
     for name in data.names:
         turns[owners == name] = np.arange((owners == name).sum())
@@ -111,7 +113,6 @@ def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> 
             for key in cameras
         }
         image_bytes += sum(len(url) for own in frames.values() for url in own)
-        is_present = {key: flat.get(key.replace("/image/", "/image_mask/")) for key in cameras}
         rows.append(
             {
                 "row": row,
@@ -119,10 +120,7 @@ def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> 
                 "episode": int(flat["episode_id"][row]),
                 "step": int(flat["step_id"][row]),
                 "scalars": [[key, _as_text(flat[key][row])] for key in scalars],
-                "cameras": [
-                    [key, own, is_present[key] is None or bool(is_present[key][row])]
-                    for key, own in frames.items()
-                ],
+                "cameras": [[key, own, bool(is_present[key][row])] for key, own in frames.items()],
                 "values": [numbers(np.atleast_2d(flat[key][row]), digits=9) for key in tables],
                 "masked": [np.flatnonzero(~masks[key][row]).tolist() for key in tables],
             }

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from pydantic import PositiveInt
 
 from trackway.config import Config
-from trackway.policies.layers import normal_by_row
-from trackway.policies.skills import GaussianMLP, Normal, SkillConfig, SkillVAE
+from trackway.policies.layers import Normal, normal_by_row
+from trackway.policies.skills import GaussianMLP, SkillConfig, SkillVAE
 
 SQUASH_LIMIT = 1 - 1e-5
 SPIRL_RANGE = 2.0
@@ -76,8 +76,7 @@ class Hierarchy(nn.Module):
     def prior(self, state: jax.Array) -> Normal:
         if self.config.skills:
             return self.vae.prior(state)
-        zeros = jnp.zeros((len(state), self.choice_size))
-        return Normal(zeros, zeros)
+        return Normal.standard((len(state), self.choice_size))
 
     def encode(self, states: jax.Array, actions: jax.Array) -> jax.Array:
         """The choice that best explains a window [B, H, ...]."""

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from pydantic import PositiveFloat, PositiveInt
 
 from trackway.config import Config
-from trackway.policies.layers import normal_by_row
-from trackway.policies.skills import Normal
+from trackway.policies.layers import Normal, normal_by_row
 
 PROPRIOCEPTION, REFERENCE = "proprioception", "reference"
 

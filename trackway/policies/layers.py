@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,6 +11,35 @@ import jax.numpy as jnp
 from trackway.data import mixing
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+class Normal(NamedTuple):
+    """A diagonal Gaussian."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    @classmethod
+    def standard(cls, shape: tuple[int, ...] = ()) -> "Normal":
+        return cls(jnp.zeros(shape), jnp.zeros(shape))
+
+    @property
+    def entropy(self) -> jax.Array:
+        """Of each dimension."""
+        return self.log_std + _HALF_LOG_TAU + 0.5
+
+    def shifted(self, noise: jax.Array) -> jax.Array:
+        """The sample that standard `noise` gives."""
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.shifted(jax.random.normal(key, self.mean.shape))
+
+    def divergence_from(self, other: "Normal") -> jax.Array:
+        """KL(self ‖ other) of each dimension."""
+        log_ratio = self.log_std - other.log_std
+        gap = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return 0.5 * (jnp.exp(2 * log_ratio) + jnp.square(gap) - 1) - log_ratio
 
 
 class MLP(nn.Module):

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from trackway.config import Config
-from trackway.data.structure import Structure
+from trackway.data.structure import Structure, columns_of
 from trackway.policies.layers import MLP, flat, gaussian_nll, normal_by_row
 
 ACTOR = "actor"
@@ -119,12 +119,8 @@ class PlannerNetwork(nn.Module):
 
 
 def actor_columns(config: PlannerConfig, structure: Structure) -> tuple[tuple[int, ...], ...]:
-    def columns(widths: Mapping[str, int], chosen: tuple[str, ...] | None) -> tuple[int, ...]:
-        owners = [name for name, width in widths.items() for _ in range(width)]
-        return tuple(at for at, name in enumerate(owners) if chosen is None or name in chosen)
-
     return (
-        columns(structure.state, config.actor_fields),
-        columns(structure.goal, config.actor_fields),
-        columns(structure.delta, config.actor_delta_fields),
+        columns_of(structure.state, config.actor_fields),
+        columns_of(structure.goal, config.actor_fields),
+        columns_of(structure.delta, config.actor_delta_fields),
     )

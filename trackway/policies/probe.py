@@ -9,6 +9,7 @@ import numpy as np
 
 from trackway.data.samples import Batch
 from trackway.data.schema import OBSERVATION
+from trackway.data.structure import columns_of
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy, predict
 from trackway.policies.spec import PolicySpec
@@ -76,8 +77,8 @@ def _inputs(spec: PolicySpec, batch: Batch) -> Batch:
         return inputs
     goal = {"state": batch["goal"]["state"]}
     if spec.goal.is_relabelled:
-        owners = [name for name, width in spec.structure.state.items() for _ in range(width)]
-        goal["state"] = observation["state"][:, -1, np.isin(owners, list(spec.structure.goal))]
+        columns = list(columns_of(spec.structure.state, spec.structure.goal))
+        goal["state"] = observation["state"][:, -1, columns]
     if spec.has_goal_images:
         goal["image"] = {name: frames[:, -1] for name, frames in observation["image"].items()}
     return inputs | {"goal": goal}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pydantic import PositiveInt
 
 from trackway.config import Config
-from trackway.policies.layers import MLP, flat
+from trackway.policies.layers import MLP, Normal, flat
 
 MOMENTS = "batch_moments"  # Where this collection is mutable, layers normalise by the batch.
 
@@ -25,26 +25,6 @@ class SkillConfig(Config):
     recurrent_size: PositiveInt = 64
     hidden_dims: tuple[PositiveInt, ...] = (128, 128)  # the decoder, and OPAL's state encoder
     prior_dims: tuple[PositiveInt, ...] = (128, 128)
-
-
-class Normal(NamedTuple):
-    """A diagonal Gaussian."""
-
-    mean: jax.Array
-    log_std: jax.Array
-
-    def shifted(self, noise: jax.Array) -> jax.Array:
-        """The sample that standard `noise` gives."""
-        return self.mean + jnp.exp(self.log_std) * noise
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.shifted(jax.random.normal(key, self.mean.shape))
-
-    def divergence_from(self, other: "Normal") -> jax.Array:
-        """KL(self ‖ other) of each dimension."""
-        log_ratio = self.log_std - other.log_std
-        gap = (self.mean - other.mean) * jnp.exp(-other.log_std)
-        return 0.5 * (jnp.exp(2 * log_ratio) + jnp.square(gap) - 1) - log_ratio
 
 
 class BatchNorm(nn.Module):

@@ -42,6 +42,7 @@ class Learner:
     """An algorithm as the loop sees it. It never logs, saves or reads flags by itself."""
 
     spec: PolicySpec
+    network: Any
     statistics: Mapping[str, Statistics]
     examples: Examples
 
@@ -72,6 +73,9 @@ class Learner:
     def examples_of(self, state: Any) -> Examples:
         return self.examples
 
+    def apply(self, params: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.network.apply({"params": params}, *inputs, method=method, **options)
+
     def policy(self, state: Any, dataset: str) -> Any:
         return make_policy(
             self.spec, self.acting_params(state), dataset, self.statistics_of(state)[dataset]
@@ -101,8 +105,9 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     def evaluate() -> None:
         if evaluator and hosts.is_first() and learner.can_act(step) and not stop.received:
             with stop.abandonable():
-                further = learner.describe(state, run.folder)
-                result = evaluator.evaluate(policy_for, run.folder, step, further)
+                result = evaluator.evaluate(policy_for, run.folder)
+                result |= learner.describe(state, run.folder)
+                evaluation.write_result(run.folder, step, result)
                 run.log(step, evaluation.as_metrics(result))
                 bar.write(f"Step {step}: {evaluation.summary(result)}")
 

@@ -47,22 +47,36 @@ class Learning(NamedTuple):
 class Optimizer:
     def __init__(self, config: OptimizerConfig, steps: int) -> None:
         self._decay, self._schedule = config.ema_decay, make_schedule(config, steps)
-        limit = config.clip_gradient
+        limit, decay = config.clip_gradient, config.weight_decay
         self._transform = optax.chain(
             optax.clip_by_global_norm(limit) if limit else optax.identity(),
             _direction(config.kind),
-            optax.add_decayed_weights(config.weight_decay, _kernels),
+            optax.add_decayed_weights(decay, _kernels) if decay else optax.identity(),
             optax.scale_by_learning_rate(self._schedule),
         )
+
+    @classmethod
+    def adam(cls, rate: float, clip_gradient: float | None = None) -> "Optimizer":
+        """Plain Adam at a constant rate."""
+        plain = OptimizerConfig(
+            "adam", rate, "constant", weight_decay=0, clip_gradient=clip_gradient
+        )
+        return cls(plain, steps=1)
 
     def init(self, params: Any) -> Learning:
         average = jax.tree.map(jnp.copy, params) if self._decay else None
         return Learning(jnp.int32(0), params, self._transform.init(params), average)
 
     def descend(
-        self, state: Learning, loss: Callable[[Any], tuple[jax.Array, dict[str, Any]]]
+        self,
+        state: Learning,
+        loss: Callable[[Any], tuple[jax.Array, dict[str, Any]]],
+        name: str = "",
     ) -> tuple[Learning, dict[str, Any]]:
-        """One update. `loss(params)` gives the loss and any further metrics."""
+        """One update. `loss(params)` gives the loss and any further metrics.
+
+        Where a trainer has several losses, `name` tells their metrics apart.
+        """
         (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
         changes, optimizer = self._transform.update(gradients, state.optimizer, state.params)
         params, average = optax.apply_updates(state.params, changes), None
@@ -70,12 +84,12 @@ class Optimizer:
             # The memory starts short, or the random initial weights would linger in a brief run.
             decay = jnp.minimum(self._decay, (1 + state.step) / (10 + state.step))
             average = optax.incremental_update(params, state.average, 1 - decay)
-        return Learning(state.step + 1, params, optimizer, average), {
-            "loss": value,
-            "gradient_norm": optax.tree.norm(gradients),
-            "learning_rate": self._schedule(state.step),
-            **metrics,
-        }
+        own = {"loss": value, "gradient_norm": optax.tree.norm(gradients)}
+        if name:
+            own = {f"{name}_{key}": item for key, item in own.items()}
+        else:
+            own["learning_rate"] = self._schedule(state.step)
+        return Learning(state.step + 1, params, optimizer, average), own | metrics
 
 
 def _direction(kind: str) -> optax.GradientTransformation:

@@ -1,6 +1,5 @@
-"""Scores a policy in its environments, and writes `eval.json` with pictures and videos."""
+"""Scores a policy in its environments, with pictures and videos, and keeps `eval.json`."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from trackway.extras import require
 from trackway.files import read_json, write_json
 from trackway.trees import flatten
 from train.envs.config import EnvConfig, EvalConfig
+from train.envs.scores import score
 
 EVAL_FILE = "eval.json"
 
-_Z_95 = 1.959964
 _LOGGED = (
     *("return", "success", "length", "best_reward", "score", "score_std"),
     *("coverage", "training_coverage", "joint_error", "reward", "reward_terms", "terminations"),
@@ -49,13 +48,7 @@ class Evaluator:
             policy = make_policy(dataset)
             self._simulator(dataset, policy).check_fits(policy)
 
-    def evaluate(
-        self,
-        make_policy: MakePolicy,
-        folder: Path,
-        step: int | None,
-        further: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    def evaluate(self, make_policy: MakePolicy, folder: Path) -> dict[str, Any]:
         results = {}
         for dataset, env in self._envs.items():
             policy = make_policy(dataset)
@@ -67,9 +60,7 @@ class Evaluator:
                 results[dataset]["coverage"] = maze.coverage(maze.cells_of(visited))
             suffix = f"-{dataset}" if len(self._envs) > 1 else ""
             _illustrate(simulator, rollouts, results[dataset], folder, suffix)
-        result = _combined(results) if len(results) > 1 else results.popitem()[1]
-        write_json(folder / EVAL_FILE, result := {"step": step, **result, **(further or {})})
-        return result
+        return _combined(results) if len(results) > 1 else results.popitem()[1]
 
     def _simulator(self, dataset: str, policy: Any) -> Any:
         if dataset not in self.simulators:
@@ -79,43 +70,9 @@ class Evaluator:
         return self.simulators[dataset]
 
 
-def score(rollouts: Sequence[Any], score_range: tuple[float, float] | None) -> dict[str, Any]:
-    returns = np.array([sum(rollout.rewards) for rollout in rollouts])
-    result = {
-        "episodes": len(rollouts),
-        **with_interval("return", returns),
-        "return_std": float(returns.std()),
-        **with_interval("best_reward", [max(rollout.rewards) for rollout in rollouts]),
-        "length": float(np.mean([len(rollout.rewards) for rollout in rollouts])),
-    }
-    if score_range:
-        scores = 100 * (returns - score_range[0]) / (score_range[1] - score_range[0])
-        result |= with_interval("score", scores) | {"score_std": float(scores.std())}
-    if any(rollout.success is not None for rollout in rollouts):
-        result["success"] = _success_rate(rollouts)
-        result["success_interval"] = wilson_interval(result["success"], len(rollouts))
-    if tasks := sorted({rollout.task for rollout in rollouts} - {None}):
-        result["success_by_task"] = {
-            str(task): _success_rate([rollout for rollout in rollouts if rollout.task == task])
-            for task in tasks
-        }
-    return result
-
-
-def with_interval(name: str, values: Any) -> dict[str, Any]:
-    """The mean and its 95% interval, by the bootstrap: returns are seldom near normal."""
-    values = np.asarray(values, float)
-    means = np.random.default_rng(0).choice(values, (2000, len(values))).mean(axis=1)
-    interval = np.quantile(means, [0.025, 0.975]).tolist()
-    return {name: float(values.mean()), f"{name}_interval": interval}
-
-
-def wilson_interval(rate: float, count: int) -> list[float]:
-    """95%. Unlike the normal approximation, it is not empty at rates of 0 and 1."""
-    pull = _Z_95**2 / count
-    centre = (rate + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
-    return [max(0.0, centre - reach), min(1.0, centre + reach)]
+def write_result(folder: Path, step: int | None, result: Mapping[str, Any]) -> dict[str, Any]:
+    write_json(folder / EVAL_FILE, content := {"step": step, **result})
+    return content
 
 
 def latest_step(folder: Path) -> int | None:
@@ -165,7 +122,3 @@ def _illustrate(
         result["files"].append(f"video{suffix}.mp4")
         rate = max(10, simulator.frames_per_second / simulator.frame_every)
         video.write_video(folder / result["files"][-1], frames, rate)
-
-
-def _success_rate(rollouts: Sequence[Any]) -> float:
-    return float(np.mean([bool(rollout.success) for rollout in rollouts]))

@@ -61,8 +61,6 @@ def _write(group: Any, rollout: Rollout) -> None:
         columns["image"] = np.array(rollout.frames)
     for name, values in columns.items():
         group[f"obs/{name}"], group[f"next_obs/{name}"] = values[:-1], values[1:]
-    group["actions"], group["rewards"] = (
-        np.array(rollout.actions),
-        np.array(rollout.rewards, np.float32),
-    )
+    group["actions"] = np.array(rollout.actions)
+    group["rewards"] = np.array(rollout.rewards, np.float32)
     group["dones"] = (np.arange(len(steps) - 1) == len(steps) - 2) & rollout.terminated

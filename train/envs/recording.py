@@ -63,10 +63,8 @@ def _episode(env: Any, rng: np.random.Generator, noise: float) -> dict[str, list
         following, reward, terminated, truncated, info = env.step(action)
         if info["success"] and not terminated:
             env.maze.set_goal(goal_xy=np.array(env.maze.ij_to_xy(rng.choice(env.free_cells()))))
-            following["goal"], reward = (
-                np.array(env.maze.cur_goal_xy),
-                0.0,
-            )  # Wandering has no task.
+            following["goal"] = np.array(env.maze.cur_goal_xy)
+            reward = 0.0  # Wandering has no task.
         row = {"actions": action, "rewards": reward, "terminals": terminated, "timeouts": truncated}
         row |= {f"observations/{name}": value for name, value in observation.items()}
         row |= {f"next_observations/{name}": value for name, value in following.items()}

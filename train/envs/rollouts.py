@@ -33,9 +33,8 @@ class Rollout:
     task: int | None = None
     goal: np.ndarray | None = None
     positions: list[np.ndarray] = dataclasses.field(default_factory=list)
-    plans: list[np.ndarray] = dataclasses.field(
-        default_factory=list
-    )  # the position, then waypoints
+    # Each is the position, and then its waypoints.
+    plans: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
 class Recorded(gymnasium.Wrapper):

@@ -14,7 +14,7 @@ import numpy as np
 from trackway.data import mixing
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import make_policy
-from trackway.policies.skills import Normal
+from trackway.policies.layers import Normal
 from trackway.policies.spec import PolicySpec
 from train.common.loop import Advance, Learner, fit
 from train.common.run import Run
@@ -144,9 +144,6 @@ class OnlineLearner(Learner):
         draw_exploration(self._maze, paths, name, starts, ends, maps, folder / "exploration.png")
         return self._coverage("training_coverage")
 
-    def apply(self, params: Any, method: str, *inputs: Any) -> Any:
-        return self.network.apply({"params": params}, *inputs, method=method)
-
     def proposal(self, actor: Any, state: jax.Array) -> Normal:
         return self.apply({"actor": actor}, "propose", state)
 
@@ -185,10 +182,8 @@ class OnlineLearner(Learner):
     def _initial_state(self, frozen: Any) -> State:
         sizes = sum(self.spec.structure.state.values()), self.network.choice_size
         replay = Replay.empty(self._online.replay_capacity, *sizes)
-        like, keys = (
-            replay.rows.take(np.arange(1)),
-            jax.random.split(jax.random.key(self._online.seed)),
-        )
+        like = replay.rows.take(np.arange(1))
+        keys = jax.random.split(jax.random.key(self._online.seed))
         actor, own = self.initial_parts(keys[0], like)
         return State(self.sac.init(keys[1], actor, like), replay, own, frozen, jnp.int32(0), None)
 

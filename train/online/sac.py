@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.errors import TrackwayError
+from train.common.optimizer import Learning, Optimizer
 from train.online.replay import Transitions
 
 # (actor weights, states, key) -> choices, the penalty of each, and further metrics
@@ -61,37 +62,16 @@ class Regressor(nn.Module):
         return nn.Dense(self.size, name="output")(features)
 
 
-class Trained(NamedTuple):
-    """Weights with their Adam state."""
-
-    params: Any
-    optimizer: Any
-
-    @classmethod
-    def start(cls, params: Any) -> "Trained":
-        return cls(params, optax.scale_by_adam().init(params))
-
-    def descend(
-        self, loss: Callable[[Any], Any], rate: float, name: str
-    ) -> tuple["Trained", Metrics]:
-        """One step on `loss(params)`, which gives the loss and any further metrics."""
-        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(self.params)
-        changes, optimizer = optax.scale_by_adam().update(gradients, self.optimizer)
-        params = jax.tree.map(lambda old, change: old - rate * change, self.params, changes)
-        own = {f"{name}_loss": value, f"{name}_gradient_norm": optax.tree.norm(gradients)}
-        return Trained(params, optimizer), own | metrics
-
-
 class Agent(NamedTuple):
-    actor: Trained
-    critic: Trained
+    actor: Learning
+    critic: Learning
     target: Any
-    log_temperature: Trained
+    log_temperature: Learning
 
 
 class SAC:
     def __init__(self, config: SACConfig) -> None:
-        self._config = config
+        self._config, self.optimizer = config, Optimizer.adam(config.learning_rate)
         self._critic = Regressor(config.hidden_dims, 1, config.layer_norm, config.leak)
 
     def init(self, key: jax.Array, actor: Any, like: Transitions) -> Agent:
@@ -99,9 +79,8 @@ class SAC:
         critics = jax.vmap(lambda key: self._critic.init(key, like.state, like.choice))(keys)
         log_temperature = jnp.float32(math.log(self._config.initial_temperature))
         target = jax.tree.map(jnp.copy, critics)
-        return Agent(
-            Trained.start(actor), Trained.start(critics), target, Trained.start(log_temperature)
-        )
+        start = self.optimizer.init
+        return Agent(start(actor), start(critics), target, start(log_temperature))
 
     def values(self, critics: Any, state: jax.Array, choice: jax.Array) -> jax.Array:
         """[critics, B]"""
@@ -125,11 +104,10 @@ class SAC:
 
         def loss(params: Any) -> tuple[jax.Array, Metrics]:
             values = self.values(params, batch.state, batch.choice)
-            return config.critic_loss_scale * jnp.square(values - wanted).mean(), {
-                "q": values.mean()
-            }
+            error = jnp.square(values - wanted).mean()
+            return config.critic_loss_scale * error, {"q": values.mean()}
 
-        critic, metrics = agent.critic.descend(loss, config.learning_rate, "critic")
+        critic, metrics = self.optimizer.descend(agent.critic, loss, "critic")
         target = optax.incremental_update(critic.params, agent.target, config.tau)
         return agent._replace(critic=critic, target=target), metrics
 
@@ -145,11 +123,11 @@ class SAC:
             value = values.min(axis=0) if config.actor_value == "min" else values.mean(axis=0)
             return (temperature * penalty - value).mean(), metrics | {"penalty": penalty.mean()}
 
-        actor, metrics = agent.actor.descend(actor_loss, config.learning_rate, "actor")
+        actor, metrics = self.optimizer.descend(agent.actor, actor_loss, "actor")
         slack = target_penalty - metrics.pop("penalty")
-        log_temperature, tuning = agent.log_temperature.descend(
+        log_temperature, tuning = self.optimizer.descend(
+            agent.log_temperature,
             lambda log: (jnp.exp(log) * slack, {"temperature": temperature}),
-            config.learning_rate,
             "temperature",
         )
         return agent._replace(actor=actor, log_temperature=log_temperature), metrics | tuning

@@ -15,9 +15,8 @@ from train.tracking.body import Body, rotation
 from train.tracking.clips import Clips
 from train.tracking.config import TrackingConfig
 
-with contextlib.redirect_stdout(
-    io.StringIO()
-):  # It prints that its optional Warp backend is absent.
+# It prints that its optional Warp backend is absent.
+with contextlib.redirect_stdout(io.StringIO()):
     from mujoco import mjx
 
 _RANDOMIZED = {
@@ -52,9 +51,8 @@ class TrackingEnv:
 
     def __init__(self, config: TrackingConfig, body: Body) -> None:
         self.config, self.body = config, body
-        device = jax.local_devices()[
-            0
-        ]  # MJX would take the first of all, which may be another host's.
+        # MJX would take the first of all, which may be another host's.
+        device = jax.local_devices()[0]
         try:
             self.model = mjx.put_model(body.model, device, impl="jax")
             self.blank = mjx.make_data(body.model, device, impl="jax")
@@ -106,10 +104,8 @@ class TrackingEnv:
         body, qpos = self.body, episode.physics["qpos"]
         now, last = self.frame(clips, episode)[None], clips.last[episode.clip][None]
         rows = clips.first[episode.clip] + windows.ahead(now, self.config.scales, last, jnp)[0][0]
-        wanted, offsets = (
-            clips.qpos[rows],
-            (clips.xpos[rows] - self._positions(qpos))[:, body.bodies],
-        )
+        wanted = clips.qpos[rows]
+        offsets = (clips.xpos[rows] - self._positions(qpos))[:, body.bodies]
         parts = [body.joint_errors(wanted, qpos), offsets]
         if body.is_free:
             undo = rotation(qpos[3:7]).inv()
@@ -147,10 +143,8 @@ class TrackingEnv:
         self, clips: Clips, episode: Episode, action: jax.Array, key: jax.Array
     ) -> tuple[Episode, Outcome]:
         episode, outcome = self.step(clips, episode, action)
-        fresh, ended = (
-            self.reset(clips, key, episode.factors),
-            outcome.terminated | outcome.truncated,
-        )
+        fresh = self.reset(clips, key, episode.factors)
+        ended = outcome.terminated | outcome.truncated
         return jax.tree.map(lambda new, old: jnp.where(ended, new, old), fresh, episode), outcome
 
     def simulate(self, episode: Episode, action: jax.Array) -> dict[str, jax.Array]:
@@ -167,11 +161,8 @@ class TrackingEnv:
     def judge(self, clips: Clips, episode: Episode, action: jax.Array) -> Outcome:
         """Score the state that `action` led to. `episode.action` is still the one before it."""
         body, config, limits = self.body, self.config, self.config.termination
-        qpos, qvel, frame = (
-            episode.physics["qpos"],
-            episode.physics["qvel"],
-            self.frame(clips, episode),
-        )
+        qpos, qvel = episode.physics["qpos"], episode.physics["qvel"]
+        frame = self.frame(clips, episode)
         row = clips.first[episode.clip] + frame
         wanted, offsets = clips.qpos[row], clips.xpos[row] - self._positions(qpos)
         errors = {"joints": body.joint_errors(wanted, qpos), "bodies": offsets[body.bodies]}

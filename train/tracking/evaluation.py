@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trackway.data import mixing
-from trackway.files import write_json
-from train.envs.evaluation import EVAL_FILE, MakePolicy, with_interval
+from train.envs.evaluation import MakePolicy
+from train.envs.scores import with_interval
 from train.tracking import pictures
 from train.tracking.config import TrackingEvalConfig
 from train.tracking.environment import Episode, TrackingEnv
@@ -28,10 +28,8 @@ class TrackingEvaluator:
         self._env = TrackingEnv(
             dataclasses.replace(task.env.config, episode_length=None), task.env.body
         )
-        count, known = (
-            config.episodes or min(len(self._clips.last), _MOST_CLIPS),
-            len(self._clips.last),
-        )
+        known = len(self._clips.last)
+        count = config.episodes or min(known, _MOST_CLIPS)
         self._chosen = np.arange(count, dtype=np.int32) * known // count  # spread over the datasets
         self._seconds = self._env.control_seconds * self._env.config.action_repeat
         frames = self._clips.last[self._chosen] / self._env.config.frame_rate
@@ -41,13 +39,7 @@ class TrackingEvaluator:
     def check_fits(self, make_policy: MakePolicy) -> None:
         make_policy(ENVIRONMENT).act(self._task.example)
 
-    def evaluate(
-        self,
-        make_policy: MakePolicy,
-        folder: Path,
-        step: int | None,
-        further: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    def evaluate(self, make_policy: MakePolicy, folder: Path) -> dict[str, Any]:
         policy = make_policy(ENVIRONMENT)
         settings = dataclasses.replace(
             policy.spec.network, deterministic=self._config.deterministic
@@ -55,10 +47,8 @@ class TrackingEvaluator:
         network = dataclasses.replace(policy.spec, network=settings).build_network()
         moments = self._task.moments({ENVIRONMENT: policy.statistics})
         played = jax.device_get(self._play(network, policy.params, moments, self._clips))
-        result = {"step": step, "env": self._env.body.path.stem, **self.score(played)}
-        result["files"] = self._illustrate(played, folder)
-        write_json(folder / EVAL_FILE, result)
-        return result
+        files = self._illustrate(played, folder)
+        return {"env": self._env.body.path.stem, **self.score(played), "files": files}
 
     def score(self, played: Mapping[str, Any]) -> dict[str, Any]:
         """`played` has a row for each step and a column for each episode."""
@@ -119,9 +109,8 @@ class TrackingEvaluator:
 
     def _illustrate(self, played: Mapping[str, Any], folder: Path) -> list[str]:
         def of_episode(number: int) -> tuple[np.ndarray, np.ndarray]:
-            return played["pose"][: self._lengths[number], number], played["wanted"][
-                : self._lengths[number], number
-            ]
+            steps = slice(self._lengths[number])
+            return played["pose"][steps, number], played["wanted"][steps, number]
 
         body, name = self._env.body, self._task.clips.held_out_names[self._chosen[0]]
         rewards = played["outcome"].reward[: self._lengths[0], 0]

@@ -30,10 +30,8 @@ def record(config: RecordConfig, path: Path) -> int:
 def _trot(model: mujoco.MjModel, rng: np.random.Generator) -> np.ndarray:
     data, heading = mujoco.MjData(model), rng.uniform(-np.pi, np.pi)
     data.qpos[3:] = np.cos(heading / 2), 0, 0, np.sin(heading / 2), *np.tile(_STANCE, 4)
-    pace, strides = (
-        rng.uniform(1.5, 2.5),
-        rng.uniform(0.2, 0.35) + rng.uniform(-0.08, 0.08) * _SIDES,
-    )
+    pace = rng.uniform(1.5, 2.5)
+    strides = rng.uniform(0.2, 0.35) + rng.uniform(-0.08, 0.08) * _SIDES
     poses = []
     for _ in range(_SETTLING_FRAMES + _FRAMES):
         phases = 2 * np.pi * pace * data.time + _PHASES

@@ -70,9 +70,8 @@ def film(
 def _frames(body: Body, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
     model, data = body.model, mujoco.MjData(body.model)
     scene, options, camera = mujoco.MjvScene(model, 10_000), mujoco.MjvOption(), mujoco.MjvCamera()
-    scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = scene.flags[
-        mujoco.mjtRndFlag.mjRND_REFLECTION
-    ] = 0
+    for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
+        scene.flags[effect] = 0
     options.sitegroup[:] = 0
     renderer = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, renderer)

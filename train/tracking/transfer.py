@@ -1,0 +1,38 @@
+"""Starting a tracking run from another run's networks and statistics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trackway.config import plain
+from trackway.data.codec import state_key
+from trackway.errors import TrackwayError
+from trackway.policies.checkpoint import load_policy
+from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig
+from train.tracking.moments import Moments
+
+
+def transferred(
+    place: str, fresh: Any, sizes: Mapping[str, int], decoder_is_frozen: bool
+) -> tuple[Any, dict[str, Moments]]:
+    """The weights to start from, and the moments of the observations that kept their `sizes`.
+
+    A frozen decoder needs only its own parts to fit. Whatever else fits is kept too.
+    """
+    old = load_policy(place)
+    if not isinstance(old.spec.network, IntentionConfig):
+        raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
+    shapes = [jax.tree.map(jnp.shape, params) for params in (old.params, fresh)]
+    fitting = {name for name in fresh if shapes[0][name] == shapes[1][name]}
+    observed, needed = old.spec.structure.state, {"decoder"} if decoder_is_frozen else set(fresh)
+    same = [name for name, size in sizes.items() if observed[name] == size]
+    if not (fitting >= needed and PROPRIOCEPTION in same):
+        raise TrackwayError(
+            f"{place} does not fit: it has {plain(old.spec.network)}, observes {observed} and has "
+            f"{old.spec.structure.action['action']} actuators. Use its model and its `network`."
+        )
+    kept = fitting - {"encoder"} if decoder_is_frozen else fitting
+    params = fresh | {name: jax.tree.map(jnp.copy, old.params[name]) for name in kept}
+    return params, {name: Moments.from_statistics(old.statistics[state_key(name)]) for name in same}
