@@ -7,7 +7,7 @@ MAZE_DATA := runs/data/pointmaze-large
 
 LEGACY := $(VENV)-rlds
 
-.PHONY: setup demo test interop benchmarks lint format pins
+.PHONY: setup demo test test-long test-install interop benchmarks lint format pins
 
 setup: $(READY)
 
@@ -34,7 +34,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+test-long: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -m long
+
+test-install: $(READY)
+	$(BIN)/pytest tests/install/test_install.py
 
 # rlds runs only on Python 3.11, with the TensorFlow of its day.
 $(LEGACY)/.ready: tests/interop/requirements.txt | $(UV)

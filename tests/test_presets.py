@@ -1,39 +1,29 @@
 """Every shipped preset is a valid config of its trainer, and the large ones fit their data."""
 
-import importlib
-
 import jax
 import numpy as np
 import pytest
 
 import trackway
 from tests.support import ROOT, demo, make_dataset, smooth_frames
+from tests.support.training import CONFIG_CLASSES
 from trackway.files import read_json
 from trackway.flags import read_config
 from train import bc
 from train.common.cli import parse_command
 from train.envs.registry import make_env
 
-CLASSES = {
-    "bc": "BC",
-    "tseq": "TSeq",
-    "skills": "Skills",
-    "supe": "SUPE",
-    "spirl": "SPiRL",
-    "ppo": "PPO",
-}
 PRESETS = sorted(
-    f"{t}/{path.name}" for t in CLASSES for path in (ROOT / "configs" / t).glob("*.py")
+    f"{t}/{path.name}" for t in CONFIG_CLASSES for path in (ROOT / "configs" / t).glob("*.py")
 )
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_it_parses(preset):
     trainer = preset.split("/")[0]
-    config_class = getattr(importlib.import_module(f"train.{trainer}"), f"{CLASSES[trainer]}Config")
     env = ["--config.env=Pendulum-v1"] if trainer in ("supe", "spirl") else []
     flags = ["--config", f"configs/{preset}", "--data", "some/where", *env]
-    config, _ = parse_command(trainer, config_class, flags)
+    config, _ = parse_command(trainer, CONFIG_CLASSES[trainer], flags)
     assert {dataset.path for dataset in config.data.datasets.values()} == {"some/where"}
 
 

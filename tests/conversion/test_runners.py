@@ -68,6 +68,7 @@ def test_c13_the_documented_reader_runs_in_worker_processes_started_elsewhere(tm
     assert_recordings(tmp_path / "out", 6, jpegs)
 
 
+@pytest.mark.long
 def test_the_documented_builder_runs_under_tfds_build(tmp_path):
     jpegs = write_recordings(tmp_path / "raw", 2)
     (tmp_path / "teleop").mkdir()
@@ -110,6 +111,7 @@ def test_a_bug_in_a_reader_is_located_and_an_edited_reader_is_checked(tmp_path):
         convert(*arguments, format=reader)
 
 
+@pytest.mark.long
 def test_a_dask_cluster_on_loopback(tmp_path):
     from distributed import LocalCluster
 
@@ -208,6 +210,7 @@ def test_the_worker_image_has_the_pinned_beam():
     assert f"BEAM_VERSION={pinned}\n" in (ROOT / "docker/worker.Dockerfile").read_text()
 
 
+@pytest.mark.long
 def test_a_worker_process_that_dies_ends_the_command_with_a_remedy(tmp_path):
     jpegs = write_recordings(tmp_path / "raw", 6)
     # The launcher previews only the first five.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pipelines.tensorflow_setup import import_tensorflow
+from tests.support.commands import inspect
 from trackway import TrackwayError
 from trackway.data import examples, records
 from trackway.data.index import ShardIndexer
@@ -197,3 +198,6 @@ def test_shards_that_cannot_be_indexed_fall_back_to_the_stream_feed(tmp_path, ca
         data.batch(0)
     batch = next(pipelines.feed(data).as_numpy_iterator())
     np.testing.assert_array_equal(batch["observation"]["state"].ravel(), batch["step_id"] + 1)
+    assert [(own["kind"], own["episodes"]) for own in inspect(tmp_path)["findings"]] == [
+        ("unreadable", [0])
+    ]

@@ -35,6 +35,7 @@ def evaluation(folder):
     return json.loads((folder / "eval.json").read_text())
 
 
+@pytest.mark.long
 def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
     pretrain, wandering, tmp_path
 ):
@@ -138,6 +139,7 @@ def test_minibatches_have_their_offline_share_with_its_labels_and_bonus(
     assert set(map(tuple, found_labels.astype(float).round(4).tolist())) == labels
 
 
+@pytest.mark.long
 def test_plain_sac_needs_no_skills(wandering, tmp_path):
     off = {"use_skills": False, "offline_ratio": 0, "rnd_online": False, "steps": 500}
     state = supe.train(configure(supe.SUPEConfig, {"d": wandering}, **SUPE | off), tmp_path / "run")
@@ -165,6 +167,7 @@ def test_skills_that_do_not_fit_are_refused_with_the_reason(pretrain, wandering,
     assert not list(tmp_path.glob("run*"))
 
 
+@pytest.mark.long
 def test_spirl_learns_near_its_prior_and_its_rollouts_convert(pretrain, tmp_path, capsys):
     form = "spirl_closed"
 
@@ -229,6 +232,7 @@ def test_any_policy_can_be_recorded_with_its_frames(tmp_path, capsys):
     ] * 2
 
 
+@pytest.mark.long
 def test_the_supe_preset_runs_from_nothing_and_draws_the_maze(tmp_path):
     small = [
         "record.pointmaze.episodes=3",

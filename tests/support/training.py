@@ -5,8 +5,16 @@ import numpy as np
 
 from trackway.config import merged, parse
 from trackway.policies.policy import predict
-from train import bc
+from train import bc, ppo, skills, spirl, supe, tseq
 
+CONFIG_CLASSES = {
+    "bc": bc.BCConfig,
+    "tseq": tseq.TSeqConfig,
+    "skills": skills.SkillsConfig,
+    "supe": supe.SUPEConfig,
+    "spirl": spirl.SPiRLConfig,
+    "ppo": ppo.PPOConfig,
+}
 TINY = {"steps": 30, "network": {"hidden_dims": [16], "encoder": {"channels": [4]}}, "log_freq": 1}
 
 
@@ -15,7 +23,7 @@ def configure(config_class, datasets, data=None, **settings):
         name: own if isinstance(own, dict) else {"path": own} for name, own in datasets.items()
     }
     data = {"datasets": datasets, "batch_size": 16, **(data or {})}
-    return parse(config_class, {"log_freq": 1, **settings, "data": data})
+    return parse(config_class, {"log_freq": 1, "curves": False, **settings, "data": data})
 
 
 def train(folder, datasets, data=None, **settings):

@@ -79,6 +79,7 @@ def settings(tmp_path_factory):
         "log_freq": 2_048,
         "save_freq": 20_480,
         "eval": {"videos": 0},
+        "curves": False,
     }
 
 
@@ -96,6 +97,7 @@ def trained(settings, tmp_path_factory):
     return folder, learn(folder, settings)
 
 
+@pytest.mark.long
 def test_it_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(trained, settings):
     folder, _ = trained
     result = evaluation(folder)
@@ -130,6 +132,7 @@ def test_it_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(
     assert np.mean(errors) == pytest.approx(result["joint_error_by_clip"]["d/5"], 1e-3)
 
 
+@pytest.mark.long
 def test_the_loss_meets_the_intentions_and_statistics_that_were_acted_on(trained, settings):
     config = parse(ppo.PPOConfig, settings | {"clipping_epsilon": 1e-3})
     task, _ = ppo.open_task(config)
@@ -142,6 +145,7 @@ def test_the_loss_meets_the_intentions_and_statistics_that_were_acted_on(trained
     assert first_loss(trained[1], task.clips.train)["clipped_share"] == 0
 
 
+@pytest.mark.long
 def test_it_resumes_exactly_and_counts_past_32_bits(trained, settings, tmp_path):
     folder, whole = shutil.copytree(trained[0], tmp_path / "run"), trained[1]
     shutil.rmtree(folder / "checkpoints/40960")
@@ -154,6 +158,7 @@ def test_it_resumes_exactly_and_counts_past_32_bits(trained, settings, tmp_path)
     assert (folder / f"checkpoints/{2**31 + 18_432}").is_dir()
 
 
+@pytest.mark.long
 def test_a_new_encoder_learns_other_clips_through_a_frozen_decoder(trained, settings, tmp_path):
     other = {"datasets": {"d": {"path": write_clips(tmp_path / "d", waves(20, 1, pace=-0.09))}}}
     learn(tmp_path / "run", settings, transfer=str(trained[0]), data=other, env={"scales": [2]})
@@ -170,6 +175,7 @@ def test_a_new_encoder_learns_other_clips_through_a_frozen_decoder(trained, sett
         learn(tmp_path / "bad", settings, transfer=str(tmp_path / "absent"))
 
 
+@pytest.mark.long
 def test_termination_never_shortens_the_joint_error_and_sampling_is_a_choice(trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "run")
     before = evaluation(folder)
@@ -180,6 +186,7 @@ def test_termination_never_shortens_the_joint_error_and_sampling_is_a_choice(tra
     assert 1e-4 < abs(evaluation(folder)["joint_error"] - before["joint_error"]) < 0.1
 
 
+@pytest.mark.long
 def test_four_devices_train_as_one_does_also_on_two_hosts(trained, settings, tmp_path):
     code = """
 from train import ppo

@@ -90,6 +90,7 @@ def test_clipping_and_weight_averaging_by_hand():
     assert averages == pytest.approx([-0.9, 0.15 * -0.9 + 0.85 * -2], 1e-4)
 
 
+@pytest.mark.long
 def test_l1_a_run_stopped_twice_equals_one_that_never_stopped(folder, tmp_path):
     data = {
         "n_obs": 2,
@@ -226,6 +227,7 @@ def test_validation_is_the_mean_over_each_held_out_step_with_errors_in_physical_
     assert "val/b" not in (tmp_path / "run/metrics.csv").read_text()
 
 
+@pytest.mark.long
 def test_batches_are_sharded_on_four_devices_and_the_losses_match_one(folder, tmp_path):
     code = """
 import sys

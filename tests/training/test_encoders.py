@@ -74,6 +74,7 @@ def folder(tmp_path_factory):
         {"encoder": {"kind": "vit", "width": 16, "depth": 1}, "dense": 8, "state_history": False},
     ],
 )
+@pytest.mark.long
 def test_a_goal_conditioned_policy_sees_what_the_loader_gave(folder, tmp_path, network):
     data = {"n_obs": 2, "images": {"wrist": [16, 32]}, "goal": {}, "batch_size": 4}
     data["images"] |= {} if "resnet18" in str(network) else {"top": [16, 16]}

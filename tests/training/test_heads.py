@@ -74,6 +74,7 @@ def test_gaussian_bins_and_the_cosine_schedule():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_each_head_learns_a_known_target_and_generative_ones_keep_both_modes(kind):
     """At input -1 the action is 0.25. At +1 it is -0.65 or 0.65, unless the head regresses."""
     model, variables = network(kind, (3, 1))

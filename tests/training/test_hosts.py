@@ -4,6 +4,7 @@ import signal
 import time
 
 import numpy as np
+import pytest
 
 from tests.support import demo, make_dataset
 from tests.support.hosts import run_two, start_two
@@ -28,6 +29,7 @@ def stop_one(processes, once, how):
             process.kill()
 
 
+@pytest.mark.long
 def test_two_processes_match_one_and_the_run_outlives_losing_one(tmp_path):
     dataset = make_dataset(tmp_path / "d", [demo(30, seed) for seed in range(8)], val_fraction=0.3)
     settings = {"steps": 1500, "log_freq": 50, "val_freq": 100, "save_freq": 100}
@@ -58,6 +60,7 @@ def test_two_processes_match_one_and_the_run_outlives_losing_one(tmp_path):
         np.testing.assert_allclose(metric(folder, name), metric(tmp_path / "alone", name), 1e-3)
 
 
+@pytest.mark.long
 def test_two_processes_scan_the_device_feed_as_one_does(tmp_path):
     flags = ["--data", make_dataset(tmp_path / "d", [demo(30)]), "--path", str(tmp_path)]
     flags += ["--config.steps=6", "--config.log_freq=3", "--config.data.scales=[]"]

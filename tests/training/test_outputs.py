@@ -55,6 +55,18 @@ def test_tensorboard_has_the_values_of_the_csv(datasets, tmp_path):
     assert all(0 < share < 1 for _, share in metric(tmp_path / "run", "data_wait_share"))
 
 
+def test_the_curves_hold_the_values_of_the_csv_from_before_a_resumption_too(
+    datasets, tmp_path, monkeypatch
+):
+    drawn = []
+    monkeypatch.setattr("train.common.figures.save_figure", lambda figure, _: drawn.append(figure))
+    for steps in (3, 5):
+        train(tmp_path / "run", datasets, steps=steps, curves=True)
+    (line,) = next(axes for axes in drawn[-1].axes if axes.get_title() == "loss").lines
+    np.testing.assert_allclose(line.get_xydata(), metric(tmp_path / "run", "loss"))
+    assert len(drawn) == 2 and line.get_xdata().tolist() == [1, 2, 3, 4, 5]
+
+
 def test_debug_keeps_nothing(datasets, tmp_path):
     train(tmp_path / "run", datasets, steps=2, debug=True)
     assert not list(tmp_path.iterdir())
@@ -67,6 +79,7 @@ def test_weights_and_biases_is_used_on_request_alone(datasets, tmp_path, monkeyp
         train(tmp_path / "asked", datasets, steps=1, project="p")
 
 
+@pytest.mark.long
 def test_a_second_run_reuses_compiled_code_and_logs_to_weights_and_biases(
     datasets, tmp_path, cache
 ):

@@ -9,6 +9,7 @@ import pytest
 import trackway
 from tests.support import convert, demo, make_dataset, read_episodes, run, smooth_frames, solid
 from tests.support.aloha import write_aloha
+from tests.support.commands import inspect, page_content, pixels
 from tests.support.training import outputs, train
 from trackway import TrackwayError
 
@@ -172,7 +173,7 @@ def test_history_chunks_and_relative_actions_follow_the_loader(tmp_path):
 
 
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
-def test_c9_red_stays_red_in_the_dataset_the_batch_and_the_policy_input(tmp_path, order):
+def test_c9_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_input(tmp_path, order):
     frames = solid((128, 128, 128), 3, (48, 48))
     frames[:, 16:32, 16:32] = (255, 0, 0)
     write_aloha(tmp_path / "episode_0.hdf5", frames, order)
@@ -181,12 +182,14 @@ def test_c9_red_stays_red_in_the_dataset_the_batch_and_the_policy_input(tmp_path
     train(tmp_path / "run", {"d": tmp_path / "d"}, data, steps=1)
     policy = trackway.load_policy(tmp_path / "run")
     policy.observe({"qpos": np.zeros(14), "top": frames[0]})
+    inspect(tmp_path / "d", "--html", tmp_path / "d.html")
     for frame in (
         read_episodes(tmp_path / "d")[0]["observation/top"][0],
         trackway.load({"datasets": {"d": {"path": tmp_path / "d"}}, **data}).batch(0)[
             "observation"
         ]["image"]["top"][0, 0],
         policy.network_input()["observation"]["image"]["top"][0, 0],
+        pixels(page_content(tmp_path / "d.html")["episodes"][0]["cameras"][0][1][0]),
     ):
         np.testing.assert_allclose(frame[24, 24], (255, 0, 0), atol=10)
 

@@ -44,6 +44,7 @@ def test_recordings_are_repeatable_noisy_and_reach_their_goals(tmp_path):
         record.main([str(tmp_path / "a.hdf5")])
 
 
+@pytest.mark.long
 def test_the_preset_records_converts_trains_and_draws(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     small = [
@@ -141,6 +142,7 @@ def test_the_return_to_go_and_constants_are_supplied():
     assert observation["task"].tolist() == [1, 0] and observation["angles"].shape == (3,)
 
 
+@pytest.mark.long
 def test_a_mixture_is_scored_in_an_environment_for_each_dataset(tmp_path):
     datasets = {
         "swing": make_dataset(tmp_path / "a", [demo(9, state=3, action=1)]),
@@ -159,6 +161,7 @@ def test_a_mixture_is_scored_in_an_environment_for_each_dataset(tmp_path):
     assert json.loads((folder / "eval.json").read_text())["return"] == results["car"]["return"]
 
 
+@pytest.mark.long
 def test_a_stochastic_policy_scores_alike_however_many_run_at_once(tmp_path):
     network = {"head": {"kind": "flow", "steps": 2, "denoiser": {"width": 8}}}
     datasets = {"d": make_dataset(tmp_path / "d", [demo(9, state=3, action=1)])}

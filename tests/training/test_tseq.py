@@ -98,6 +98,7 @@ def test_a_constant_dimension_cannot_drive_the_loss_down_for_ever():
     assert loss == pytest.approx(-stats.norm(0, np.exp(MIN_LOG_STD)).logpdf(0))
 
 
+@pytest.mark.long
 def test_it_plans_in_world_units_and_learns_to_act_from_a_few_labelled_episodes(folder, tmp_path):
     silent = make_dataset(tmp_path / "silent", [drift(seed, False) for seed in range(100, 160)])
     datasets = {
@@ -192,6 +193,7 @@ def test_settings_that_cannot_work_are_refused(folder, tmp_path, data, network, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_the_hindsight_preset_gets_its_goal_from_the_maze_and_draws_its_plans(
     tmp_path, monkeypatch
 ):

@@ -15,6 +15,7 @@ _OUTLIER_SPANS = 5  # past the usual range
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
 _JUMP_STEPS, _JUMP_SHARE_OF_SPAN, _LONE_JUMP_STEPS = 10, 0.1, 4
 _LEAST_IDLE_STEPS, _LEAST_IDLE_SHARE = 10, 0.05
+_NOISE_STEP = 0.4  # of a column's range: one that often moves this far in a step is never at rest
 
 
 def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
@@ -27,6 +28,9 @@ def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
 
 def outliers(signals: Signals, usual: Usual, values: np.ndarray) -> Iterator[Sighting]:
     excess = _excess(usual, values)
+    if (excess > 1).any():
+        for columns in _quaternions(values):  # A change of sign leaves the rotation as it was.
+            excess[:, columns] = 0
     for key in np.unique(signals.owners[(excess > 1).any(axis=0)]).tolist():
         step, column = np.unravel_index((excess * (signals.owners == key)).argmax(), excess.shape)
         note = (
@@ -58,10 +62,11 @@ def jumps(signals: Signals, usual: Usual, state: np.ndarray) -> Iterator[Sightin
 
 def idle_start(usual: Usual, moving: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
     """`moving` is the state, or else the actions. Idle is less far than one brisk step would go."""
-    changes = np.diff(moving, axis=0)
-    counts = (usual.span > 0) & ~(changes > 0).all(axis=0)  # A clock runs on while all else waits.
+    counts = usual.span > 0
+    if (is_smooth := counts & (usual.step < _NOISE_STEP * usual.span)).any():
+        counts = is_smooth
     idle = 0
-    if len(changes) and counts.any():
+    if len(moving) > 1 and counts.any():
         path = np.nan_to_num((moving[:, counts] - moving[0, counts]) / usual.span[counts])
         distances, speeds = (np.linalg.norm(own, axis=1) for own in (path, np.diff(path, axis=0)))
         brisk = np.sort(speeds)[len(speeds) * 9 // 10]
@@ -86,11 +91,16 @@ def _is_same_turn(before: np.ndarray, after: np.ndarray, allowed: np.ndarray) ->
     same = np.zeros(len(size), bool)
     for turn in (math.tau, 360):
         same |= np.abs(size - turn) < np.minimum(allowed, turn / 8)
-    for first in range(len(size) - 3):
-        old, new = before[first : first + 4], after[first : first + 4]
-        if abs(old @ old - 1) < 0.01 and abs(new @ new - 1) < 0.01 and old @ new < -0.9:
-            same[first : first + 4] = True
+    for columns in _quaternions(np.stack([before, after])):
+        same[columns] |= before[columns] @ after[columns] < -0.9
     return same
+
+
+def _quaternions(values: np.ndarray) -> Iterator[slice]:
+    """Runs of four columns that have unit length in every row."""
+    for first in range(values.shape[1] - 3):
+        if (np.abs(np.square(values[:, first : first + 4]).sum(axis=1) - 1) < 0.01).all():
+            yield slice(first, first + 4)
 
 
 def _leading(flags: Any) -> int:

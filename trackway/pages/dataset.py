@@ -145,7 +145,9 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
     cameras = [key for key in sorted(episode.frames) if schema.steps[key].dtype == "uint8"][
         :_CAMERAS
     ]
-    filmed = sorted({*evenly(episode.length, _FRAMES_PER_EPISODE // max(1, len(cameras))), *marked})
+    filmed = sorted(
+        {*evenly(episode.length, _FRAMES_PER_EPISODE // len(cameras) if cameras else 1), *marked}
+    )
     steps = sorted({*evenly(episode.length, _PLOTTED_STEPS), *filmed})
     stops = filmed if cameras else steps  # The cursor rests only where it has frames to show.
     plots = []

@@ -11,6 +11,7 @@ from trackway import buckets, flags
 from trackway.config import parse
 from trackway.data.flags import with_data
 from trackway.errors import run_command
+from trackway.extras import check_installed
 from trackway.files import AnyPath, cache_folder
 from train.common import hosts
 from train.common.arguments import parse_flags
@@ -23,6 +24,7 @@ def run_trainer(name: str, config_class: type[C], train: Callable[[C, AnyPath], 
     def command() -> None:
         parsed, overrides = parse_flags(name, sys.argv[1:])
         config = _config(config_class, parsed, overrides)
+        check_installed(["tensorboardX"] if config.tensorboard else [], "train")
         cache_compiled_code()
         with hosts.joined(parsed.coordinator, parsed.process_count, parsed.process_index):
             train(config, buckets.as_path(parsed.path) / parsed.name)
