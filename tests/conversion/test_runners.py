@@ -1,10 +1,8 @@
 """One pipeline on every runner, with a user's own reader, and with remote paths."""
 
-import json
 import re
 import shlex
 
-import cv2
 import fsspec
 import pytest
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
@@ -12,25 +10,10 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from pipelines import conversion
 from pipelines.conversion.work import Work
 from pipelines.sources.formats import shipped_formats
-from tests.support import ROOT, convert, demo, read_episodes, run, smooth_frames, write_demos
+from tests.support import ROOT, convert, demo, read_episodes, run, write_demos
+from tests.support.recordings import BUILDER, READER, write_recordings
 from tests.support.samples import SAMPLES
 from trackway import TrackwayError
-
-READER, BUILDER = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs/own-format.md").read_text(), re.S
-)
-
-
-def write_recordings(folder, count, steps=3):
-    jpegs = [cv2.imencode(".jpg", frame)[1].tobytes() for frame in smooth_frames(steps)]
-    for number in range(count):
-        (folder / f"take{number}").mkdir(parents=True)
-        rows = [{"joints": [number, step], "command": [step]} for step in range(steps)]
-        log = {"steps": rows, "succeeded": True, "task": "wave"}
-        (folder / f"take{number}.json").write_text(json.dumps(log))
-        for step, jpeg in enumerate(jpegs):
-            (folder / f"take{number}/{step}.jpg").write_bytes(jpeg)
-    return jpegs
 
 
 def assert_recordings(folder, count, jpegs):

@@ -113,7 +113,9 @@ def write_runs():
             shutil.rmtree(checkpoint)
         for name in ("starts.json", "eval.json", "joints.png"):
             (run / name).unlink(missing_ok=True)
-        for marker in run.rglob("commit_success.txt"):  # Orbax writes the folder's whole path there.
+        for marker in run.rglob(
+            "commit_success.txt"
+        ):  # Orbax writes the folder's whole path there.
             marker.write_text("")
 
 

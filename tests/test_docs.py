@@ -1,0 +1,148 @@
+"""Each page's examples, run in order in an empty folder, and its links."""
+
+import contextlib
+import importlib
+import io
+import re
+import shlex
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trackway
+from pipelines import cli
+from tests.support import ROOT
+from tests.support.stand_ins import STAND_INS
+from tests.support.training import CONFIG_CLASSES
+from trackway.flags import read_config
+from train import evaluate, record
+from train.common.cli import parse_command
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+EXAMPLE = re.compile(
+    r"^```python\n((?s:.*?))```|^    ((?:trackway|python -m train\.)(?:.*\\\n)*.*)", re.M
+)
+# These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
+NOT_RUN = re.compile(r"SOURCE|gs://|--coordinator|mouse_arm")
+# tests/feeds/test_own_loop.py runs the first, and the second holds full-length runs.
+ELSEWHERE = ("docs/own-loop.md", "docs/benchmarks.md")
+SLOW = [
+    f"docs/{name}.md"
+    for name in ("cloning", "planner", "policies", "skills", "tracking", "training")
+]
+OTHER_COMMANDS = {"train.evaluate": evaluate.main, "train.record": record.main}
+
+
+def examples(page):
+    return EXAMPLE.findall((ROOT / page).read_text())
+
+
+def words_of(command):
+    """Without its optional parts."""
+    return shlex.split(re.sub(r" \[[^]]*\]", "", command.replace("\\\n", " ")))
+
+
+def parse_trainer(words):
+    trainer = words[2].removeprefix("train.")
+    return parse_command(trainer, CONFIG_CLASSES[trainer], words[3:])
+
+
+def shortened(words):
+    """The same command, with as little work as it can do."""
+    config = parse_trainer(words)[0]
+    settings = ["steps=2", "eval.episodes=1", "eval.videos=0", "data.batch_size=4"]
+    settings += [f"record.{name}.episodes=4" for name in config.record]
+    if getattr(config.eval, "env", None):
+        settings += ["eval.env_options.max_episode_steps=5"]
+    if hasattr(config, "pretrain"):
+        settings += ["pretrain.steps=2", "env.env_options.max_episode_steps=5", "num_envs=1"]
+    if hasattr(config, "rollout"):
+        settings += ["rollout.episodes=1", "rollout.only_successful=false"]
+    if hasattr(config, "unroll_length"):
+        settings += ["num_envs=2", "batch_size=2", "num_minibatches=1", "scan_steps=1"]
+    return [*words, *(f"--config.{setting}" for setting in settings)]
+
+
+def run_command(words):
+    if words[0] == "trackway":
+        cli.run(words[1:])
+    elif words[2] in OTHER_COMMANDS:
+        OTHER_COMMANDS[words[2]]([*words[3:], "--episodes", "1"])
+    else:
+        module = importlib.import_module(words[2])
+        getattr(module, "main", module.train)(*parse_trainer(shortened(words)))
+
+
+def provide(text, output=None):
+    """Make the files that an example reads, unless an earlier example has."""
+    text += "".join(str(read_config(name)) for name in re.findall(r"configs/mixtures/\S+", text))
+    for name, write in STAND_INS.items():
+        is_named = re.search(rf"(?<![\w/]){re.escape(name)}(?![\w-])", text)
+        if is_named and name != output and not Path(name).exists():
+            write(Path(name))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.long] * (page in SLOW))
+        for page in PAGES
+        if page not in ELSEWHERE and any(not NOT_RUN.search(own) for _, own in examples(page))
+    ],
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "trackway": trackway,
+        "data": types.SimpleNamespace(),
+        "__name__": "doc_dataset_builder",
+    }
+    sizes = {"state": 3, "position": 2, "goal": 2, "reference": 81, "proprioception": 29}
+    names |= {name: np.zeros(size) for name, size in sizes.items()}
+    for code, command in examples(page):
+        if code:
+            provide(code)
+            exec(code, names)
+            if "config" in names:
+                trackway.load(names.pop("config")).batch(0)
+        elif not NOT_RUN.search(command):
+            words = words_of(command)
+            provide(command, words[3] if words[1] == "convert" else None)
+            run_command(words)
+    results = [*tmp_path.rglob("policy.json"), *tmp_path.rglob("dataset_info.json")]
+    assert results and np.isfinite(names.get("action", 0)).all()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_has_the_flags_and_settings_that_it_is_given(page):
+    for command in (command for _, command in examples(page) if command):
+        words = words_of(command)
+        if words[2].removeprefix("train.") in CONFIG_CLASSES:
+            parse_trainer(words)
+            continue
+        main, start = (
+            (cli.run, words[1:2]) if words[0] == "trackway" else (OTHER_COMMANDS[words[2]], [])
+        )
+        with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit):
+            main([*start, "--help"])
+        flags = re.findall(r"--\w[\w-]*(?![\w.-])", command.split(" -- ")[0])
+        assert set(flags) <= set(re.findall(r"--[\w-]+", printed.getvalue())), command
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_make_targets_exist(page):
+    text, makefile = (ROOT / page).read_text(), (ROOT / "Makefile").read_text()
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+    assert all(
+        f"\n{target}:" in makefile for target in re.findall(r"(?:`|^    )make ([\w-]+)", text, re.M)
+    )
+    assert page == "README.md" or f"({page})" in (ROOT / "README.md").read_text()
