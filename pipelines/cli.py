@@ -1,7 +1,9 @@
 """The `trackway` command."""
 
+import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from pipelines.commands import convert, inspect, mix, where
 from trackway import flags
@@ -21,21 +23,30 @@ def run(arguments: Sequence[str]) -> None:
         epilog="To train, run `python -m train.bc`, or tseq, skills, supe, spirl or ppo.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    parsers: dict[str, Any] = {}
     for name, command in _COMMANDS.items():
         text = command.__doc__ or ""
-        command.add_flags(commands.add_parser(name, help=text.split(". ")[0], description=text))
-    arguments = list(arguments)
+        parsers[name] = commands.add_parser(name, help=text.split(".")[0], description=text)
+        command.add_flags(parsers[name])
+    if not arguments or arguments[0] not in parsers:
+        parser.parse_args(arguments[:1] or ["--help"])  # It exits, with the help or the choices.
+    name, *arguments = arguments
+    _COMMANDS[name].run(_parse(parsers[name], arguments))
+
+
+def _parse(parser: flags.Parser, arguments: list[str]) -> argparse.Namespace:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     rest, overrides = flags.split_overrides(arguments[:cut])
-    parsed = parser.parse_args(rest or ["--help"])
-    for name, given, what in (
-        ("overrides", overrides, "--config.KEY"),
-        ("beam_options", arguments[cut + 1 :], "options after `--`"),
-    ):
-        if given and name not in parsed:
-            parser.error(f"{parsed.command} takes no {what}")
-        setattr(parsed, name, given)
-    _COMMANDS[parsed.command].run(parsed)
+    parsed, beam_options = parser.parse_args(rest), arguments[cut + 1 :]
+    if overrides and "overrides" not in parsed:
+        parser.error("it takes no --config.KEY")
+    if beam_options and "beam_options" not in parsed:
+        parser.error("it takes nothing after `--`")
+    for flag in (option.split("=")[0] for option in beam_options):
+        if flag in parser.flags or flag.startswith("--config."):
+            parser.error(f"{flag} is not Beam's. Put it before the lone `--`")
+    parsed.overrides, parsed.beam_options = overrides, beam_options
+    return parsed
 
 
 if __name__ == "__main__":

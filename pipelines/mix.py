@@ -11,8 +11,9 @@ from trackway.data.flags import with_data
 from trackway.data.indexed import IndexedData
 from trackway.data.mixture import Mixture
 from trackway.data.samples import Batch
+from trackway.errors import TrackwayError
 from trackway.pages.mixture import write_mixture_page
-from trackway.tables import table
+from trackway.text import table
 from trackway.trees import flatten, nest
 
 
@@ -23,6 +24,14 @@ def open_config(
     if "data" not in config and not any(key.split(".")[0] == "data" for key in overrides):
         config, overrides = {"data": config}, {f"data.{key}": own for key, own in overrides.items()}
     values = with_data(config, given, overrides)
+    if code := [
+        key
+        for key, own in flatten(values).items()
+        if str(own).startswith("<function ") and not callable(own)
+    ]:
+        raise TrackwayError(
+            f"A run saves only the name of {code[0]}. Give the config it was trained with."
+        )
     return open_data(values["data"]), values.get("steps")
 
 

@@ -20,7 +20,9 @@ def dataset(tmp_path_factory):
         ("raw.hdf5", ["--config.chnuk=4"], ["'chnuk'", "'chunk'"]),
         ("raw.hdf5", ["--scales", "1,0"], ["scales", "greater than 0"]),
         ("raw.hdf5", ["--observation", "qpos"], ["'qpos'", "state"]),
-        ("raw.hdf5", ["--wokers", "2"], ["--wokers"]),
+        ("raw.hdf5", ["--wokers", "2"], ["--wokers", "--workers", "trackway convert --help"]),
+        ("raw.hdf5", ["--runner=DataflowRunner"], ["lone `--`"]),
+        ("raw.hdf5", ["--", "--val-fraction", "0.2"], ["--val-fraction", "before the lone"]),
     ],
 )
 def test_convert(tmp_path, source, flags, words):

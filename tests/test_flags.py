@@ -32,6 +32,15 @@ def test_overrides_take_the_type_of_their_setting():
     assert config.data.normalize == {"action": "bounds"}
 
 
+def test_a_list_of_one_needs_no_brackets():
+    config = parse(
+        *("--data", "x", "--config.data.datasets.x.exclude=3", "--config.network.hidden_dims=8"),
+        *("--config.data.goal.fields=infos/goal", "--config.data.state=qpos,qvel"),
+    )
+    assert (config.data.datasets["x"].exclude, config.network.hidden_dims) == ((3,), (8,))
+    assert (config.data.goal.fields, list(config.data.state)) == (("infos/goal",), ["qpos", "qvel"])
+
+
 def test_data_replaces_a_presets_data_and_its_recording(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # The shipped preset is found from any folder.
     assert parse("--config", "configs/bc/pointmaze.py").record
@@ -53,6 +62,7 @@ def test_data_replaces_a_presets_data_and_its_recording(tmp_path, monkeypatch):
             "'data.augment.hew'. Did you mean 'hue'",
         ),
         (["--config", "absent.py"], "does not exist"),
+        (["--config.batch_size=3"], "Did you mean 'data.batch_size'"),
     ],
 )
 def test_mistakes_are_named(arguments, message):

@@ -24,10 +24,20 @@ class Config:
 
 def parse(cls: type[T], values: Any) -> T:
     """Build `cls` from a mapping, a `ConfigDict` or an instance, checking every value."""
-    try:
-        return _adapter(typing.cast(Hashable, cls)).validate_python(plain(values))
-    except pydantic.ValidationError as error:
-        raise TrackwayError(_explain(cls, error)) from None
+    values = plain(values)
+    while True:
+        try:
+            return _adapter(typing.cast(Hashable, cls)).validate_python(values)
+        except pydantic.ValidationError as error:
+            if not any(_make_list(values, fault) for fault in error.errors()):
+                raise TrackwayError(_explain(cls, error)) from None
+
+
+def as_list(value: Any) -> Any:
+    """A command line gives a list as `a,b`, and a list of one as the item alone."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if type(value) in (int, float) else value
 
 
 def plain(value: Any) -> Any:
@@ -97,6 +107,19 @@ def _adapter(cls: Any) -> pydantic.TypeAdapter:
     return pydantic.TypeAdapter(cls)
 
 
+def _make_list(values: Any, fault: Mapping[str, Any]) -> bool:
+    """Apply `as_list` where a fault says that a list belongs. Return whether that changed anything."""
+    if fault["type"] != "tuple_type" or not fault["loc"]:
+        return False
+    *parents, key = fault["loc"]
+    for parent in parents:
+        values = values.get(parent) if isinstance(values, dict) else None
+    if not isinstance(values, dict) or (listed := as_list(values.get(key))) == values.get(key):
+        return False
+    values[key] = listed
+    return True
+
+
 def _explain(cls: type, error: pydantic.ValidationError) -> str:
     # A misspelt key also makes the right one missing, and a union fails once per member:
     # the unknown key, or else the deepest fault, is the one that helps.
@@ -110,6 +133,12 @@ def _explain(cls: type, error: pydantic.ValidationError) -> str:
     if fault["type"] == "unexpected_keyword_argument":
         known = _keys_at(cls, location[:-1])
         close = difflib.get_close_matches(location[-1], known, n=1)
+        deeper = [
+            f"{k}.{location[-1]}"
+            for k in known
+            if location[-1] in _keys_at(cls, [*location[:-1], k])
+        ]
+        close = [".".join([*location[:-1], own]) for own in deeper] or close
         hint = f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known) or 'none'}."
         return f"Unknown config key '{key}'. {hint}"
     if fault["type"] == "missing":

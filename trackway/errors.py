@@ -10,17 +10,19 @@ class TrackwayError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return "warning: " * (record.levelno >= logging.WARNING) + super().format(record)
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # It writes above any progress bar.
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), sys.stderr)
 
 
 def run_command(command: Callable[[], None]) -> None:
     """Run a command line entry point, showing bad input as one line rather than a traceback."""
     log = logging.getLogger("trackway")
     if not log.handlers:
-        log.addHandler(handler := logging.StreamHandler())
-        handler.setFormatter(_Formatter())
+        log.addHandler(_Handler())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+import difflib
+import re
 import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,13 +20,22 @@ _SHORTHANDS = {"encoder": "kind", "env": "env", "head": "kind", "normalize": "de
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line."""
+    """Reports a mistake in one line. An unknown flag gets the nearest known one, or else `hint`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, hint: str = "", **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
+        self.hint = hint
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
 
     def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: .*?(--[\w-]+)", message):
+            close = difflib.get_close_matches(unknown[1], self.flags, n=1, cutoff=0.75)
+            if advice := f"The nearest is {close[0]}" if close else self.hint:
+                message += f". {advice}"
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
@@ -74,6 +85,8 @@ def read_config(name: str | None) -> dict[str, Any]:
     path = Path(name).expanduser()
     if not path.exists() and path.parts[:1] == ("configs",):
         path = shipped_folder("configs").joinpath(*path.parts[1:])
+    if path.is_dir():
+        raise TrackwayError(f"{name} is a folder. A config is a .json or .py file.")
     if not path.is_file():
         raise TrackwayError(f"The config file {name} does not exist. Check the path.")
     if path.suffix == ".json":

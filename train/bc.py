@@ -5,6 +5,7 @@ from train.common.arguments import check_command
 if __name__ == "__main__":
     check_command("bc", __doc__)
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Learning, Optimizer
+
+log = logging.getLogger("trackway.train")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,13 @@ def _check_data(config: BCConfig, data: Any) -> None:
         if not (layout.state or layout.cameras):
             raise TrackwayError(
                 f"Dataset '{dataset}' has no numeric observation. Name its cameras in `data.images`."
+            )
+        if (cameras := data.schemas[dataset].cameras) and not (
+            config.data.images or config.data.state
+        ):
+            log.info(
+                "Dataset '%s' has cameras, which are not used. To add one: --config.data.images.%s=96,96",
+                *(dataset, cameras[0]),
             )
         for name, slot in layout.action.items() if head.needs_bounds else ():
             measured = data.statistics[dataset][action_key(name)]

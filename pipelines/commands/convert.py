@@ -6,6 +6,7 @@ from typing import Any
 
 from trackway import flags
 from trackway.extras import check_installed, require
+from trackway.text import counted
 
 _PACKAGES = ("apache_beam", "tensorflow_datasets", "av", "h5py", "pyarrow", "zarr")
 _SETTING_FLAGS = {
@@ -26,7 +27,8 @@ _IMAGE_FLAGS = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: flags.Parser) -> None:
+    parser.hint = "Beam options follow a lone `--`"
     parser.epilog = f"{flags.OVERRIDES_HELP} Beam options follow a lone `--`."
     parser.set_defaults(overrides={}, beam_options=[])
     parser.add_argument("source", help="a raw file, or a folder of them")
@@ -65,7 +67,7 @@ def _summary(out: str, manifest: Mapping[str, Any]) -> str:
     from pipelines.conversion.source import Fault
 
     splits = "; ".join(
-        f"{name}: {totals['episodes']:,} episodes, {totals['steps']:,} steps"
+        f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], 'step')}"
         for name, totals in manifest["splits"].items()
     )
     lines = [f"{out} ({manifest['format']}) holds {splits}."]

@@ -3,13 +3,16 @@
 import argparse
 import fnmatch
 import json
+import os
 import sys
 from pathlib import Path
 
 from trackway import flags
+from trackway.data.flags import dataset_name
 from trackway.errors import TrackwayError
 from trackway.files import atomic_file
-from trackway.inspection.findings import KINDS, counted, exclusion_list
+from trackway.inspection.findings import KINDS, exclusion_list
+from trackway.text import counted
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +48,8 @@ def run(parsed: argparse.Namespace) -> None:
 
     overview = Overview.of(parsed.dataset)
     ignored = _ignored(parsed.ignore, [*overview.schema.steps, *overview.schema.episode])
-    if parsed.exclusions and parsed.episodes and parsed.episodes < sum(overview.episodes.values()):
+    total = sum(overview.episodes.values())
+    if parsed.exclusions and (parsed.episodes or total) < total:
         raise TrackwayError("A list from a sample would miss episodes. Drop --episodes.")
     if not parsed.json:
         print(text.describe_overview(overview), end="\n\n", flush=True)
@@ -65,7 +69,7 @@ def run(parsed: argparse.Namespace) -> None:
     if report.is_damaged:
         raise TrackwayError(report.findings[0].summary.splitlines()[0])
     if parsed.exclusions:
-        _write_exclusions(parsed.exclusions, exclusion_list(report.findings), overview.episodes)
+        _write_exclusions(parsed.exclusions, exclusion_list(report.findings), total, parsed.dataset)
 
 
 def _scales(text: str) -> list[int]:
@@ -84,12 +88,10 @@ def _ignored(text: str, fields: list[str]) -> list[str]:
     return patterns
 
 
-def _write_exclusions(path: Path, ids: list[int], sizes: dict[str, int]) -> None:
+def _write_exclusions(path: Path, ids: list[int], total: int, dataset: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as file:
         file.write(f"{json.dumps(ids)}\n".encode())
-    print(
-        f"{path} lists {len(ids):,} of {counted(sum(sizes.values()), 'episode')}. To leave them out, "
-        f"train with --config.data.datasets.NAME.exclude={path}",
-        file=sys.stderr,
-    )
+    flag = f"--config.data.datasets.{dataset_name(os.path.abspath(dataset))}.exclude={path}"
+    usage = f" To leave them out, train with {flag}" if ids else ""
+    print(f"{path} lists {len(ids):,} of {counted(total, 'episode')}.{usage}", file=sys.stderr)

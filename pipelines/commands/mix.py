@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from trackway import flags
 
@@ -13,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "config",
         metavar="CONFIG",
         nargs="?",
-        help="a mixture or a trainer's config, as JSON or Python",
+        help="a mixture's or a trainer's config, or a run's folder",
     )
     flags.add_data_flag(parser)
     parser.add_argument(
@@ -33,7 +34,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     from pipelines import mix
 
-    data, steps = mix.open_config(flags.read_config(parsed.config), parsed.data, parsed.overrides)
+    config, datasets = parsed.config, parsed.data
+    if config and Path(config, "config.json").is_file():  # a run
+        config = str(Path(config, "config.json"))
+    elif config and Path(config).is_dir():  # a dataset
+        config, datasets = None, [config, *(datasets or ())]
+    data, steps = mix.open_config(flags.read_config(config), datasets, parsed.overrides)
     steps = parsed.steps or steps
     print(mix.describe_mixture(data, steps), flush=True)
     if parsed.html:

@@ -72,10 +72,14 @@ class Launch:
                 f"Beam cannot start the runner '{name}' ({error}). Check its name. For Dataflow, "
                 f"run: {install_command('dataflow')}"
             ) from None
+        if self.is_dry_run and not self._is_dataflow:
+            raise TrackwayError(
+                "Only Dataflow has a dry run. Add --runner=DataflowRunner, or drop --dry_run."
+            )
 
     @property
     def is_dry_run(self) -> bool:
-        return self._is_dataflow and bool(self.options.view_as(TestOptions).dry_run)
+        return bool(self.options.view_as(TestOptions).dry_run)
 
     @property
     def _is_dataflow(self) -> bool:

@@ -16,6 +16,8 @@ from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
 from pipelines.conversion.steps import OWN_METADATA, Steps
 from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
+from pipelines.conversion.worker import serialize
+from trackway.data import records
 from trackway.data.schema import Field, Schema
 from trackway.errors import TrackwayError
 
@@ -23,7 +25,7 @@ log = logging.getLogger("trackway.convert")
 
 FRESH_START = "Convert into a new folder, or delete this one."
 
-_EPISODES_PREVIEWED = 5
+_EPISODES_PREVIEWED, _EPISODES_COMPARED = 5, 3
 _PREVIEW_ATTEMPTS = 200
 # Enough tasks for a workstation's cores, in shards that are neither tiny nor huge.
 _TASKS_WANTED = 32
@@ -105,6 +107,20 @@ def check_unchanged(
                 before.digest,
             ):
                 raise TrackwayError(f"{where} has changed since it was converted. {FRESH_START}")
+
+
+def check_same_records(source: Source, old: Plan, checksums: Mapping[int, int]) -> None:
+    """An edit to a reader shows in most episodes, so a few are compared down to the last frame."""
+    for episode in [own for own in old.episodes if own.id in checksums][:_EPISODES_COMPARED]:
+        try:
+            record = serialize(episode, source.steps(episode.file, episode.name, old.contents))
+        except Rejected as rejected:
+            raise TrackwayError(f"The reader has changed: {rejected.fault} {FRESH_START}") from None
+        if records.checksum(record) != checksums[episode.id]:
+            raise TrackwayError(
+                f"The reader has changed, and no longer gives episode {episode.name} of "
+                f"{episode.file} as it was converted. {FRESH_START}"
+            )
 
 
 def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:

@@ -13,7 +13,7 @@ from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
 from pipelines.conversion.source import Fault, Source, refusal
 from pipelines.conversion.work import WORK_FOLDER, Plan, Work
 from pipelines.conversion.worker import Job
-from pipelines.sources.formats import Format, detect, shipped_formats
+from pipelines.sources.formats import Format, detect
 from pipelines.sources.listing import Listing, absolute
 from trackway.config import differences, parse, plain
 from trackway.data.schema import INFO_FILE
@@ -21,6 +21,7 @@ from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, exclusive, fingerprint
 from trackway.machine import usable_cores
 from trackway.progress import progress_bar
+from trackway.text import counted
 
 log = logging.getLogger("trackway.convert")
 
@@ -66,9 +67,14 @@ def convert(
             with _progress(work, plan):
                 launch.run(job, min(workers or usable_cores(), len(pending)), size)
             if launch.is_dry_run:
-                log.info("Dry run: built the job graph for %d tasks and ran nothing.", len(pending))
+                log.info(
+                    "Dry run: built a job graph of %s, and ran nothing.",
+                    counted(len(pending), "task"),
+                )
                 return None
             _check_finished(work, plan)
+        elif launch.is_dry_run:
+            log.info("Dry run: every episode is converted already, so there is no job to build.")
         return publish(work, plan)
 
 
@@ -139,10 +145,7 @@ def _plan(
     settings: Settings,
     skip_bad: bool,
 ) -> Plan:
-    is_shipped = source_format.name in shipped_formats() and source_format == Format.find(
-        source_format.name
-    )
-    reader = "" if is_shipped else fingerprint(source_format.modules)
+    reader = "" if source_format.is_shipped else fingerprint(source_format.modules)
     old, receipts = work.read_plan(), work.sound_receipts()
     written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
     if old and not written and not (work.out / INFO_FILE).exists():
@@ -162,6 +165,9 @@ def _plan(
         found = planning.survey(source, stamps, settings, old)
         if old:
             planning.check_unchanged(source, old, found, written)
+            if old.reader != reader and written:
+                first = next(number for number, receipt in receipts.items() if receipt.written)
+                planning.check_same_records(source, old, work.checksums(first))
         planning.refuse_bad_files(found, skip_bad)
         contents = old.contents if old else planning.preview_contents(source, found.episodes)
     tasks = planning.schedule(found, contents, settings, old, receipts)

@@ -5,27 +5,16 @@ import fnmatch
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PositiveInt
 from pydantic import Field as Range
+from pydantic import PositiveInt
 
 from trackway.config import Config
 from trackway.errors import TrackwayError
 
 
-def _split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int) else value
-
-
-Keys = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
-Scales = Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_commas)]
-Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_split_commas)]
-
-
 @dataclass(frozen=True)
 class ImageSettings(Config):
-    size: Size | None = None  # height, width
+    size: tuple[PositiveInt, PositiveInt] | None = None  # height, width
     color_order: Literal["rgb", "bgr"] | None = None  # of the source; the dataset is always RGB
     flip: Literal["none", "vertical", "horizontal", "rotate_180"] | None = None
     encoding: Literal["jpeg", "png"] | None = None
@@ -47,14 +36,14 @@ class Limits(Config):
 
 @dataclass(frozen=True)
 class Settings(Config):
-    observation: Keys = ()
-    action: Keys = ()
-    keep: Keys = ()
-    exclude: Keys = ()
+    observation: tuple[str, ...] = ()
+    action: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     rename: dict[str, str] = field(default_factory=dict)
     chunk: PositiveInt | None = None
-    scales: Scales = ()
-    delta_fields: Keys = ()
+    scales: tuple[PositiveInt, ...] = ()
+    delta_fields: tuple[str, ...] = ()
     val_fraction: Annotated[float, Range(ge=0, lt=1)] = 0.0
     images: dict[str, ImageSettings] = field(default_factory=dict)  # by camera name or glob
     options: dict[str, Any] = field(default_factory=dict)  # the format's own

@@ -109,10 +109,12 @@ class Source:
                     continue
                 name = self._root.name if file == "." else file
                 field = getattr(error, "field", None)
-                raise Rejected(Fault(name, episode, field, _reason(path, error)), error) from error
+                raise Rejected(
+                    Fault(name, episode, field, _reason(path, error, self._format)), error
+                ) from error
 
 
-def _reason(path: Path, error: Exception) -> str:
+def _reason(path: Path, error: Exception, source_format: Format) -> str:
     if not isinstance(error, TrackwayError):
         try:
             with contextlib.suppress(OSError):
@@ -121,13 +123,16 @@ def _reason(path: Path, error: Exception) -> str:
             error = pointer
     if isinstance(error, TrackwayError):
         return str(error).rstrip(".")
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    if source_format.is_shipped:
+        return f"It cannot be read ({cause}). Copy it again, or remove it"
     lines = [
-        f.lineno
-        for f in traceback.extract_tb(error.__traceback__)
-        if "trackway-reader-" in f.filename
+        frame.lineno
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "trackway-reader-" in frame.filename and frame.filename.endswith(READER_FILE)
     ]
-    where = f" at {READER_FILE}:{lines[-1]}" if lines else ""
-    detail = " ".join(str(error).split())
+    where = f" at line {lines[-1]}" if lines else ""
     return (
-        f"It cannot be read ({type(error).__name__}{where}: {detail}). Copy it again, or remove it"
+        f"The reader '{source_format.name}' failed{where} ({cause}). "
+        "Fix the reader, or else repair the file"
     )

@@ -146,6 +146,14 @@ class Work:
         with self._receipt(number).open("rb") as file, np.load(file) as arrays:
             return {n.removeprefix(prefix): arrays[n] for n in arrays if n.startswith(prefix)}
 
+    def checksums(self, number: int) -> dict[int, int]:
+        """Of each record that a task wrote, by episode id."""
+        found: dict[int, int] = {}
+        for split in self.read_receipt(number).shards:
+            index = self.read_arrays(number, f"index/{split}/")
+            found |= zip(index["episode_ids"].tolist(), index["checksums"].tolist(), strict=True)
+        return found
+
     def sound_receipts(self) -> dict[int, Receipt]:
         """Receipts whose shards are still whole. The rest are removed, so their tasks run again."""
         receipts = {}

@@ -102,7 +102,7 @@ class Worker:
                     continue
                 if stopping:
                     continue
-                record, file = _serialize(episode, steps), files[episode.split]
+                record, file = serialize(episode, steps), files[episode.split]
                 offset = file.tell() + records.HEADER_BYTES
                 indexers[episode.split].add(
                     record, offset, records.write_record(file, record), episode.id
@@ -129,7 +129,7 @@ class Worker:
             statistics.add_deltas(name, numbers[OBSERVATION + name], self._job.settings.scales)
 
 
-def _serialize(episode: Planned, steps: Steps) -> bytes:
+def serialize(episode: Planned, steps: Steps) -> bytes:
     own: tuple[Column, ...] = (
         np.array([episode.id]),
         np.array([steps.has_filler]),

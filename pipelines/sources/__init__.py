@@ -1,5 +1,5 @@
 """What a format's reader is made of. docs/own-format.md shows how to write one."""
 
-from pipelines.sources.reader import BadSource, Entry, Episode, Frames, Reader
+from pipelines.sources.reader import BadSource, Entry, Episode, Frames, Reader, natural_order
 
-__all__ = ["BadSource", "Entry", "Episode", "Frames", "Reader"]
+__all__ = ["BadSource", "Entry", "Episode", "Frames", "Reader", "natural_order"]

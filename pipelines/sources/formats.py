@@ -51,6 +51,10 @@ class Format:
         )
 
     @property
+    def is_shipped(self) -> bool:
+        return self.name in shipped_formats() and self == Format.find(self.name)
+
+    @property
     def reader(self) -> type[Reader]:
         with _IMPORT_LOCK:
             return _import_reader(self)[0]
@@ -139,5 +143,10 @@ def _import_reader(source: Format) -> tuple[type[Reader], tempfile.TemporaryDire
         raise TrackwayError(
             f"The reader of '{source.name}' must define one subclass of pipelines.sources.Reader, "
             "with `patterns` that name its files. See docs/own-format.md."
+        )
+    if any(isinstance(names, str) for names in (readers[0].patterns, readers[0].markers)):
+        raise TrackwayError(
+            f"The reader of '{source.name}' gives one string as its `patterns` or `markers`. "
+            'Give a tuple, with its comma: ("*.json",).'
         )
     return readers[0], folder

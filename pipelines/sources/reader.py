@@ -92,6 +92,8 @@ class Reader:
         raise NotImplementedError(f"{type(self).__name__} must define `read`")
 
 
-def natural_order(name: str) -> list[Any]:
+def natural_order(name: str | AnyPath) -> list[Any]:
     """A sort key under which demo_10 follows demo_9."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))
+    ]

@@ -35,9 +35,10 @@ class StreamData(mixture.Mixture):
         self._sources = sources = {
             n: Trajectories(n, d) for n, d in config.active_datasets().items()
         }
+        schemas = {name: source.schema for name, source in sources.items()}
         structure = resolve(
             config,
-            {name: source.schema for name, source in sources.items()},
+            schemas,
             mixture.stored_delta_fields(source.folder for source in sources.values()),
         )
         with _read_errors():
@@ -57,9 +58,8 @@ class StreamData(mixture.Mixture):
                 )
                 for name, source in sources.items()
             }
-        super().__init__(
-            config, structure, statistics, sizes, {n: s.fingerprint for n, s in sources.items()}
-        )
+        fingerprints = {name: source.fingerprint for name, source in sources.items()}
+        super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
 
     def episodes(self, dataset: str, validation: bool = False) -> Any:
         """Whole episodes in dlimp's layout and in stored order, with images still encoded."""

@@ -84,13 +84,18 @@ def test_a_bug_in_a_reader_is_located_and_an_edited_reader_is_checked(tmp_path):
     write_recordings(tmp_path / "raw", 2)
     arguments, reader = (tmp_path / "raw", tmp_path / "out"), tmp_path / "teleop.py"
     reader.write_text(READER.replace('log["task"]', 'log["tsak"]'))
-    with pytest.raises(TrackwayError, match=r"take0\.json.*KeyError at reader\.py:\d+: 'tsak'"):
+    with pytest.raises(
+        TrackwayError, match=r"take0\.json.*'teleop' failed at line \d+ \(KeyError: 'tsak'"
+    ):
         convert(*arguments, format=reader)
     for comment in ("", "# harmless\n"):
         reader.write_text(comment + READER)
         assert convert(*arguments, format=reader)["counts"]["written"] == 2
     reader.write_text(READER.replace("action=np", "action=2 * np"))
     with pytest.raises(TrackwayError, match="has changed"):
+        convert(*arguments, format=reader)
+    reader.write_text(READER.replace("in pictures)", "in pictures[:1] + pictures[:0:-1])"))
+    with pytest.raises(TrackwayError, match="reader has changed"):  # in its later frames alone
         convert(*arguments, format=reader)
 
 
@@ -182,6 +187,7 @@ def test_dataflow_mistakes_are_caught_before_submission(tmp_path):
     for dropped, message in (
         ("sdk_container_image", "would not have Trackway"),
         ("dry_run", "cannot reach"),
+        ("--runner", "Only Dataflow has a dry run"),
     ):
         with pytest.raises(TrackwayError, match=message):
             convert(raw, tmp_path / "out", beam_options=[o for o in options if dropped not in o])

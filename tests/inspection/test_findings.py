@@ -64,7 +64,7 @@ def test_sizes_and_statistics_equal_numpys(planted):
         np.testing.assert_allclose(measured, [values.mean(0), values.std(0), values.max(0)])
 
 
-def test_the_exclusion_list_makes_the_dataset_loadable(planted, tmp_path, cache):
+def test_the_exclusion_list_makes_the_dataset_loadable(planted, tmp_path, cache, caplog):
     folder, listed = shutil.copytree(planted[0], tmp_path / "d"), tmp_path / "bad.json"
     with pytest.raises(TrackwayError, match="non-finite"):
         trackway.load({"datasets": {"d": {"path": folder}}})
@@ -75,12 +75,33 @@ def test_the_exclusion_list_makes_the_dataset_loadable(planted, tmp_path, cache)
     )
     assert set(range(28)) - set(data.batch(0)["episode_id"]) == {1, 2, 3, 9, 11}
     assert set(next(data.validation("d"))["episode_id"]) == {28, 29, 30}
+    assert "has no episode" not in caplog.text
+    trackway.load({"datasets": {"d": {"path": folder, "exclude": [1, 32]}}})
+    assert "has no episode 32" in caplog.text
     for flags, message in (
         (["--ignore", "idel_start"], "no field and no kind"),
         (["--exclusions", listed, "--episodes", 5], "would miss"),
     ):
         with pytest.raises(TrackwayError, match=message):
             inspect(folder, *flags)
+
+
+def test_rest_is_told_from_a_smooth_start_through_a_noisy_velocity(tmp_path):
+    rng, episodes = np.random.default_rng(0), []
+    for number in range(12):
+        time = np.clip(np.arange(120)[:, None] - 30 * (number == 3), 0, None) / 120
+        joints = rng.uniform(0.5, 1, 7) * (3 * time**2 - 2 * time**3) + rng.normal(
+            0, 5e-4, (120, 7)
+        )
+        observed = {"qpos": joints, "qvel": 50 * np.gradient(joints, axis=0)}
+        episodes.append({"obs": observed | {"effort": rng.normal(size=(120, 7))}})
+    episodes.append({"obs": {key: own[:4] for key, own in episodes[0]["obs"].items()}})
+    found = by_kind(inspect(make_dataset(tmp_path / "d", episodes)))
+    assert {kind: own["episodes"] for (kind, _), own in found.items()} == {
+        "idle_start": [3],
+        "short": [12],
+    }
+    assert 30 <= found["idle_start", None]["cases"][0]["step"] < 40
 
 
 def test_what_every_episode_has_excludes_none(tmp_path):
@@ -120,7 +141,7 @@ def test_every_encoding_a_bucket_and_the_smallest_episodes(tmp_path):
     report = inspect(tiny, "--html", tmp_path / "tiny.html")
     assert [(own["kind"], own["episodes"]) for own in report["findings"]] == [
         ("non_finite", [2]),
-        ("empty", [1]),
+        ("short", [1]),
     ]
     assert (report["statistics_split"], report["statistics"]["observation/x"]["mean"]) == (
         "test",

@@ -69,9 +69,9 @@ def test_cameras_and_plots_move_together(browser, tmp_path):
             read_painted(pixels(own.get_attribute("src"))) for own in find(browser, ".cameras img")
         ]
         assert frames == [(step, 0), (step, 1)]
-        assert texts(browser, ".reading") == [f"{2 * step}", f"[0] {step}", f"[1] {-step}", "0"]
+        assert texts(browser, ".reading") == [f"{2 * step}", f"[0] {step}", f"[1] {-step}"]
         cursors = [float(line.get_attribute("x1")) for line in find(browser, ".cursor")]
-        assert cursors == pytest.approx([600 * step / 499] * 3)
+        assert cursors == pytest.approx([600 * step / 499] * 2)
         return step
 
     assert shown_step() == 0

@@ -24,6 +24,7 @@ def cartpole(path):
 def maze2d(path):
     rows = demo(400, state=4)
     arrays = {"observations": rows["obs"]["state"], "actions": rows["actions"]}
+    arrays["infos/goal"] = rows["actions"][::-1]
     write_hdf5(path, arrays | {"rewards": rows["rewards"], "terminals": np.arange(400) % 20 == 19})
 
 

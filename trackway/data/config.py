@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic import Field as Limits
 
-from trackway.config import Config
+from trackway.config import Config, as_list
 from trackway.data.normalization import Mode
 from trackway.errors import TrackwayError
 
@@ -68,7 +68,13 @@ Sources = dict[
 ]
 Declarations = Annotated[
     dict[str, Declared],
-    BeforeValidator(lambda v: {name: {} for name in v} if isinstance(v, list) else v),
+    BeforeValidator(
+        lambda v: {name: {} for name in as_list(v)} if isinstance(v, list | str) else v
+    ),
+]
+# Episode ids, or the path of a list of them.
+Exclusions = Annotated[
+    tuple[int, ...] | str, BeforeValidator(lambda v: [v] if type(v) is int else v)
 ]
 
 
@@ -87,7 +93,7 @@ class DatasetConfig(Config):
     statistics_of: str | None = None  # another dataset of the same robot, whose units this shares
     fraction: _Share = 1.0
     min_length: PositiveInt = 1
-    exclude: tuple[int, ...] | str = ()
+    exclude: Exclusions = ()
     filter: Callable[[dict[str, Any]], Any] | None = None
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 

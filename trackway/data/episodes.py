@@ -1,6 +1,7 @@
 """The episodes of one split that a config selects, after its filter and its transform."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from trackway.data import windows
 from trackway.data.behaviour import behaviour_fingerprint
 from trackway.data.config import DatasetConfig
-from trackway.data.schema import Schema
+from trackway.data.schema import Schema, read_manifest, read_splits
 from trackway.data.shards import StoredSplit
 from trackway.data.table import Table
 from trackway.errors import TrackwayError
 from trackway.files import cache_folder, fingerprint, read_json, write_json
 from trackway.trees import flatten, nest
+
+log = logging.getLogger(__name__)
 
 FRAME_INDEX = "_frame_index"
 METADATA = "traj_metadata"
@@ -165,6 +168,18 @@ class Episodes:
                 "Drop whole episodes with `filter` or `min_length`."
             )
         return columns
+
+
+def check_exclusions(name: str, config: DatasetConfig, folder: Path) -> None:
+    if not (excluded := set(excluded_ids(config))):
+        return
+    total = sum(shard.episodes for shards in read_splits(folder).values() for shard in shards)
+    own = [episode["episode_id"] for episode in read_manifest(folder).get("episodes", ())]
+    if unknown := excluded.difference(own or range(total)):
+        log.warning(
+            "Dataset '%s' has no episode %d, which `exclude` names. Is it another dataset's list?",
+            *(name, min(unknown)),
+        )
 
 
 def excluded_ids(config: DatasetConfig) -> list[int]:

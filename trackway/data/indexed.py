@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 import operator
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from trackway.buckets import is_remote
 from trackway.data import images, mixing, mixture, samples
 from trackway.data.cameras import Cameras, Request
 from trackway.data.config import DataConfig
-from trackway.data.episodes import Episodes
+from trackway.data.episodes import Episodes, check_exclusions
 from trackway.data.measure import find_statistics
 from trackway.data.resolve import resolve
 from trackway.data.samples import Batch, Drawn
@@ -26,6 +27,8 @@ from trackway.data.shards import StoredSplit
 from trackway.data.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.trees import map_leaves
+
+log = logging.getLogger(__name__)
 
 _MEASURE_BLOCK = 8192
 
@@ -80,10 +83,12 @@ class IndexedData(mixture.Mixture):
         self._val: dict[str, Samples] = {}
         for name, train in self.train.items():
             mixture.refuse_empty(name, train.size)
+            check_exclusions(name, datasets[name], self._folders[name])
         sources = {name: train.source for name, train in self.train.items()}
+        schemas = {name: source.schema for name, source in sources.items()}
         structure = resolve(
             config,
-            {name: source.schema for name, source in sources.items()},
+            schemas,
             mixture.stored_delta_fields(self._folders.values()),
         )
         fingerprints = {name: source.fingerprint for name, source in sources.items()}
@@ -99,7 +104,7 @@ class IndexedData(mixture.Mixture):
             for name, content in fingerprints.items()
         }
         sizes = {name: train.size for name, train in self.train.items()}
-        super().__init__(config, structure, statistics, sizes, fingerprints)
+        super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
         self.cameras = Cameras(config, structure)
         self._dataset_ids = {name: config.dataset_id(name) for name in datasets}
 
@@ -225,7 +230,17 @@ class IndexedData(mixture.Mixture):
 
     def _open(self, name: str, role: str) -> Samples:
         stored = StoredSplit(self._folders[name], self._splits[name][role])
-        return Samples(self.config, Episodes(stored, self.config.datasets[name]))
+        chosen = Episodes(stored, self.config.datasets[name])
+        if len(chosen.ids) < (total := len(stored.lengths)):
+            split = self._splits[name][role]
+            log.info(
+                "Dataset '%s': %d of %d episodes of %s are left out.",
+                name,
+                total - len(chosen.ids),
+                total,
+                split,
+            )
+        return Samples(self.config, chosen)
 
     def _assemble(
         self,

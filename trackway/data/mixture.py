@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from trackway.data.codec import Codec
 from trackway.data.config import DataConfig, DatasetConfig
 from trackway.data.mixing import Mixer
-from trackway.data.schema import read_manifest
+from trackway.data.schema import Schema, read_manifest
 from trackway.data.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
 from trackway.data.structure import Structure
 from trackway.errors import TrackwayError
@@ -20,6 +20,7 @@ class Mixture:
         statistics: dict[str, Statistics],
         sizes: dict[str, int],
         fingerprints: dict[str, str],
+        schemas: Mapping[str, Schema],
     ) -> None:
         self.config = config
         self.structure = structure
@@ -29,6 +30,7 @@ class Mixture:
         }
         self.sizes = sizes  # samples in each dataset's training split
         self.fingerprints = fingerprints  # of each dataset's selected training episodes
+        self.schemas = schemas  # as each dataset is after its transform
         self.names = list(sizes)
         self.codecs = {
             name: Codec(structure, name, statistics[name], config.scales) for name in sizes

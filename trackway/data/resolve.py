@@ -58,7 +58,7 @@ def resolve(
     if unknown := [name for name in (*goal_fields, *delta_fields) if name not in state]:
         raise TrackwayError(
             f"'{unknown[0]}' is named for goals or deltas but is no state field. "
-            f"Choose from: {', '.join(state)}."
+            f"Set `goal.fields` or `delta_fields` to some of: {', '.join(state)}."
         )
     for name in (*goal_fields, *delta_fields):
         if (own := (config.state or {}).get(name)) and (own.relative_to or own.heading):
@@ -250,13 +250,13 @@ def _widths(group: str, slots: Mapping[str, Mapping[str, Slot]]) -> dict[str, in
 def _gaps(
     layout: Layout, state: Mapping[str, int], action: Mapping[str, int], cameras: Iterable[str]
 ) -> list[str]:
-    gaps = [f"camera {name}" for name in cameras if name not in layout.cameras]
+    gaps = [f"camera '{name}'" for name in cameras if name not in layout.cameras]
     for group, widths, slots in (("state", state, layout.state), ("action", action, layout.action)):
         for name, width in widths.items():
             if name not in slots:
-                gaps.append(f"{group} field {name}")
+                gaps.append(f"{group} field '{name}'")
             elif slots[name].width < width:
-                gaps.append(f"{width - slots[name].width} columns of {group} field {name}")
+                gaps.append(f"{width - slots[name].width} columns of {group} field '{name}'")
     return gaps
 
 

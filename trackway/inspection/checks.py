@@ -9,9 +9,12 @@ import numpy as np
 from trackway.data.schema import LANGUAGE_KEYS, TEXT, Schema
 from trackway.data.statistics import Statistics, degenerate_columns
 from trackway.inspection import cameras, motion
-from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges, counted
+from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges
 from trackway.inspection.reading import Episode, Unread
 from trackway.inspection.signals import Signals, Usual
+from trackway.text import counted
+
+_SHORT_SHARE = 0.1
 
 
 def language_key(schema: Schema) -> str | None:
@@ -21,8 +24,9 @@ def language_key(schema: Schema) -> str | None:
 
 
 class Checks:
-    def __init__(self, schema: Schema, usual: Mapping[Signals, Usual]) -> None:
-        """`usual` is for the state, and then for the actions."""
+    def __init__(self, schema: Schema, usual: Mapping[Signals, Usual], length: float) -> None:
+        """`usual` is for the state, and then for the actions. `length` is the median episode's."""
+        self._usual_length = length
         self._schema, self._usual, self._language = schema, usual, language_key(schema)
         self._findings: dict[tuple[str, str | None], Finding] = {}
         self._examined: dict[str, list[int]] = collections.defaultdict(list)
@@ -72,8 +76,10 @@ class Checks:
         return self._findings.setdefault((kind, field), Finding(kind, field))
 
     def _look(self, episode: Episode) -> Iterator[Sighting]:
+        if episode.length < max(1, _SHORT_SHARE * self._usual_length):
+            note = f"{counted(episode.length, 'step')}, where the median is {self._usual_length:g}"
+            yield Sighting("short", None, None, note)
         if not episode.length:
-            yield Sighting("empty", None, None, "")
             return
         (observed, of_state), (acted, of_actions) = self._usual.items()
         state, actions = observed.of(episode), acted.of(episode)

@@ -76,7 +76,7 @@ def examine(
 ) -> Report:
     """`episodes` limits it to a sample. `ignore` names kinds of finding, or fields."""
     reader, places = EpisodeReader(overview), spread(overview, episodes)
-    checks, accumulator = Checks(overview.schema, _learn_usual(overview)), Accumulator()
+    checks, accumulator = _calibrated_checks(overview), Accumulator()
     measured = next(iter(places), "train")
     lengths: dict[str, list[int]] = {split: [] for split in places}
     flagged: dict[int, tuple[str, int]] = {}
@@ -117,14 +117,17 @@ def sample_episodes(overview: Overview) -> Iterator[Episode]:
         yield from (e for _, e in reader.read(split, places) if isinstance(e, Episode) and e.length)
 
 
-def _learn_usual(overview: Overview) -> dict[Signals, Usual]:
+def _calibrated_checks(overview: Overview) -> Checks:
     seen: dict[Signals, list[Usual]] = {
         Signals(overview.schema, group): [] for group in ("observation", "action")
     }
+    lengths = []
     for episode in sample_episodes(overview):
+        lengths.append(episode.length)
         for signals, own in seen.items():
             own.append(Usual.of_episode(signals.of(episode)))
-    return {signals: Usual.of_episodes(own, len(signals.names)) for signals, own in seen.items()}
+    usual = {signals: Usual.of_episodes(own, len(signals.names)) for signals, own in seen.items()}
+    return Checks(overview.schema, usual, float(np.median(lengths or [0])))
 
 
 def _measure(accumulator: Accumulator, episode: Episode) -> None:

@@ -5,6 +5,8 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from trackway.text import counted
+
 
 class Kind(NamedTuple):
     title: str
@@ -22,7 +24,9 @@ KINDS = {
     ),
     "non_finite": Kind("Values that are not finite", "Exclude these episodes, or the field."),
     "bad_frame": Kind("Frames that are not images", "Exclude these episodes."),
-    "empty": Kind("Episodes with no steps", "The loader passes over them."),
+    "short": Kind(
+        "Episodes far shorter than the rest", "They may have been aborted. Exclude them."
+    ),
     "duplicate": Kind(
         "Duplicate episodes",
         "Copies count twice in training, and flatter validation. Exclude all but the first of each.",
@@ -116,10 +120,6 @@ def as_ranges(numbers: Sequence[int], most: int = 12) -> str:
     text = ", ".join(f"{low}-{high}" if low < high else str(low) for low, high in runs[:most])
     more = sum(high - low + 1 for low, high in runs[most:])
     return f"{text} and {more:,} more" if more else text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def name_episodes(finding: Finding) -> str:

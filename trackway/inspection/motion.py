@@ -14,7 +14,8 @@ from trackway.inspection.signals import Signals, Usual, column_names
 _OUTLIER_SPANS = 5  # past the usual range
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
 _JUMP_STEPS, _JUMP_SHARE_OF_SPAN, _LONE_JUMP_STEPS = 10, 0.1, 4
-_LEAST_IDLE_STEPS, _LEAST_IDLE_SHARE = 10, 0.05
+_LEAST_IDLE_STEPS, _IDLE_SHARE, _SURELY_IDLE_STEPS = 10, 0.1, 50
+_REST_TOLERANCES = 0.002, 0.25  # of a column's range, whatever its noise
 _NOISE_STEP = 0.4  # of a column's range: one that often moves this far in a step is never at rest
 
 
@@ -52,7 +53,7 @@ def jumps(signals: Signals, usual: Usual, state: np.ndarray) -> Iterator[Sightin
         is_far = columns & (sizes[step] > _LONE_JUMP_STEPS * usual.largest_step)
         if columns.sum() > 1 or is_far.any():
             column = int(np.where(columns, sizes[step] / np.where(columns, limit, 1), 0).argmax())
-            others = f", with {columns.sum() - 1} more" if columns.sum() > 1 else ""
+            others = f", as {columns.sum()} dimensions jump" if columns.sum() > 1 else ""
             note = (
                 f"{signals.names[column]} goes from {pair[0, column]:.4g} to {pair[1, column]:.4g}"
             )
@@ -61,21 +62,36 @@ def jumps(signals: Signals, usual: Usual, state: np.ndarray) -> Iterator[Sightin
 
 
 def idle_start(usual: Usual, moving: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
-    """`moving` is the state, or else the actions. Idle is less far than one brisk step would go."""
+    """`moving` is the state, or else the actions."""
     counts = usual.span > 0
     if (is_smooth := counts & (usual.step < _NOISE_STEP * usual.span)).any():
         counts = is_smooth
     idle = 0
-    if len(moving) > 1 and counts.any():
-        path = np.nan_to_num((moving[:, counts] - moving[0, counts]) / usual.span[counts])
-        distances, speeds = (np.linalg.norm(own, axis=1) for own in (path, np.diff(path, axis=0)))
-        brisk = np.sort(speeds)[len(speeds) * 9 // 10]
-        idle = _leading(distances <= max(brisk, 0.01 * np.median(distances[len(distances) // 2 :])))
-        idle *= bool(idle and np.median(speeds[:idle]) <= brisk / 4)  # Jitter is not rest.
+    if len(moving) >= _LEAST_IDLE_STEPS and counts.any():
+        path = np.nan_to_num((moving[:, counts] - moving[:3, counts].mean(0)) / usual.span[counts])
+        idle = _steps_at_rest(path, is_continuous=usual.step[counts] > 0)
     if actions.shape[1] > 1:  # A lone zero may be one of a few discrete choices.
         idle = max(idle, _leading(~actions.any(axis=1)))
-    if idle >= max(_LEAST_IDLE_STEPS, _LEAST_IDLE_SHARE * len(moving)):
+    if idle >= np.clip(_IDLE_SHARE * len(moving), _LEAST_IDLE_STEPS, _SURELY_IDLE_STEPS):
         yield Sighting("idle_start", None, idle - 1, f"{idle} of its {len(moving)} steps")
+
+
+def _steps_at_rest(path: np.ndarray, is_continuous: np.ndarray) -> int:
+    """Until some column leaves its own noise. `path` is from the start, in usual ranges."""
+    # Second differences see a sensor's noise, and hardly see a smooth start.
+    noise = np.diff(path[:_LEAST_IDLE_STEPS], 2, axis=0).std(axis=0) / math.sqrt(6)
+    sides = np.sign(path) * (np.abs(path) > np.clip(6 * noise, *_REST_TOLERANCES))
+    has_left = np.abs(sides[:-2] + sides[1:-1] + sides[2:]) == 3  # Noise does not stay on one side.
+    rest = _leading(~has_left.any(axis=1))
+    if rest == len(has_left):
+        return len(path) if noise.min() < _REST_TOLERANCES[0] else 0
+    # Jitter that goes on just the same afterwards is no rest.
+    speeds = np.abs(np.diff(path[:, is_continuous], axis=0))
+    return (
+        rest
+        if rest > 1 and (4 * speeds[: rest - 1].mean(0) < speeds[rest - 1 :].mean(0)).any()
+        else 0
+    )
 
 
 def _excess(usual: Usual, values: np.ndarray) -> np.ndarray:

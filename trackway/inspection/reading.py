@@ -35,8 +35,10 @@ class Episode:
     def source(self) -> str:
         """The raw file that it came from, where the dataset says."""
         file, name, path = (self.texts.get(f"episode_metadata/{k}", [""])[0] for k in _SOURCE_KEYS)
-        parts = [part for part in (path or file, name) if part not in ("", ".")]
-        text = ":".join(parts)
+        is_alone = name == "0" and file != "."  # as readers name the one episode of a file
+        text = ":".join(
+            own for own in (path or file, "" if is_alone else name) if own not in ("", ".")
+        )
         return text if len(text) <= _LONGEST_SOURCE else f"...{text[-_LONGEST_SOURCE:]}"
 
     def real(self, key: str) -> np.ndarray:

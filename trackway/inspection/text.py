@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trackway.inspection.findings import KINDS, Finding, counted, name_episodes
+from trackway.inspection.findings import KINDS, Finding, name_episodes
 from trackway.inspection.overview import Overview
-from trackway.tables import printable, table
+from trackway.text import counted, printable, table
 
 if TYPE_CHECKING:
     from trackway.inspection.examine import Report

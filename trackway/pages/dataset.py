@@ -22,7 +22,7 @@ from trackway.pages.page import data_url, histogram, numbers, shortened, write_p
 USUAL_SCALES = (1, 4, 16)
 _FINDINGS, _CASES, _FIELDS = 60, 6, 200
 _HISTOGRAMS, _DELTA_COLUMNS, _STEPS_SAMPLED_PER_EPISODE = 160, 32, 200
-_EPISODES, _FLAGGED_EPISODES, _PLOTTED_COLUMNS, _PLOTTED_STEPS = 10, 6, 48, 300
+_EPISODES, _FLAGGED_EPISODES, _PLOTTED_COLUMNS, _PLOTTED_STEPS = 10, 6, 96, 300
 _CAMERAS, _FRAMES_PER_EPISODE, _FRAME_SIDE = 6, 72, 160
 
 
@@ -154,7 +154,8 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
     for key, width in _shown_columns(schema, _signal_keys(schema), _PLOTTED_COLUMNS).items():
         values = episode.real(key)
         rows = values[[step for step in steps if step < len(values)], :width]
-        plots.append({"name": key, "width": values.shape[1], "columns": numbers(rows.T)})
+        if key != "reward" or values.any():
+            plots.append({"name": key, "width": values.shape[1], "columns": numbers(rows.T)})
     texts = episode.texts.get(language_key(schema) or "", [])
     said = [shortened(texts[min(step, len(texts) - 1)]) for step in stops] if texts else []
     return {

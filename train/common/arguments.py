@@ -29,6 +29,7 @@ def parse_flags(
     parser = flags.Parser(
         prog=f"python -m train.{name}",
         description=description,
+        hint="Settings are given as in --config.steps=200",
         epilog=f"{flags.OVERRIDES_HELP} Repeat a command to resume it. "
         f"The presets in configs/{name}/ are {', '.join(presets)}.",
     )

@@ -75,7 +75,9 @@ def choose_panels(curves: Mapping[str, Curve]) -> dict[str, dict[str, Curve]]:
         for title, patterns in _PANELS.items()
         if title != ("loss" if has_stages else "loss of each stage")
     }
-    return dict([(title, own) for title, own in panels.items() if own][:_MOST_PANELS])
+    found = [(title, own) for title, own in panels.items() if own][:_MOST_PANELS]
+    # A single point is no curve, so it goes last.
+    return dict(sorted(found, key=lambda panel: all(len(own[0]) == 1 for own in panel[1].values())))
 
 
 def _draw(panels: Mapping[str, Mapping[str, Curve]], title: str, path: Path) -> None:
@@ -93,7 +95,10 @@ def _draw(panels: Mapping[str, Mapping[str, Curve]], title: str, path: Path) -> 
                 *_thinned(steps, values), style, linewidth=1.2, label=name.replace("$", r"\$")
             )
         values = np.concatenate([values for _, values in curves.values()])
-        if 0 < 30 * values.min() < values.max() and label != "learning rate":
+        if 0 < 30 * values.min() < values.max() and label not in (
+            "learning rate",
+            "samples per second",
+        ):
             axes.set_yscale("log")
         axes.set(title=label, xlim=(0, 1.03 * end))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -45,6 +45,7 @@ class Learner:
     network: Any
     statistics: Mapping[str, Statistics]
     examples: Examples
+    stage_steps = 0  # Each stage is validated at its end.
 
     def advance(self, state: Any, step: int, until: int) -> Advance:
         """Learn for a moment, stopping at step `until` or as soon after it as possible."""
@@ -91,7 +92,8 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     """Train from `run.start_step` to the end, and return the state. A signal saves, then exits."""
     config, step, end = run.config, run.start_step, run.config.total_steps
     evaluator = evaluator or evaluation.Evaluator(config.eval, learner.spec)
-    frequencies = config.log_freq, config.val_freq, config.save_freq, config.eval_freq
+    frequencies = [config.log_freq, config.val_freq, config.save_freq, config.eval_freq]
+    frequencies.append(learner.stage_steps)
 
     def policy_for(dataset: str) -> Any:
         return learner.policy(state, dataset)
@@ -115,7 +117,9 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     with (
         run.start(learner.statistics_of(state)),
         StopSignals() as stop,
-        progress_bar("Training", end, min(step, end), hidden=not hosts.is_first()) as bar,
+        progress_bar(
+            "Training", end, min(step, end), hidden=step >= end or not hosts.is_first()
+        ) as bar,
     ):
         before = step - 1
         if step and is_due(config.eval_freq) and evaluation.latest_step(run.folder) != step:
@@ -139,7 +143,7 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
                 shown = {name: f"{values[name]:.4g}" for name in ("loss",) if name in values}
                 bar.set_postfix(shown | clock.summary, refresh=False)
             paused = time.perf_counter()
-            if is_due(config.val_freq):
+            if is_due(config.val_freq) or is_due(learner.stage_steps):
                 run.log(step, learner.validate(state, step))
             if is_due(config.save_freq) or signal:
                 save()

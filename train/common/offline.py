@@ -38,7 +38,7 @@ class OfflineLearner(Learner):
     def __init__(self, config: OfflineConfig, data: Any, spec: PolicySpec) -> None:
         self.config, self.spec, self.statistics = config, spec, data.statistics
         self.examples = {name: data.example(name) for name in data.names}
-        self.placement = Placement()
+        self.placement, self.stage_steps = Placement(), config.steps
         self.network = spec.build_network(jnp.dtype(config.precision))
         self._feeding: tuple[int, HostFeeding | ScannedFeeding] | None = None
         self._device_feeds: dict[int, DeviceFeed] = {}
