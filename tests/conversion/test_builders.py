@@ -32,6 +32,7 @@ def test_each_format_is_detected_and_builds_through_tfds(tmp_path, name):
     assert_same(read_episodes(builder.data_dir), episodes)
 
 
+@pytest.mark.long
 def test_the_two_commands_agree(tmp_path):
     (tmp_path / "raw").mkdir()
     SAMPLES["d4rl_hdf5"](tmp_path / "raw")

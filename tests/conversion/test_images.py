@@ -121,6 +121,7 @@ def test_a_misspelt_camera_is_refused(tmp_path):
         )
 
 
+@pytest.mark.long
 def test_c5_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path):
     frames = solid(RED, steps=200, size=(256, 256))
     write_demos(tmp_path / "first.h5", [demo(200, cam=frames)])

@@ -25,6 +25,7 @@ def assert_recordings(folder, count, jpegs):
     assert all(e["is_terminal"][-1] and e["language_instruction"][0] == b"wave" for e in episodes)
 
 
+@pytest.mark.long
 def test_c13_the_documented_reader_runs_in_worker_processes_started_elsewhere(tmp_path):
     jpegs = write_recordings(tmp_path / "raw", 6)
     for folder in ("teleop", "elsewhere"):

@@ -144,6 +144,7 @@ def test_the_decoded_cache_is_off_by_default_and_keeps_to_its_budget(folder, dec
     assert_same(batches[1:], batches[:2])
 
 
+@pytest.mark.long
 def test_l7_memory_is_flat_over_passes_and_reopened_validation(folder):
     import psutil
 

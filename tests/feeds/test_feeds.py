@@ -190,6 +190,7 @@ def test_the_stream_feed_reads_every_encoding_through_gfile(tmp_path, caplog):
     )
 
 
+@pytest.mark.long
 def test_stream_goals_and_augmentation(config):
     augment = {"scale_range": [0.5, 1], "brightness": 0.2, "hue": 0.1}
     config = config | {
@@ -266,6 +267,7 @@ def test_tensorflow_filters_and_transforms_see_dlimps_layout(tmp_path):
         pipelines.open_data(config | {"feed": "stream"})
 
 
+@pytest.mark.long
 def test_the_stream_feed_runs_on_a_tf_data_service(config):
     service = tf.data.experimental.service
     dispatcher = service.DispatchServer(service.DispatcherConfig(port=0))
@@ -295,6 +297,7 @@ def test_the_stream_feed_runs_on_a_tf_data_service(config):
 
 
 @pytest.mark.parametrize("order", ["tensorflow, jax", "jax, tensorflow"])
+@pytest.mark.long
 def test_l9_tensorflow_claims_no_gpu(config, order):
     """TensorFlow is shown a GPU that does not exist, so that this can fail on any machine."""
     code = f"""

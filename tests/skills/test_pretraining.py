@@ -51,6 +51,7 @@ def test_spirls_loss_by_hand_and_its_prior_does_not_pull_on_the_skill():
 
 
 @pytest.mark.parametrize("form", ["opal", "spirl_open", "spirl_closed"])
+@pytest.mark.long
 def test_each_form_reconstructs_and_its_policy_holds_a_skill_for_four_steps(pretrain, form):
     # Guessing the mean would miss by 0.73.
     assert metric(pretrain(form), "val/d/action_rmse")[-1][1] < 0.25

@@ -270,6 +270,7 @@ run_trainer("bc", bc.BCConfig, bc.train)
 @pytest.mark.parametrize(
     "data", [{"feed": "stream"}, {"augment": {"scale_range": [0.7, 1], "on_device": True}}]
 )
+@pytest.mark.long
 def test_it_learns_from_pixels_through_the_stream_feed_and_with_device_augmentation(tmp_path, data):
     shades = np.linspace(0, 255, 8)
     episodes = [

@@ -174,6 +174,7 @@ def test_a_stochastic_policy_scores_alike_however_many_run_at_once(tmp_path):
         assert [sum(rollout.rewards) for rollout in rollouts] == pytest.approx(alone, 1e-3)
 
 
+@pytest.mark.long
 def test_a_discrete_head_balances_the_pole_and_is_filmed(tmp_path):
     env, episodes = gymnasium.make("CartPole-v1"), []
     for seed in range(5):
