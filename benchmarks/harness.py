@@ -25,9 +25,8 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Measured:
         process = psutil.Process(pool.submit(os.getpid).result())
         future, peak, family, polls = pool.submit(function, *arguments), 0, [process], 0
         while not wait([future], timeout=0.1).done:
-            if (
-                polls := polls + 1
-            ) % 10 == 0:  # Listing processes is slow, and takes from the cores.
+            polls += 1
+            if polls % 10 == 0:  # Listing processes is slow, and takes from the cores.
                 family = [process, *process.children(recursive=True)]
             with suppress(psutil.NoSuchProcess):
                 usage = [member.memory_info() for member in family]

@@ -83,9 +83,8 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         if not terminal:
             terminals, dones = np.setdiff1d(dones, timeouts), dones[:0]
         elif explicit is not None and arrays[terminal].shape[0] == len(explicit):
-            terminals = explicit[
-                flat.flagged_rows(arrays, terminal, len(explicit))
-            ]  # as in imitation
+            # One flag for each episode, as imitation saves them.
+            terminals = explicit[flat.flagged_rows(arrays, terminal, len(explicit))]
         else:
             terminals = flat.flagged_rows(arrays, terminal, rows)
         boundaries = np.union1d(timeouts, dones if explicit is None else explicit)
@@ -109,9 +108,8 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         for name in ("episode_ends", "indices" if "acts" in arrays else ""):
             if name in arrays:
                 listed = np.asarray(arrays[name][:], np.int64)
-                listed = (
-                    np.append(listed, rows) if name == "indices" else listed
-                )  # It omits the last.
+                if name == "indices":  # It omits the last.
+                    listed = np.append(listed, rows)
                 if not len(listed) or listed[-1] != rows or (np.diff(listed, prepend=0) <= 0).any():
                     raise BadSource(f"Its ends must rise to the {rows} rows. Repair the file", name)
                 ends.append(listed)

@@ -105,7 +105,7 @@ function viewer() {
     slider.max = episode.stops.length - 1;
     const cameras = episode.cameras.map(([name], at) => make("figure", {}, make("figcaption", {}, name), pictures[at]));
     stage.replaceChildren(
-      make("p", { class: "note" }, episode.source),
+      make("p", { class: "note" }, episode.source && `Source: ${episode.source}`),
       ...episode.marks.map((mark) =>
         make("p", { class: "warning" }, `${mark.kind}${mark.step === null ? "" : ` at step ${mark.step}`}${mark.note && `: ${mark.note}`}`),
       ),
@@ -128,7 +128,7 @@ function finding(own, open) {
     const label = `episode ${id}${step === null ? "" : `, step ${step}`}`;
     const isShown = content.episodes.some((episode) => episode.id === id);
     const link = isShown ? make("a", { href: "#viewer", onclick: () => open(id, step ?? 0) }, label) : label;
-    return make("li", {}, link, `: ${note} `, make("span", { class: "note" }, source));
+    return make("li", {}, link, `: ${note} `, make("span", { class: "note" }, source && `(${source})`));
   });
   return make(
     "article",
