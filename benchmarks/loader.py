@@ -59,6 +59,11 @@ def fed(folder: Path, config: dict[str, Any]) -> Batches:
     return lambda: pipelines.feed(data, next(starts)).as_numpy_iterator()
 
 
+def as_trainers_are_fed(folder: Path, config: dict[str, Any]) -> Batches:
+    data, starts = load(folder, config), itertools.count(0, 10**6)
+    return lambda: pipelines.batches(data, next(starts))
+
+
 def tuned_baseline(folder: Path, config: dict[str, Any]) -> Batches:
     from benchmarks.conventional_loader import Tuning, conventional
 
@@ -118,6 +123,7 @@ def compare_rates(states: Path, images: Path) -> dict[str, float]:
         "tf.data repeating one batch": tf_data_alone(states),
         "State, `data.batch`": direct(states, STATE),
         "State, `pipelines.feed`": fed(states, STATE),
+        "State, `pipelines.batches`": as_trainers_are_fed(states, STATE),
         "State, `stream`": fed(states, STATE | {"feed": "stream"}),
         "Crop": fed(images, CROP),
         "Crop and colour": fed(images, COLOUR),
@@ -195,6 +201,7 @@ def main() -> None:
         ("State, `data.batch`", "baseline, state", 10),
         ("State, `pipelines.feed`", "baseline, state", 5),
         ("State, `pipelines.feed`", "tf.data repeating one batch", "its limit"),
+        ("State, `pipelines.batches`", "baseline, state", 5),
         ("State, `stream`", "baseline, state", ""),
         ("Crop", "baseline, crop", 2),
         ("Crop and colour", "baseline, crop and colour", 3),

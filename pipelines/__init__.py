@@ -3,6 +3,6 @@
 Beam and TensorFlow load only when a function here needs them.
 """
 
-from pipelines.feeds import feed, open_data
+from pipelines.feeds import batches, feed, open_data
 
-__all__ = ["feed", "open_data"]
+__all__ = ["batches", "feed", "open_data"]

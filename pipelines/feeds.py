@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipelines.tensorflow_setup import import_tensorflow
 from trackway.errors import TrackwayError
 from trackway.extras import is_installed
-from trackway.trees import flatten, nest
+from trackway.trees import flatten, map_leaves, nest
 
 if TYPE_CHECKING:
     from pipelines.stream.data import StreamData
@@ -53,7 +54,8 @@ def feed(
         return opened.dataset(start_step, process_index, process_count, service)
     if service:
         raise TrackwayError('The tf.data service cannot run Python. Set "feed": "stream".')
-    return _indexed_feed(opened, start_step, process_index, process_count)
+    dataset, count = _indexed_feed(opened, start_step, process_index, process_count)
+    return dataset.unbatch() if count > 1 else dataset
 
 
 def batches(
@@ -69,16 +71,21 @@ def batches(
         yield from data.batches(start_step, process_index, process_count)
         return
     tf = import_tensorflow()
-    iterator = feed(data, start_step, process_index, process_count).as_numpy_iterator()
-    for step in itertools.count(start_step):
+    if isinstance(data, IndexedData):
+        dataset, count = _indexed_feed(data, start_step, process_index, process_count)
+    else:
+        dataset, count = data.dataset(start_step, process_index, process_count), 1
+    iterator = dataset.as_numpy_iterator()
+    for step in itertools.count(start_step, count):
         try:
-            batch = next(iterator)
+            made = next(iterator)
         except tf.errors.OpError as error:
             if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
-                count = _batches_per_call(data, data.batch(step, process_index, process_count))
                 data.consecutive(step, count, process_index, process_count)
             raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
-        yield batch
+        # Split here: tf.data takes longer to hand over a small batch than the loader to make it.
+        for at in range(count):
+            yield map_leaves(operator.itemgetter(at), made) if count > 1 else made
 
 
 def _batches_per_call(data: IndexedData, batch: Batch) -> int:
@@ -100,7 +107,8 @@ def _opened(
 
 def _indexed_feed(
     data: IndexedData, start_step: int, process_index: int, process_count: int
-) -> Any:
+) -> tuple[Any, int]:
+    """A dataset, and how many batches each element has along a first axis. One has no such axis."""
     tf = import_tensorflow()
     first = flatten(data.batch(start_step, process_index, process_count))
     shapes = {key: leaf.shape for key, leaf in first.items()}
@@ -123,4 +131,4 @@ def _indexed_feed(
     dataset = dataset.map(make_tensors, num_parallel_calls=2, deterministic=True)
     options = tf.data.Options()
     options.autotune.enabled = False  # It would grow buffers until they fill half the RAM.
-    return (dataset.unbatch() if lead else dataset).with_options(options)
+    return dataset.with_options(options), count

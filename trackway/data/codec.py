@@ -52,39 +52,47 @@ class Codec:
     ) -> None:
         self.structure = structure
         self.layout = layout = structure.layouts[dataset]
-        self._state = {
+        self.state_normalizers = {
             name: Normalizer.fit(statistics[state_key(name)], slot.mode, is_input=True)
             for name, slot in layout.state.items()
         }
-        self._action = {
+        self.action_normalizers = {
             name: Normalizer.fit(statistics[action_key(name)], slot.mode)
             for name, slot in layout.action.items()
         }
-        self._delta = {
+        self.delta_normalizers = {
             name: Normalizer.stack(
                 [Normalizer.fit(statistics[delta_key(k, name)], slot.delta_mode) for k in scales]
             )
             for name, slot in layout.state.items()
             if name in structure.delta
         }
-        self.state_mask = _present(structure.state, self._state)
-        self.action_mask = _present(structure.action, self._action)
-        self.delta_mask = _present(structure.delta, self._delta)
-        self.goal_mask = _present(structure.goal, self._state)
+        self.state_mask = _present(structure.state, self.state_normalizers)
+        self.action_mask = _present(structure.action, self.action_normalizers)
+        self.delta_mask = _present(structure.delta, self.delta_normalizers)
+        self.goal_mask = _present(structure.goal, self.state_normalizers)
 
     def state(self, read: Read, steps: Any, xp: Any = np, goal: bool = False) -> Any:
         """[B, K, S] at `steps` [B, K]: the observed fields, or the goal's."""
         widths = self.structure.goal if goal else self.structure.state
         slots = self.layout.state
         return _pack(
-            widths, self._state, lambda n: values(slots[n], read, steps, steps, xp), steps, xp
+            widths,
+            self.state_normalizers,
+            lambda n: values(slots[n], read, steps, steps, xp),
+            steps,
+            xp,
         )
 
     def action(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
         """[B, K, A] at `steps` [B, K], for a policy that stands at `now` [B, 1]."""
         widths, slots = self.structure.action, self.layout.action
         return _pack(
-            widths, self._action, lambda n: values(slots[n], read, steps, now, xp), steps, xp
+            widths,
+            self.action_normalizers,
+            lambda n: values(slots[n], read, steps, now, xp),
+            steps,
+            xp,
         )
 
     def delta(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
@@ -93,7 +101,7 @@ class Codec:
         def values(name: str) -> Any:
             return delta_values(self.layout.state[name], read, steps, now, xp)
 
-        return _pack(self.structure.delta, self._delta, values, steps, xp)
+        return _pack(self.structure.delta, self.delta_normalizers, values, steps, xp)
 
     def commands(self, actions: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `action`: each declared field's columns, in the stored units."""
@@ -119,7 +127,7 @@ class Codec:
     def waypoints(self, deltas: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `delta`: where each field will be, [B, K, D] in the stored units."""
         fields = {}
-        for name, delta in _unpack(self.structure.delta, self._delta, deltas).items():
+        for name, delta in _unpack(self.structure.delta, self.delta_normalizers, deltas).items():
             slot = self.layout.state[name]
             fields[name] = slot.unselect(slot.advance(slot.select(read(slot.key, now)), delta))
         return fields
@@ -129,7 +137,7 @@ class Codec:
         """Each field's columns of an action, and how many stored units one normalised unit is."""
         units, start = {}, 0
         for name, width in self.structure.action.items():
-            if normalizer := self._action.get(name):
+            if normalizer := self.action_normalizers.get(name):
                 slot, spread = self.layout.action[name], normalizer.table[1]
                 if not slot.encoding:
                     spread = np.abs(slot.unselect(spread) - slot.unselect(0 * spread))
@@ -141,15 +149,17 @@ class Codec:
         """Normalised actions as they will be carried out."""
         clipped = actions.copy()
         for name, (columns, _) in self.action_units.items():
-            clipped[..., columns] = actions[..., columns].clip(*self._action[name].table[2:])
+            clipped[..., columns] = actions[..., columns].clip(
+                *self.action_normalizers[name].table[2:]
+            )
         return clipped
 
     def unnormalize_state(self, states: np.ndarray) -> dict[str, np.ndarray]:
-        return _unpack(self.structure.state, self._state, states)
+        return _unpack(self.structure.state, self.state_normalizers, states)
 
     def unnormalize_action(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         """Each declared field as it was before normalisation: still encoded, still relative."""
-        return _unpack(self.structure.action, self._action, actions)
+        return _unpack(self.structure.action, self.action_normalizers, actions)
 
 
 def _present(widths: Mapping[str, int], normalizers: Mapping[str, Normalizer]) -> np.ndarray:

@@ -69,6 +69,11 @@ class Episodes:
             else values.astype(windows.delta_dtype(values.dtype), copy=False)
         )
 
+    def addresses(self, key: str) -> np.ndarray | None:
+        """Of a step field in the shards. None if a transform's results stand in for it."""
+        is_stored = self._table is None and key in self.schema.steps
+        return self._stored.addresses(key)[self._rows] if is_stored else None
+
     def texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._table and key in self._table.fields:
             return self._table.read(key, episodes, steps[:, None])[:, 0, 0]

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from trackway.buckets import is_remote
-from trackway.data import images, mixing, mixture, samples
+from trackway.data import direct, images, mixing, mixture, samples
 from trackway.data.cameras import Cameras, Request
 from trackway.data.config import DataConfig
 from trackway.data.episodes import Episodes, check_exclusions
@@ -107,6 +107,11 @@ class IndexedData(mixture.Mixture):
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
         self.cameras = Cameras(config, structure)
         self._dataset_ids = {name: config.dataset_id(name) for name in datasets}
+        windows = [
+            direct.plan_windows(config, self.codecs[name], train.source, train.last_action)
+            for name, train in self.train.items()
+        ]
+        self._windows = [own for own in windows if own] if all(windows) else []
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
         """One process's rows of the global batch for `step`. Every step costs the same."""
@@ -122,6 +127,8 @@ class IndexedData(mixture.Mixture):
         rows = self.process_rows(process_index, process_count)
         steps = range(step, step + count)
         datasets, numbers = np.concatenate([self.mixer.draw(at, size)[:, rows] for at in steps], 1)
+        if self._windows:
+            return self._assemble_directly(datasets, numbers)
         keys = None
         if self.config.goal or self.config.images:
             keys = np.hstack([mixing.row_keys(self.mixer.step_key(at), size)[rows] for at in steps])
@@ -241,6 +248,22 @@ class IndexedData(mixture.Mixture):
                 split,
             )
         return Samples(self.config, chosen)
+
+    def _assemble_directly(self, datasets: np.ndarray, numbers: np.ndarray) -> Batch:
+        config, count, structure = self.config, len(numbers), self.structure
+        state = np.empty((count, config.n_obs, sum(structure.state.values())), np.float32)
+        action = np.empty((count, config.n_action, sum(structure.action.values())), np.float32)
+        ids, left = np.empty((3, count), np.int64), np.empty(count, np.int64)
+        for number, (name, train) in enumerate(self.train.items()):
+            own: Any = (datasets == number).nonzero()[0] if len(self.train) > 1 else slice(None)
+            rows, (episodes, steps) = np.arange(count)[own], train.locate(numbers[own])
+            for window, out in zip(self._windows[number], (state, action), strict=True):
+                window.fill(out, rows, episodes, steps)
+            ids[0, own], ids[2, own] = self._dataset_ids[name], steps
+            ids[1, own], left[own] = train.source.ids[episodes], train.last_action[episodes] - steps
+        mask = samples.chunk_masks(config, self.codecs[name], np.minimum(left, config.n_action - 1))
+        batch = {"observation": {"state": state}, "action": action, "action_mask": mask}
+        return batch | dict(zip(("dataset_id", "episode_id", "step_id"), ids, strict=True))
 
     def _assemble(
         self,

@@ -60,7 +60,8 @@ class Normalizer:
         return self.table.shape[-1]
 
     @functools.cached_property
-    def _forward(self) -> np.ndarray:
+    def forward(self) -> np.ndarray:
+        """As `table`, with a gain in place of the spread."""
         table = self.table.copy()
         np.divide(1, table[1], out=table[1], where=table[1] > 0)
         return table
@@ -68,14 +69,14 @@ class Normalizer:
     def normalize(self, values: Any, xp: Any = np) -> Any:
         """Floats [B, K, D] to normalised float32."""
         if xp is not np:
-            centre, gain, low, high = self._forward
+            centre, gain, low, high = self.forward
             return xp.astype(
                 xp.minimum(xp.maximum((values - centre) * gain, low), high), xp.float32
             )
         shape = values.shape[1:]
         if shape not in self._tiled:  # One long row for each sample vectorises well.
             self._tiled[shape] = np.stack(
-                [np.broadcast_to(row, shape).ravel() for row in self._forward]
+                [np.broadcast_to(row, shape).ravel() for row in self.forward]
             )
         rows = np.ascontiguousarray(values).reshape(len(values), -1)
         return _normalize(rows, self._tiled[shape]).reshape(values.shape)
@@ -89,11 +90,15 @@ class Normalizer:
 @numba.njit(cache=True, nogil=True)
 def _normalize(rows: np.ndarray, table: np.ndarray) -> np.ndarray:
     """One pass with no temporaries. NumPy is several times slower on rows this short."""
-    centre, gain, low, high = table[0], table[1], table[2], table[3]
     out = np.empty(rows.shape, np.float32)
     for row in range(len(rows)):
-        for column in range(len(gain)):
-            value = (rows[row, column] - centre[column]) * gain[column]
-            value = low[column] if value < low[column] else value
-            out[row, column] = high[column] if value > high[column] else value
+        normalize_row(rows[row], table, out[row])
     return out
+
+
+@numba.njit(inline="always")
+def normalize_row(values: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    for column in range(len(values)):
+        value = (values[column] - table[0, column]) * table[1, column]
+        value = table[2, column] if value < table[2, column] else value
+        out[column] = table[3, column] if value > table[3, column] else value

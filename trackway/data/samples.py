@@ -76,9 +76,7 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
     if structure.action:
         steps, _ = windows.ahead(step, np.arange(config.n_action), last_target, xp)
         batch["action"] = codec.action(read, steps, now, xp)
-        # The last clamped step tells how many actions are real, and so which mask applies.
-        masks = _action_masks(config.n_action, codec.action_mask.tobytes())
-        batch["action_mask"] = xp.take(masks, steps[:, -1] - step, axis=0)
+        batch["action_mask"] = chunk_masks(config, codec, steps[:, -1] - step, xp)
         if flag := codec.layout.action_mask:
             batch["action_mask"] &= read(flag, steps) > 0
 
@@ -102,6 +100,11 @@ def build(config: DataConfig, codec: Codec, drawn: Drawn, xp: Any = np) -> tuple
             batch["reward_sequence"] = xp.astype(read("reward", steps[:, :-1])[..., 0], xp.float32)
             batch["sequence_terminated"] = terminal & (step + config.n_action > last_action)
     return batch, frames
+
+
+def chunk_masks(config: DataConfig, codec: Codec, last_real: Any, xp: Any = np) -> Any:
+    """[B, n_action, A], from the place in each chunk of its last real action."""
+    return xp.take(_action_masks(config.n_action, codec.action_mask.tobytes()), last_real, axis=0)
 
 
 def mark_valid(batch: Batch, valid: np.ndarray) -> Batch:

@@ -66,6 +66,10 @@ class StoredSplit:
         _gather_rows(*place, skip, out)
         return out.view(field.dtype if field.encoding == "bytes" else "<f4")
 
+    def addresses(self, key: str) -> np.ndarray:
+        """Where each episode's values of a field lie in memory, for as long as this object lives."""
+        return self._addresses + self._index.spans[:, self._columns[key][0], 0]
+
     def strings(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
         """The bytes of an image or a text at `steps` [N] of `episodes` [N], without a copy."""
         if key in self.schema.episode:
