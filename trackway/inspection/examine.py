@@ -15,7 +15,7 @@ from trackway.inspection.checks import Checks
 from trackway.inspection.findings import Finding
 from trackway.inspection.overview import Overview
 from trackway.inspection.reading import Episode, EpisodeReader, Unread, spread
-from trackway.inspection.signals import Signals, Usual
+from trackway.inspection.signals import Signals, Usual, is_measurable
 from trackway.progress import progress_bar
 
 REPORT_VERSION = 1
@@ -125,7 +125,8 @@ def _calibrated_checks(overview: Overview) -> Checks:
     for episode in sample_episodes(overview):
         lengths.append(episode.length)
         for signals, own in seen.items():
-            own.append(Usual.of_episode(signals.of(episode)))
+            with np.errstate(invalid="ignore", over="ignore"):
+                own.append(Usual.of_episode(signals.of(episode)))
     usual = {signals: Usual.of_episodes(own, len(signals.names)) for signals, own in seen.items()}
     return Checks(overview.schema, usual, float(np.median(lengths or [0])))
 
@@ -135,7 +136,7 @@ def _measure(accumulator: Accumulator, episode: Episode) -> None:
         is_wanted = key.split("/")[0] in ("observation", "action", "reward")
         if is_wanted and values.shape[1] <= MAX_QUANTILE_WIDTH:
             real = episode.real(key)
-            accumulator.add(key, real[np.isfinite(real).all(axis=1)])
+            accumulator.add(key, real[is_measurable(real).all(axis=1)])
 
 
 def _verify_the_rest(

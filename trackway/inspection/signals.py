@@ -13,6 +13,11 @@ WIDEST = 256  # Wider fields are embeddings or point clouds, whose single column
 _LEAST_STEPS_TO_TRIM = 20
 
 
+def is_measurable(values: np.ndarray) -> np.ndarray:
+    """Finite, and not so large that sums of squares would overflow."""
+    return np.abs(values, dtype=np.float64) < 1e100
+
+
 def column_names(schema: Schema, key: str) -> list[str]:
     size = (schema.steps | schema.episode)[key].size
     return [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]

@@ -88,7 +88,7 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
         later, is_real = windows.ahead(steps, scales, np.array([episode.length - 1]))
         for key, width in of_deltas.items():
             values = episode.numbers[key][:, :width].astype(np.float64)
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 deltas = values[later] - values[steps, None]
             for at, scale in enumerate(scales):
                 parts[key, scale].append(deltas[is_real[:, at], at])

@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 
 from trackway.files import atomic_file
+from trackway.inspection.signals import is_measurable
 
 _TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -71,7 +72,7 @@ def shortened(text: str) -> str:
 
 def histogram(values: np.ndarray, bins: int = 40) -> dict[str, Any]:
     """Far outliers are counted apart, or they would squeeze all the rest into one bin."""
-    finite = values[np.isfinite(values)].astype(np.float64)
+    finite = values[is_measurable(values)].astype(np.float64)
     if not len(finite):
         return {"low": 0, "high": 0, "counts": [], "outside": len(values)}
     first, last = np.quantile(finite, [0.01, 0.99], method="nearest")

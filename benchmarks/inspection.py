@@ -1,0 +1,46 @@
+"""How soon `trackway inspect` prints, and finishes: `python -m benchmarks.inspection DATASET...`."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.harness import print_machine, print_table
+from trackway.inspection.overview import Overview
+from trackway.inspection.text import in_bytes
+
+ROUNDS = 3
+
+
+def time_command(*arguments: str) -> tuple[float, float]:
+    """Seconds to its first line, and to its end."""
+    command, start = [sys.executable, "-m", "pipelines.cli", "inspect"], time.perf_counter()
+    with subprocess.Popen(
+        [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        assert process.stdout is not None
+        process.stdout.readline()
+        first = time.perf_counter() - start
+        process.stdout.read()
+    assert process.returncode == 0
+    return first, time.perf_counter() - start
+
+
+def measure(dataset: str) -> list[str]:
+    overview = Overview.of(dataset)
+    times = [time_command(dataset) for _ in range(ROUNDS)]
+    with tempfile.TemporaryDirectory() as scratch:
+        time_command(dataset, "--html", str(page := Path(scratch, "page.html")))
+        sizes = sum(overview.sizes.values()), page.stat().st_size
+    seconds = (f"{statistics.median(own):.1f} s" for own in zip(*times, strict=True))
+    episodes = f"{sum(overview.episodes.values()):,}"
+    return [dataset, episodes, in_bytes(sizes[0]), *seconds, in_bytes(sizes[1])]
+
+
+if __name__ == "__main__":
+    print_machine()
+    print_table(
+        ("Dataset", "Episodes", "Size", "First line", "Done", "Page"), map(measure, sys.argv[1:])
+    )
