@@ -59,7 +59,7 @@ def feed(
 
 
 def batches(
-    data: IndexedData | StreamData,
+    data: IndexedData | StreamOnly | StreamData,
     start_step: int = 0,
     process_index: int = 0,
     process_count: int = 1,
@@ -67,6 +67,7 @@ def batches(
     """NumPy batches through tf.data, or through plain threads where TensorFlow is absent."""
     from trackway.data.indexed import IndexedData
 
+    data = _opened(data)
     if isinstance(data, IndexedData) and not is_installed("tensorflow"):
         yield from data.batches(start_step, process_index, process_count)
         return

@@ -21,8 +21,13 @@ def open_config(
     config: Mapping[str, Any], given: Sequence[str] | None, overrides: Mapping[str, Any]
 ) -> tuple[Any, int | None]:
     """The data of a loader's config or a trainer's, and the number of steps that it names."""
-    if "data" not in config and not any(key.split(".")[0] == "data" for key in overrides):
-        config, overrides = {"data": config}, {f"data.{key}": own for key, own in overrides.items()}
+    is_a_trainers = "data" in config or "steps" in config
+    outside_data = ("data", "steps", "seed") if is_a_trainers else ("data", "steps")
+    # Any other key is the loader's, so that a misspelt one is refused and not passed over.
+    overrides = {
+        k if k.split(".")[0] in outside_data else f"data.{k}": v for k, v in overrides.items()
+    }
+    config = config if is_a_trainers else {"data": config}
     values = with_data(config, given, overrides)
     if code := [
         key
@@ -32,7 +37,10 @@ def open_config(
         raise TrackwayError(
             f"A run saves only the name of {code[0]}. Give the config it was trained with."
         )
-    return open_data(values["data"]), values.get("steps")
+    steps = values.get("steps")
+    if steps is not None and not (isinstance(steps, int) and steps > 0):
+        raise TrackwayError(f"Config key 'steps' cannot be {steps!r}. Give a whole number above 0.")
+    return open_data(values["data"]), steps
 
 
 def describe_mixture(data: Mixture, steps: int | None) -> str:

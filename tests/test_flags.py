@@ -61,6 +61,7 @@ def test_data_replaces_a_presets_data_and_its_recording(tmp_path, monkeypatch):
             ["--data", "x", "--config.data.augment.hew=0.1"],
             "'data.augment.hew'. Did you mean 'hue'",
         ),
+        (["--data", "x", "--config.data.images.top=96"], "'data.images.top' has too few values"),
         (["--config", "absent.py"], "does not exist"),
         (["--config.batch_size=3"], "Did you mean 'data.batch_size'"),
     ],

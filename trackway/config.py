@@ -141,6 +141,10 @@ def _explain(cls: type, error: pydantic.ValidationError) -> str:
         close = [".".join([*location[:-1], own]) for own in deeper] or close
         hint = f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known) or 'none'}."
         return f"Unknown config key '{key}'. {hint}"
+    if fault["type"] == "missing" and isinstance(fault["loc"][-1], int):
+        return (
+            f"Config key '{key.rpartition('.')[0]}' has too few values. Give them all, as in 1,2."
+        )
     if fault["type"] == "missing":
         return f"Config key '{key}' is required. Give it a value."
     if fault["type"] == "value_error":

@@ -1,7 +1,6 @@
 """Describe an RLDS dataset, and find what is wrong with it. It changes nothing."""
 
 import argparse
-import fnmatch
 import json
 import os
 import sys
@@ -11,7 +10,7 @@ from trackway import flags
 from trackway.data.flags import dataset_name
 from trackway.errors import TrackwayError
 from trackway.files import atomic_file
-from trackway.inspection.findings import KINDS, exclusion_list
+from trackway.inspection.findings import KINDS, exclusion_list, is_named
 from trackway.text import counted
 
 
@@ -78,9 +77,8 @@ def _scales(text: str) -> list[int]:
 
 def _ignored(text: str, fields: list[str]) -> list[str]:
     patterns = [part.strip() for part in text.split(",") if part.strip()]
-    known = [*KINDS, *fields, *(key.split("/", 1)[-1] for key in fields)]
     for pattern in patterns:
-        if not fnmatch.filter(known, pattern):
+        if not any(is_named(name, [pattern]) for name in (*KINDS, *fields)):
             raise TrackwayError(
                 f"--ignore names '{pattern}', which is no field and no kind of finding. "
                 f"The kinds are: {', '.join(KINDS)}."

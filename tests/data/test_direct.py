@@ -63,3 +63,5 @@ def test_the_trainers_feed_splits_its_blocks_into_the_same_batches(datasets):
     data = trackway.load({"datasets": datasets, "state": ["state"], "batch_size": 6})
     fed = itertools.islice(pipelines.batches(data, 5, process_index=1, process_count=2), 300)
     assert_same(list(fed), [data.batch(step, 1, 2) for step in range(5, 305)])
+    streamed = trackway.load({"datasets": datasets, "state": ["state"], "feed": "stream"})
+    assert next(pipelines.batches(streamed))["action"].shape == (256, 1, 2)

@@ -27,7 +27,9 @@ def test_each_planted_fault_is_found_at_its_episode_and_step(planted):
     ]
     assert constant["episodes"] == list(range(28))
     assert found.pop(("blank_instruction", "language_instruction"))["episodes"] == [9]
-    assert found.pop(("flags", "is_last"))["episodes"] == [12]
+    assert [(c["episode_id"], c["step"]) for c in found.pop(("flags", "is_last"))["cases"]] == [
+        (12, 19)
+    ]
     assert {
         key: [(c["episode_id"], c["step"]) for c in own["cases"]] for key, own in found.items()
     } == {
@@ -66,6 +68,7 @@ def test_sizes_and_statistics_equal_numpys(planted):
 
 def test_the_exclusion_list_makes_the_dataset_loadable(planted, tmp_path, cache, caplog):
     folder, listed = shutil.copytree(planted[0], tmp_path / "d"), tmp_path / "bad.json"
+    assert ("jump", None) not in by_kind(inspect(folder, "--ignore", "joints"))
     with pytest.raises(TrackwayError, match="non-finite"):
         trackway.load({"datasets": {"d": {"path": folder}}})
     inspect(folder, "--exclusions", listed, "--ignore", "wrist,idle_start")
@@ -102,6 +105,29 @@ def test_rest_is_told_from_a_smooth_start_through_a_noisy_velocity(tmp_path):
         "short": [12],
     }
     assert 30 <= found["idle_start", None]["cases"][0]["step"] < 40
+
+
+def test_duplicates_compare_every_kind_of_observation_and_keep_a_sound_copy(tmp_path):
+    import tensorflow_datasets as tfds
+
+    text, ragged = (
+        tfds.features.Text(),
+        tfds.features.Tensor(shape=(None,), dtype=np.int32, encoding="bytes"),
+    )
+    rows = [("a", 1, ""), ("a", 1, "go"), ("a", 1, "go on"), ("b", 1, "go"), ("a", 2, "go")]
+    episodes = [
+        {
+            "observation": {"page": [page], "boxes": [np.int32([box])]},
+            "language_instruction": [said],
+        }
+        for page, box, said in rows
+    ]
+    features = {"observation": {"page": text, "boxes": ragged}, "language_instruction": text}
+    report = inspect(
+        write_rlds(tmp_path, features, {"train": episodes}), "--exclusions", tmp_path / "bad.json"
+    )
+    assert by_kind(report)["duplicate", None]["episodes"] == [1, 2]
+    assert json.loads((tmp_path / "bad.json").read_text()) == [0, 2]
 
 
 def test_what_every_episode_has_excludes_none(tmp_path):

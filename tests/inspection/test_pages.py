@@ -191,6 +191,17 @@ def test_the_mixtures_page_is_the_loaders_batch_value_for_value(browser, mixture
             )
 
 
+@pytest.mark.parametrize("prefix", ["", "data."])
+@pytest.mark.parametrize("is_a_trainers", [False, True])
+def test_mix_applies_every_setting_or_refuses_it(mixture, tmp_path, prefix, is_a_trainers):
+    (tmp_path / "c.json").write_text(json.dumps({"data": mixture} if is_a_trainers else mixture))
+    command = "mix", tmp_path / "c.json", "--html", tmp_path / "m.html"
+    trackway_prints(*command, f"--config.{prefix}batch_size=4")
+    assert dict(page_content(tmp_path / "m.html")["arrays"])["action"] == "float32[4, 3, 2]"
+    with pytest.raises(trackway.TrackwayError, match="Did you mean 'n_obs'"):
+        trackway_prints(*command, f"--config.{prefix}nobs=3")
+
+
 def test_augmentation_left_to_the_accelerator_is_shown_applied(mixture, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(mixture))
     trackway_prints(

@@ -94,8 +94,7 @@ class EpisodeLocator:
             episode_id, has_filler = last_value(EPISODE_ID, fallback_id), last_value(HAS_FILLER, 0)
         else:  # Another tool wrote it, and RLDS says that the action at `is_last` is invalid.
             episode_id, has_filler = fallback_id, last_value("steps/is_last", 0)
-        own = {name: spans[name] for name in self._lists}
-        return Located(own, strings, length, episode_id, bool(has_filler))
+        return Located(spans, strings, length, episode_id, bool(has_filler))
 
     def _length(self, record: bytes, spans: Mapping[str, Span]) -> int:
         length = None
@@ -122,7 +121,7 @@ class ShardIndexer:
 
     def add(self, record: bytes, offset: int, checksum: int, fallback_id: int) -> None:
         spans, strings, *facts = self._locator.locate(record, fallback_id)
-        self._rows.append((offset, checksum, *facts, [span[1:] for span in spans.values()]))
+        self._rows.append((offset, checksum, *facts, [spans[name][1:] for name in self._lists]))
         self._strings.append(strings)
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -52,7 +52,9 @@ class Checks:
         """`statistics` are those of `split`."""
         total = sum(map(len, self._examined.values()))
         for finding in self._findings.values():
-            finding.is_universal = len(finding.episodes) == total > 1
+            finding.is_universal = (
+                finding.kind != "unreadable" and len(finding.episodes) == total > 1
+            )
             notes = {case.note for case in finding.cases}
             if finding.kind == "flags" and len(notes) == 1:
                 finding.summary = f"{finding.field} {notes.pop()}."
@@ -99,16 +101,23 @@ class Checks:
 
     def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
         """By observations and actions alone: a copy often has another name or instruction."""
-        digest = hashlib.blake2b(str(episode.length).encode(), digest_size=16)
-        for key in episode.numbers:
-            if key.split("/")[0] in ("observation", "action"):
-                digest.update(episode.numbers[key].tobytes())
+        texts = {k: repr(own).encode() for k, own in episode.texts.items() if k != self._language}
+        parts = [
+            np.ascontiguousarray(own)
+            for key, own in (episode.numbers | texts | episode.undecoded).items()
+            if key.split("/")[0] in ("observation", "action")
+        ]
         for frames in episode.frames.values():
-            for step in cameras.evenly(len(frames), 3):
-                digest.update(frames[step].data)
+            parts += [frames[step] for step in cameras.evenly(len(frames), 3)]
+        if not parts:
+            return
+        digest = hashlib.blake2b(str(episode.length).encode(), digest_size=16)
+        for part in parts:
+            digest.update(part.tobytes())
         split, number = self._originals.setdefault(digest.digest(), (episode.split, episode.id))
         if (split, number) != (episode.split, episode.id):
             self._copies[split, episode.split].append(number)
+            self._finding("duplicate", None).copies.setdefault(number, []).append(episode.id)
             yield Sighting("duplicate", None, None, f"the same as episode {number} of {split}")
 
     def _describe_copies(self) -> Iterator[str]:

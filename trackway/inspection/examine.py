@@ -76,7 +76,7 @@ def examine(
 ) -> Report:
     """`episodes` limits it to a sample. `ignore` names kinds of finding, or fields."""
     reader, places = EpisodeReader(overview), spread(overview, episodes)
-    checks, accumulator = _calibrated_checks(overview), Accumulator()
+    checks, accumulator = _calibrated_checks(overview, ignore), Accumulator()
     measured = next(iter(places), "train")
     lengths: dict[str, list[int]] = {split: [] for split in places}
     flagged: dict[int, tuple[str, int]] = {}
@@ -117,9 +117,9 @@ def sample_episodes(overview: Overview) -> Iterator[Episode]:
         yield from (e for _, e in reader.read(split, places) if isinstance(e, Episode) and e.length)
 
 
-def _calibrated_checks(overview: Overview) -> Checks:
+def _calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
     seen: dict[Signals, list[Usual]] = {
-        Signals(overview.schema, group): [] for group in ("observation", "action")
+        Signals(overview.schema, group, ignore): [] for group in ("observation", "action")
     }
     lengths = []
     for episode in sample_episodes(overview):

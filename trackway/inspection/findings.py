@@ -79,6 +79,7 @@ class Finding:
     cases: list[Case] = dataclasses.field(default_factory=list)
     summary: str = ""  # what holds for them all, where the cases' notes do not say it
     is_universal: bool = False  # It describes the dataset, and singles no episode out.
+    copies: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # of each duplicated one
 
     @property
     def episodes(self) -> list[int]:
@@ -88,9 +89,15 @@ class Finding:
     def excludes(self) -> bool:
         return KINDS[self.kind].excludes and not self.is_universal
 
-    def matches(self, patterns: Iterable[str]) -> bool:
-        names = [self.kind, *([self.field, self.field.split("/", 1)[-1]] if self.field else [])]
-        return any(fnmatch.filter(names, pattern) for pattern in patterns)
+    @property
+    def telling_cases(self) -> list[Case]:
+        """Those that say more than the list of episodes does."""
+        return [
+            c for c in self.cases if c.note or c.step is not None or (c.source and self.excludes)
+        ]
+
+    def matches(self, patterns: Sequence[str]) -> bool:
+        return any(is_named(name, patterns) for name in (self.kind, self.field) if name)
 
     def as_json(self, most_cases: int | None = None) -> dict[str, Any]:
         return {
@@ -101,12 +108,24 @@ class Finding:
             "remedy": KINDS[self.kind].remedy,
             "excludes": self.excludes,
             "episodes": self.episodes,
-            "cases": [case._asdict() for case in self.cases if case.note][:most_cases],
+            "cases": [case._asdict() for case in self.telling_cases[:most_cases]],
         }
 
 
-def exclusion_list(findings: Iterable[Finding]) -> list[int]:
-    return sorted({number for own in findings if own.excludes for number in own.episodes})
+def is_named(field: str, patterns: Iterable[str]) -> bool:
+    """With or without its group, as in `observation/wrist` and `wrist`."""
+    return any(fnmatch.filter([field, field.split("/", 1)[-1]], pattern) for pattern in patterns)
+
+
+def exclusion_list(findings: Sequence[Finding]) -> list[int]:
+    """Of several duplicates, the first that nothing else is wrong with stays."""
+    listed = {
+        number for own in findings if own.excludes and not own.copies for number in own.episodes
+    }
+    for finding in findings:
+        for original, copies in finding.copies.items():
+            listed.update([number for number in (original, *copies) if number not in listed][1:])
+    return sorted(listed)
 
 
 def as_ranges(numbers: Sequence[int], most: int = 12) -> str:

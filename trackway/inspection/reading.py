@@ -30,6 +30,7 @@ class Episode:
     numbers: dict[str, np.ndarray]  # [T, D], or [1, D] for the episode's metadata
     texts: dict[str, list[str]]
     frames: dict[str, list[np.ndarray]]  # still encoded
+    undecoded: dict[str, bytes]  # the lists of step fields that have no fixed shape
 
     @property
     def source(self) -> str:
@@ -118,7 +119,7 @@ class EpisodeReader:
 
     def _parse(self, split: str, place: int, record: bytes) -> Episode:
         found = self._locator.locate(record, self._first_ids[split] + place)
-        episode = Episode(split, found.episode_id, found.length, found.has_filler, {}, {}, {})
+        episode = Episode(split, found.episode_id, found.length, found.has_filler, {}, {}, {}, {})
         for name, field in self._lists.items():
             if field.is_numeric or field == TEXT:
                 column = examples.decode_column(record, found.spans[name], field)
@@ -127,6 +128,9 @@ class EpisodeReader:
                     episode.numbers[key] = column.reshape(len(column), field.size)
                 else:
                     episode.texts[key] = [text.decode(errors="replace") for text in column]
+        for name, span in sorted(found.spans.items()):
+            if name.startswith("steps/") and name not in self._lists:
+                episode.undecoded[name.removeprefix("steps/")] = record[span.start : span.stop]
         data, schema = np.frombuffer(record, np.uint8), self._overview.schema
         for key, table in zip(string_keys(schema), found.strings.swapaxes(0, 1), strict=True):
             if schema.steps[key].is_image:

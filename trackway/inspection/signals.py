@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trackway.data.schema import Schema
+from trackway.inspection.findings import is_named
 from trackway.inspection.reading import Episode
 
 WIDEST = 256  # Wider fields are embeddings or point clouds, whose single columns mean little.
@@ -26,11 +27,14 @@ def column_names(schema: Schema, key: str) -> list[str]:
 class Signals:
     """The numeric fields of one group, `observation` or `action`, side by side."""
 
-    def __init__(self, schema: Schema, group: str) -> None:
+    def __init__(self, schema: Schema, group: str, ignored: Sequence[str]) -> None:
         self.keys = [
             key
             for key, field in sorted(schema.steps.items())
-            if key.split("/")[0] == group and field.is_numeric and field.size <= WIDEST
+            if key.split("/")[0] == group
+            and field.is_numeric
+            and field.size <= WIDEST
+            and not is_named(key, ignored)
         ]
         self.names = [name for key in self.keys for name in column_names(schema, key)]
         self.owners = np.array(

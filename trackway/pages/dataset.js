@@ -128,7 +128,7 @@ function finding(own, open) {
     const label = `episode ${id}${step === null ? "" : `, step ${step}`}`;
     const isShown = content.episodes.some((episode) => episode.id === id);
     const link = isShown ? make("a", { href: "#viewer", onclick: () => open(id, step ?? 0) }, label) : label;
-    return make("li", {}, link, `: ${note} `, make("span", { class: "note" }, source && `(${source})`));
+    return make("li", {}, link, note ? `: ${note} ` : " ", make("span", { class: "note" }, source && `(${source})`));
   });
   return make(
     "article",

@@ -75,7 +75,8 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
     overview, schema = report.overview, report.overview.schema
     moving = overview.manifest.get("delta_fields") or default_delta_fields(schema.state_fields)
     of_values = _shown_columns(schema, _signal_keys(schema), _HISTOGRAMS)
-    of_deltas = _shown_columns(schema, [OBSERVATION + name for name in moving], _DELTA_COLUMNS)
+    keys = [OBSERVATION + name for name in moving] or {"observation"} & {*_signal_keys(schema)}
+    of_deltas = _shown_columns(schema, list(keys), _DELTA_COLUMNS)
     parts: dict[tuple[str, int], list[np.ndarray]] = collections.defaultdict(list)
     sampled, rng = 0, np.random.default_rng(0)
     for episode in sample_episodes(overview):
