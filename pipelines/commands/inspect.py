@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 
 from trackway import flags
+from trackway.config import as_list
 from trackway.data.flags import dataset_name
 from trackway.errors import TrackwayError
 from trackway.files import atomic_file
@@ -76,7 +76,7 @@ def _scales(text: str) -> list[int]:
 
 
 def _ignored(text: str, fields: list[str]) -> list[str]:
-    patterns = [part.strip() for part in text.split(",") if part.strip()]
+    patterns: list[str] = as_list(text)
     for pattern in patterns:
         if not any(is_named(name, [pattern]) for name in (*KINDS, *fields)):
             raise TrackwayError(
@@ -90,6 +90,6 @@ def _write_exclusions(path: Path, ids: list[int], total: int, dataset: str) -> N
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as file:
         file.write(f"{json.dumps(ids)}\n".encode())
-    flag = f"--config.data.datasets.{dataset_name(os.path.abspath(dataset))}.exclude={path}"
+    flag = f"--config.data.datasets.{dataset_name(dataset)}.exclude={path}"
     usage = f" To leave them out, train with {flag}" if ids else ""
     print(f"{path} lists {len(ids):,} of {counted(total, 'episode')}.{usage}", file=sys.stderr)

@@ -14,11 +14,11 @@ from trackway.data import examples
 from trackway.data.codec import Codec
 from trackway.data.config import DataConfig
 from trackway.data.episodes import Episodes
-from trackway.data.intrinsics import copy_bytes, prefetch
+from trackway.data.intrinsics import CACHE_LINE, copy_bytes, prefetch
 from trackway.data.normalization import Normalizer, normalize_row
 from trackway.data.slots import Slot
 
-_CACHE_LINE, _SAMPLES_AHEAD, _MOST_PREFETCHED = 64, 8, 1024
+_SAMPLES_AHEAD, _MOST_PREFETCHED = 8, 1024
 
 
 class Window(NamedTuple):
@@ -135,7 +135,7 @@ def _fill(
                     addresses[episodes[later], field] + (steps[later] + first) * layout[field, 0]
                 )
                 stop = start + min(length * layout[field, 0], _MOST_PREFETCHED)
-                for line in range(start - start % _CACHE_LINE, stop, _CACHE_LINE):
+                for line in range(start - start % CACHE_LINE, stop, CACHE_LINE):
                     prefetch(line)
         if sample < 0:
             continue

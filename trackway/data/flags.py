@@ -35,7 +35,7 @@ def with_data(
 
 def dataset_name(path: str) -> str:
     """A dataset's default name: its folder's, skipping a version folder."""
-    *parents, name = path.rstrip("/").split("/")
+    *parents, name = (path if is_remote(path) else os.path.abspath(path)).rstrip("/").split("/")
     return parents[-1] if parents and re.fullmatch(r"\d+\.\d+\.\d+", name) else name
 
 
@@ -50,7 +50,7 @@ def _datasets(given: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
     for text in given:
         name, equals, path = text.partition("=")
         if not equals or "/" in name:
-            name, path = dataset_name(text if is_remote(text) else os.path.abspath(text)), text
+            name, path = dataset_name(text), text
         if name in datasets:
             raise TrackwayError(f"Two datasets are named '{name}'. Name them: --data NAME=DATASET.")
         datasets[name] = {**preset.get(name, only), "path": path}

@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+CACHE_LINE = 64
 LANES = 32
 
 _BYTE_POINTER = ir.IntType(8).as_pointer()

@@ -12,11 +12,10 @@ import numpy as np
 from trackway.data import examples
 from trackway.data.examples import INT64_LIST, Span, decode_varints
 from trackway.data.index import indexed_lists, string_keys
-from trackway.data.intrinsics import copy_bytes, pointer, prefetch
+from trackway.data.intrinsics import CACHE_LINE, copy_bytes, pointer, prefetch
 from trackway.data.scan import open_index
 from trackway.data.schema import TEXT, Field, read_schema
 
-_CACHE_LINE = 64
 _SAMPLES_AHEAD = 6
 
 
@@ -159,7 +158,7 @@ def _gather_rows(
         later = sample + _SAMPLES_AHEAD
         if later < count:
             first = starts[later] + steps[later, 0] * stride
-            for line in range(first, first + min(slots * stride, 1024) + _CACHE_LINE, _CACHE_LINE):
+            for line in range(first, first + min(slots * stride, 1024) + CACHE_LINE, CACHE_LINE):
                 prefetch(line)
         slot = 0 if sample >= 0 else slots
         while slot < slots:

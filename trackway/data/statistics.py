@@ -30,10 +30,8 @@ def degenerate_columns(entry: Mapping[str, Any]) -> dict[str, list[int]]:
     """The columns of a field that hardly vary, by the way in which they do not."""
     mean, std = np.array(entry["mean"]), np.array(entry["std"])
     quantiles = entry.get("quantiles", {"0.01": entry["min"], "0.99": entry["max"]})
-    beside = np.median(
-        np.subtract(quantiles["0.99"], quantiles["0.01"])
-    )  # the other columns' range
-    least = np.maximum(1e-3 * np.abs(mean), max(1e-6, 1e-5 * beside))
+    usual_range = np.median(np.subtract(quantiles["0.99"], quantiles["0.01"]))
+    least = np.maximum(1e-3 * np.abs(mean), max(1e-6, 1e-5 * usual_range))
     ways = {
         "constant": std == 0,
         "nearly constant": (std > 0) & (std < least),

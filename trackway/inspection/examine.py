@@ -81,9 +81,7 @@ def examine(
     lengths: dict[str, list[int]] = {split: [] for split in places}
     flagged: dict[int, tuple[str, int]] = {}
     passed: collections.Counter[str] = collections.Counter()
-    with progress_bar(
-        "Examining", sum(map(len, places.values())), unit="episode", delay=_SECONDS_BEFORE_A_BAR
-    ) as bar:
+    with _progress("Examining", places) as bar:
         for split, own in places.items():
             for place, episode in reader.read(split, own):
                 bar.update()
@@ -117,6 +115,11 @@ def sample_episodes(overview: Overview) -> Iterator[Episode]:
         yield from (e for _, e in reader.read(split, places) if isinstance(e, Episode) and e.length)
 
 
+def _progress(label: str, places: dict[str, np.ndarray]) -> Any:
+    total = sum(map(len, places.values()))
+    return progress_bar(label, total, unit="episode", delay=_SECONDS_BEFORE_A_BAR)
+
+
 def _calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
     seen: dict[Signals, list[Usual]] = {
         Signals(overview.schema, group, ignore): [] for group in ("observation", "action")
@@ -145,9 +148,7 @@ def _verify_the_rest(
     """The records that were not examined, and the indexes."""
     reader = EpisodeReader(overview)
     rest = {s: np.setdiff1d(np.arange(n), examined[s]) for s, n in overview.episodes.items()}
-    with progress_bar(
-        "Verifying", sum(map(len, rest.values())), unit="episode", delay=_SECONDS_BEFORE_A_BAR
-    ) as bar:
+    with _progress("Verifying", rest) as bar:
         for split, places in rest.items():
             for _, record in reader.records(split, places):
                 bar.update()

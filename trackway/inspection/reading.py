@@ -92,10 +92,8 @@ class EpisodeReader:
         for shard, first in zip(shards, firsts, strict=False):
             low, high = wanted.searchsorted([first, first + shard.episodes])
             if low < high:
-                path, span = (
-                    self._overview.folder / shard.name,
-                    range(first, first + shard.episodes),
-                )
+                path = self._overview.folder / shard.name
+                span = range(first, first + shard.episodes)
                 yield from self._shard(split, path, span, set(wanted[low:high].tolist()))
 
     def _shard(

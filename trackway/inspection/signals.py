@@ -85,8 +85,7 @@ class Usual(NamedTuple):
 def _quantile(values: np.ndarray, share: float, method: str) -> np.ndarray:
     if not values.size:
         return np.full(values.shape[1], np.nan)
-    with warnings.catch_warnings(
-        action="ignore", category=RuntimeWarning
-    ):  # A column may be all NaN.
+    # A column may be all NaN.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         quantile = np.nanquantile if np.isnan(values).any() else np.quantile
         return quantile(values, share, axis=0, method=method)  # type: ignore[call-overload]

@@ -143,9 +143,7 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         if mark["step"] is not None
         for step in (max(0, mark["step"] - 1), mark["step"])
     }
-    cameras = [key for key in sorted(episode.frames) if schema.steps[key].dtype == "uint8"][
-        :_CAMERAS
-    ]
+    cameras = sorted(key for key in episode.frames if schema.steps[key].dtype == "uint8")[:_CAMERAS]
     filmed = sorted(
         {*evenly(episode.length, _FRAMES_PER_EPISODE // len(cameras) if cameras else 1), *marked}
     )

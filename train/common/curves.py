@@ -60,9 +60,12 @@ class Curves:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._is_stale = True
         if time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWINGS:
-            self.close()
+            self._redraw()
 
     def close(self) -> None:
+        self._redraw()
+
+    def _redraw(self) -> None:
         if self._can_draw and self._is_stale and (panels := choose_panels(self._metrics.curves())):
             _draw(panels, self._title, self._path)
         self._drawn, self._is_stale = time.monotonic(), False
