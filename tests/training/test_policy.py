@@ -189,9 +189,10 @@ def test_c9_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_inp
             "observation"
         ]["image"]["top"][0, 0],
         policy.network_input()["observation"]["image"]["top"][0, 0],
-        pixels(page_content(tmp_path / "d.html")["episodes"][0]["cameras"][0][1][0]),
     ):
-        np.testing.assert_allclose(frame[24, 24], (255, 0, 0), atol=15)
+        np.testing.assert_allclose(frame[24, 24], (255, 0, 0), atol=10)
+    thumbnail = pixels(page_content(tmp_path / "d.html")["episodes"][0]["cameras"][0][1][0])
+    np.testing.assert_allclose(thumbnail[24, 24], (255, 0, 0), atol=15)  # JPEG a second time
 
 
 def test_s10_a_raw_frame_gives_the_network_what_the_loader_gave(tmp_path):
