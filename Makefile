@@ -21,12 +21,12 @@ $(READY): pyproject.toml requirements.txt | $(UV)
 	touch $@
 
 $(MAZE_DATA).hdf5: | $(READY)
-	$(BIN)/python -m train.record $@ --env pointmaze-large-v0
+	$(BIN)/trackway record $@ --env pointmaze-large-v0
 
 demo: $(READY) $(MAZE_DATA).hdf5
 	$(BIN)/trackway convert $(MAZE_DATA).hdf5 $(MAZE_DATA) --val-fraction 0.05
-	$(BIN)/python -m train.bc --config configs/bc/pointmaze.py --path runs --name demo
-	$(BIN)/python -m train.evaluate runs/demo --episodes 100
+	$(BIN)/trackway train bc --config configs/bc/pointmaze.py --path runs --name demo
+	$(BIN)/trackway evaluate runs/demo --episodes 100
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pipelines.commands import convert, inspect, mix, where
-from trackway import flags
+from pipelines.commands import convert, inspect, mix, programs, where
+from trackway import __version__, flags
 from trackway.errors import run_command
 
 _COMMANDS = {"convert": convert, "inspect": inspect, "mix": mix, "where": where}
@@ -19,15 +19,20 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="trackway",
-        description="Convert, inspect and mix recorded trajectories.",
-        epilog="To train, run `python -m train.bc`, or tseq, skills, supe, spirl or ppo.",
+        description="From recorded trajectories to a policy that acts.",
     )
+    parser.add_argument("--version", action="version", version=f"trackway {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     parsers: dict[str, Any] = {}
     for name, command in _COMMANDS.items():
         text = command.__doc__ or ""
         parsers[name] = commands.add_parser(name, help=text.split(".")[0], description=text)
         command.add_flags(parsers[name])
+    for name, summary in programs.SUMMARIES.items():
+        commands.add_parser(name, help=summary)
+    if arguments and arguments[0] in programs.SUMMARIES:
+        programs.run(arguments[0], arguments[1:])
+        return
     if not arguments or arguments[0] not in parsers:
         parser.parse_args(arguments[:1] or ["--help"])  # It exits, with the help or the choices.
     name, *arguments = arguments

@@ -5,20 +5,20 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipelines.tensorflow_setup import import_tensorflow
 from trackway.errors import TrackwayError
 from trackway.extras import is_installed
-from trackway.trees import flatten, map_leaves, nest
+from trackway.trees import flatten, map_leaves
 
 if TYPE_CHECKING:
     from pipelines.stream.data import StreamData
     from trackway.data.config import DataConfig
     from trackway.data.indexed import IndexedData
-    from trackway.data.loader import StreamOnly
-    from trackway.data.samples import Batch
-    from trackway.data.statistics import Statistics
+    from trackway.data.loader import Loader
+    from trackway.data.sampling.features import Batch
+    from trackway.data.stats.statistics import Statistics
 
 # Each call into Python contends with the training loop for the GIL, so one makes many small batches.
 _BYTES_PER_CALL = 32 << 20
@@ -27,17 +27,25 @@ _MOST_BATCHES_PER_CALL = 128
 
 def open_data(
     config: DataConfig | Mapping[str, Any], statistics: dict[str, Statistics] | None = None
-) -> IndexedData | StreamData:
-    """As `trackway.load`, but a mixture that needs the `stream` feed comes ready to use."""
+) -> Loader:
+    """As `trackway.load`, but it opens a `stream` mixture at once, and can take saved statistics.
+
+    Args:
+        config: As for `trackway.load`.
+        statistics: `data.statistics` of an earlier loader, to normalise as that did.
+
+    Returns:
+        A `trackway.Loader`.
+    """
     from trackway.config import parse
     from trackway.data.config import DataConfig
     from trackway.data.loader import open_mixture
 
-    return _opened(open_mixture(parse(DataConfig, config), statistics), statistics)
+    return _opened(open_mixture(parse(DataConfig, config), statistics))
 
 
 def feed(
-    data: IndexedData | StreamOnly | StreamData,
+    data: Loader,
     start_step: int = 0,
     process_index: int = 0,
     process_count: int = 1,
@@ -45,7 +53,18 @@ def feed(
 ) -> Any:
     """An endless `tf.data.Dataset` of `data.batch(start_step)`, `data.batch(start_step + 1)`, ...
 
-    The `stream` feed gives batches of the same form, and can run on a tf.data `service`.
+    Args:
+        data: What `trackway.load` returned. The `stream` feed gives batches of the same form.
+        start_step: The step of the first batch.
+        process_index: This process's number, from 0.
+        process_count: How many processes share each batch's rows.
+        service: The address of a tf.data service, for the `stream` feed alone.
+
+    Example:
+        >>> import pipelines, trackway
+        >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}})
+        >>> pipelines.feed(data).element_spec["action"].shape
+        TensorShape([256, 1, 2])
     """
     from trackway.data.indexed import IndexedData
 
@@ -59,12 +78,15 @@ def feed(
 
 
 def batches(
-    data: IndexedData | StreamOnly | StreamData,
+    data: Loader,
     start_step: int = 0,
     process_index: int = 0,
     process_count: int = 1,
 ) -> Iterator[Batch]:
-    """NumPy batches through tf.data, or through plain threads where TensorFlow is absent."""
+    """NumPy batches through tf.data, or through plain threads where TensorFlow is absent.
+
+    It takes the arguments of `feed`, and is the quickest way to draw small batches.
+    """
     from trackway.data.indexed import IndexedData
 
     data = _opened(data)
@@ -94,16 +116,10 @@ def _batches_per_call(data: IndexedData, batch: Batch) -> int:
     return 1 if data.config.images else max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
 
 
-def _opened(
-    data: IndexedData | StreamOnly | StreamData, statistics: dict[str, Statistics] | None = None
-) -> IndexedData | StreamData:
+def _opened(data: Loader) -> IndexedData | StreamData:
     from trackway.data.loader import StreamOnly
 
-    if not isinstance(data, StreamOnly):
-        return data
-    from pipelines.stream.data import StreamData
-
-    return StreamData(data.config, statistics)
+    return cast("IndexedData | StreamData", data.stream if isinstance(data, StreamOnly) else data)
 
 
 def _indexed_feed(
@@ -111,21 +127,20 @@ def _indexed_feed(
 ) -> tuple[Any, int]:
     """A dataset, and how many batches each element has along a first axis. One has no such axis."""
     tf = import_tensorflow()
-    first = flatten(data.batch(start_step, process_index, process_count))
-    shapes = {key: leaf.shape for key, leaf in first.items()}
-    dtypes = [tf.string if leaf.dtype == object else leaf.dtype for leaf in first.values()]
+    first = data.batch(start_step, process_index, process_count)
+    # By `tf.nest`, because a camera's or an extra field's own name may hold a slash.
+    leaves = tf.nest.flatten(first)
+    dtypes = [tf.string if leaf.dtype == object else leaf.dtype for leaf in leaves]
     count = _batches_per_call(data, first)
-    lead = (count,) if count > 1 else ()
+    shapes = [(count, *leaf.shape) if count > 1 else leaf.shape for leaf in leaves]
 
     def make(step: Any) -> list[Any]:
-        made = flatten(data.consecutive(int(step), count, process_index, process_count))
-        return [made[key].reshape(lead + shape) for key, shape in shapes.items()]
+        made = tf.nest.flatten(data.consecutive(int(step), count, process_index, process_count))
+        return [leaf.reshape(shape) for leaf, shape in zip(made, shapes, strict=True)]
 
     def make_tensors(step: Any) -> dict[str, Any]:
-        leaves = zip(
-            shapes.items(), tf.numpy_function(make, [step], dtypes, stateful=False), strict=True
-        )
-        return nest({key: tf.ensure_shape(leaf, lead + shape) for (key, shape), leaf in leaves})
+        tensors = tf.numpy_function(make, [step], dtypes, stateful=False)
+        return tf.nest.pack_sequence_as(first, list(map(tf.ensure_shape, tensors, shapes)))
 
     # Two calls in flight are enough: an image batch already decodes on every core.
     dataset = tf.data.Dataset.range(start_step, tf.int64.max - count, count)

@@ -7,32 +7,37 @@ from typing import Any
 import numpy as np
 
 from pipelines.feeds import batches, open_data
+from trackway.data.config import DataConfig
 from trackway.data.flags import with_data
 from trackway.data.indexed import IndexedData
-from trackway.data.mixture import Mixture
-from trackway.data.samples import Batch
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
+from trackway.flags import typed
 from trackway.pages.mixture import write_mixture_page
 from trackway.text import table
-from trackway.trees import flatten, nest
+from trackway.trees import flatten, map_leaves
 
 
 def open_config(
-    config: Mapping[str, Any], given: Sequence[str] | None, overrides: Mapping[str, Any]
-) -> tuple[Any, int | None]:
+    config: Mapping[str, Any], paths: Sequence[str] | None, overrides: Mapping[str, Any]
+) -> tuple[Loader, int | None]:
     """The data of a loader's config or a trainer's, and the number of steps that it names."""
     is_a_trainers = "data" in config or "steps" in config
     outside_data = ("data", "steps", "seed") if is_a_trainers else ("data", "steps")
     # Any other key is the loader's, so that a misspelt one is refused and not passed over.
+    overrides = typed(typed(overrides, DataConfig), DataConfig, "data.")
     overrides = {
         k if k.split(".")[0] in outside_data else f"data.{k}": v for k, v in overrides.items()
     }
     config = config if is_a_trainers else {"data": config}
-    values = with_data(config, given, overrides)
+    values = with_data(config, paths, overrides)
     if code := [
         key
-        for key, own in flatten(values).items()
-        if str(own).startswith("<function ") and not callable(own)
+        for key, value in flatten(values).items()
+        if key.endswith(("/filter", "/transform"))
+        and str(value).startswith("<function ")
+        and not callable(value)
     ]:
         raise TrackwayError(
             f"A run saves only the name of {code[0]}. Give the config it was trained with."
@@ -43,7 +48,7 @@ def open_config(
     return open_data(values["data"]), steps
 
 
-def describe_mixture(data: Mixture, steps: int | None) -> str:
+def describe_mixture(data: Loader, steps: int | None) -> str:
     span = (
         f"{steps:,} steps of {data.config.batch_size} samples"
         if steps
@@ -55,13 +60,13 @@ def describe_mixture(data: Mixture, steps: int | None) -> str:
     return "\n".join(lines)
 
 
-def write_page(path: Path, title: str, data: Any, steps: int | None, step: int) -> None:
+def write_page(path: Path, title: str, data: Loader, steps: int | None, step: int) -> None:
     write_mixture_page(
         path, title, data, _shares(data, steps), _as_the_model_sees(data, step), step
     )
 
 
-def _shares(data: Mixture, steps: int | None) -> list[tuple[str, ...]]:
+def _shares(data: Loader, steps: int | None) -> list[tuple[str, ...]]:
     total = steps * data.config.batch_size if steps else sum(data.sizes.values())
     rows: list[tuple[str, ...]] = [("dataset", "weight", "share", "samples", "repeats")]
     for name, size in data.sizes.items():
@@ -72,16 +77,16 @@ def _shares(data: Mixture, steps: int | None) -> list[tuple[str, ...]]:
     return rows
 
 
-def _as_the_model_sees(data: Any, step: int) -> Batch:
+def _as_the_model_sees(data: Loader, step: int) -> Batch:
     batch = data.batch(step) if isinstance(data, IndexedData) else next(batches(data, step))
     if not data.config.augment.on_device:
         return batch
     from trackway.policies.augment import augment_batch  # Only this needs JAX.
 
-    flat = flatten(augment_batch(batch, data.config.images))
-    return nest(
-        {
-            key: np.rint(own).astype(np.uint8) if "/image/" in key else own
-            for key, own in flat.items()
-        }
-    )
+    batch = augment_batch(batch, data.config.images)
+    for part in batch.values():
+        if isinstance(part, dict) and "image" in part:
+            part["image"] = map_leaves(
+                lambda pixels: np.rint(pixels).astype(np.uint8), part["image"]
+            )
+    return batch

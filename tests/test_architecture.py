@@ -1,6 +1,8 @@
 """Which folder may import what."""
 
 import ast
+import graphlib
+import re
 import sys
 
 import pytest
@@ -23,8 +25,26 @@ BASE = {
     "simplejpeg",
     "google_crc32c",
     "pydantic",
-    "ml_collections",
+    "upath",  # named for types alone
     "tqdm",
+}
+DATA = [f"trackway.data.{name}" for name in ("storage", "stats", "fields", "sampling", "images")]
+DATA.append("trackway.data")
+SHARED = {"trackway.data.config", "trackway.data.windows"}
+CORE = {*DATA, "trackway.policies", "trackway.policies.networks"}
+# Each layer, and those that it may import besides itself.
+LAYERS = {
+    **{layer: set(DATA[:depth]) for depth, layer in enumerate(DATA)},
+    "trackway.policies.networks": {"trackway.data.fields", "trackway.data.sampling"},
+    "trackway.policies": CORE,
+    "trackway.inspection": set(DATA),
+    "trackway.pages": {*DATA, "trackway.inspection"},
+    "train.distributed": CORE,
+    "train.runs": {*CORE, "train.distributed"},
+    "train.common": {*CORE, "train.distributed", "train.runs", "train.envs", "pipelines"},
+    "train.envs": {*CORE, "train.runs", "train"},
+    "train": {*CORE, "train.distributed", "train.runs", "train.common", "train.envs", "pipelines"},
+    "pipelines": {*CORE, "trackway.inspection", "trackway.pages"},
 }
 JAX = {"jax", "flax", "orbax"}
 
@@ -38,6 +58,25 @@ def imported(path, top_level_only=False):
             yield node.module.split(".")[0]
 
 
+def our_modules(path):
+    """The full names of what a file imports from us."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        yield from (name for name in names if name.split(".")[0] in OURS)
+
+
+def layer_of(name):
+    """The innermost layer that holds a module, or None for the plain helpers in `trackway/`."""
+    holding = [layer for layer in (*LAYERS, *SHARED) if f"{name}.".startswith(f"{layer}.")]
+    return max(holding, key=len, default=None)
+
+
 def sources(folder):
     found = sorted((ROOT / folder).rglob("*.py"))
     assert found
@@ -48,6 +87,39 @@ def sources(folder):
 def test_folders_import_in_one_direction(folder):
     for path in sources(folder):
         assert set(imported(path)) & OURS <= MAY_IMPORT[folder], path
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+@pytest.mark.parametrize("layer", [*LAYERS, *sorted(SHARED)])
+def test_layers_import_only_those_below(layer):
+    paths = [p for p in sources(layer.split(".")[0]) if layer_of(module_of(p)) == layer]
+    assert paths
+    for path in paths:
+        for name in our_modules(path):
+            assert layer_of(name) in {None, layer, *SHARED, *LAYERS.get(layer, ())}, (path, name)
+
+
+def test_no_modules_import_each_other_as_they_load():
+    files = {module_of(p): p for name in ("trackway", "pipelines", "train") for p in sources(name)}
+
+    def loads(path):
+        for node in ast.parse(path.read_text()).body:
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                whole = f"{node.module}.{alias.name}"
+                yield whole if whole in files else node.module
+
+    graph = {name: set(loads(path)) & files.keys() for name, path in files.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(files)
+
+
+def test_our_modules_are_imported_by_string_in_few_places():
+    """mypy and the tests above cannot see such an import."""
+    pattern = re.compile(r"""(require|import_module|run_module)\(f?"(trackway|pipelines|train)\.""")
+    files = (path for name in ("trackway", "pipelines", "train") for path in sources(name))
+    assert [path.name for path in files if pattern.search(path.read_text())] == ["programs.py"]
 
 
 def test_the_core_needs_only_base_packages_and_jax_only_for_policies():
@@ -86,6 +158,7 @@ def test_the_wheel_keeps_formats_and_presets_inside_trackway(tmp_path):
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     tops = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert tops == {"trackway", "pipelines", "train"}
+    assert {f"{top}/py.typed" for top in tops} <= set(names)
     assert {"trackway/datasets/d4rl_hdf5/reader.py", "trackway/configs/bc/pointmaze.py"} <= set(
         names
     )

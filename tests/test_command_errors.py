@@ -25,7 +25,7 @@ def dataset(tmp_path_factory):
         ("raw.hdf5", ["--", "--val-fraction", "0.2"], ["--val-fraction", "before the lone"]),
     ],
 )
-def test_convert(tmp_path, source, flags, words):
+def test_convert_names_bad_input_in_one_line(tmp_path, source, flags, words):
     write_demos(tmp_path / "raw.hdf5", [demo(5)])
     write_hdf5(tmp_path / "other.hdf5", {"temperatures": np.zeros(4)})
     result = run("trackway", "convert", tmp_path / source, tmp_path / "out", *flags, check=False)
@@ -42,7 +42,7 @@ def test_convert(tmp_path, source, flags, words):
         (["--config.data.batch_size=30"], ["30", "4 devices", "32"]),
     ],
 )
-def test_train(tmp_path, dataset, flags, words):
+def test_train_names_bad_input_in_one_line(tmp_path, dataset, flags, words):
     result = run(
         *("python", "-m", "train.bc", "--data", dataset, "--path", tmp_path / "runs", *flags),
         env={"JAX_NUM_CPU_DEVICES": "4"},
@@ -57,7 +57,7 @@ def test_training_with_no_data(tmp_path):
     assert_one_line_error(result, "no data", "--data")
 
 
-def test_evaluate_and_record(tmp_path):
+def test_evaluate_and_record_name_bad_input_in_one_line(tmp_path):
     assert_one_line_error(
         run("python", "-m", "train.evaluate", tmp_path, check=False), "no checkpoint"
     )

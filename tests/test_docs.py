@@ -1,7 +1,6 @@
 """Each page's examples, run in order in an empty folder, and its links."""
 
 import contextlib
-import importlib
 import io
 import re
 import shlex
@@ -17,22 +16,18 @@ from tests.support import ROOT
 from tests.support.stand_ins import STAND_INS
 from tests.support.training import CONFIG_CLASSES
 from trackway.flags import read_config
-from train import evaluate, record
 from train.common.cli import parse_command
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-EXAMPLE = re.compile(
-    r"^```python\n((?s:.*?))```|^    ((?:trackway|python -m train\.)(?:.*\\\n)*.*)", re.M
-)
+EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
 NOT_RUN = re.compile(r"SOURCE|gs://|--coordinator|mouse_arm")
-# tests/feeds/test_own_loop.py runs the first, and the second holds full-length runs.
-ELSEWHERE = ("docs/own-loop.md", "docs/benchmarks.md")
+# test_own_loop.py and test_extending.py run the first two, and the third holds full-length runs.
+ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/benchmarks.md")
 SLOW = [
     f"docs/{name}.md"
     for name in ("cloning", "planner", "policies", "skills", "tracking", "training")
 ]
-OTHER_COMMANDS = {"train.evaluate": evaluate.main, "train.record": record.main}
 
 
 def examples(page):
@@ -45,8 +40,7 @@ def words_of(command):
 
 
 def parse_trainer(words):
-    trainer = words[2].removeprefix("train.")
-    return parse_command(trainer, CONFIG_CLASSES[trainer], words[3:])
+    return parse_command(words[2], CONFIG_CLASSES[words[2]], words[3:])
 
 
 def shortened(words):
@@ -66,13 +60,9 @@ def shortened(words):
 
 
 def run_command(words):
-    if words[0] == "trackway":
-        cli.run(words[1:])
-    elif words[2] in OTHER_COMMANDS:
-        OTHER_COMMANDS[words[2]]([*words[3:], "--episodes", "1"])
-    else:
-        module = importlib.import_module(words[2])
-        getattr(module, "main", module.train)(*parse_trainer(shortened(words)))
+    if words[1] == "train":
+        words = shortened(words)
+    cli.run([*words[1:], *(["--episodes", "1"] if words[1] in ("evaluate", "record") else [])])
 
 
 def provide(text, output=None):
@@ -119,14 +109,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_every_command_has_the_flags_and_settings_that_it_is_given(page):
     for command in (command for _, command in examples(page) if command):
         words = words_of(command)
-        if words[2].removeprefix("train.") in CONFIG_CLASSES:
-            parse_trainer(words)
+        if words[1] == "train":
+            if "my_parts.py" not in words:  # test_extending.py writes that file, and runs this.
+                parse_trainer(words)
             continue
-        main, start = (
-            (cli.run, words[1:2]) if words[0] == "trackway" else (OTHER_COMMANDS[words[2]], [])
-        )
         with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit):
-            main([*start, "--help"])
+            cli.run([words[1], "--help"])
         flags = re.findall(r"--\w[\w-]*(?![\w.-])", command.split(" -- ")[0])
         assert set(flags) <= set(re.findall(r"--[\w-]+", printed.getvalue())), command
 

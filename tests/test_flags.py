@@ -1,10 +1,16 @@
 import json
+from pathlib import Path
 
 import pytest
 
+from tests.support import ROOT
+from tests.support.commands import trackway_prints
 from trackway import TrackwayError, flags
+from trackway.config import describe, to_json_data
+from trackway.data.storage.schema import read_schema
 from train.bc import BCConfig
 from train.common.cli import parse_command
+from train.supe import SUPEConfig
 
 
 def parse(*arguments):
@@ -86,3 +92,83 @@ def test_a_one_word_setting_and_a_part_of_it_both_hold_in_either_order():
         }
     with pytest.raises(TrackwayError, match="'steps' is 3"):
         flags.override({"steps": 3}, {"steps.more": 1})
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1.10", "2024_01_15", "1e3", "0x10", "007", "True", "null", "[1]", "1,2", "--x", "{}"],
+)
+def test_a_text_setting_keeps_its_characters(text):
+    config = parse(
+        "--data", "a.b=x", f"--config.notes={text}", f"--config.data.datasets.a.b.path={text}"
+    )
+    assert config.notes == config.data.datasets["a.b"].path == text
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("project=null", None),
+        ("project='null'", "null"),
+        ("project=1.10", "1.10"),
+        ("data.normalize='none'", "none"),
+        ("steps=10_000", 10_000),
+        ("data.delta_fields=1.10,007", ["1.10", "007"]),
+        ("data.delta_fields=[1.10, 'a,b']", ["1.10", "a,b"]),
+        ("data.delta_fields=[]", []),
+        ("data.datasets.x.exclude=1,2", [1, 2]),
+        ("data.datasets.x.exclude=2024_01", "2024_01"),
+        ("data.datasets.x.images.top=0.10", "0.10"),
+        ("data.datasets.x.state.a.key=1_0", "1_0"),
+        ("eval.fields.a=1.50", "1.50"),
+        ("eval.env_options.scale=1.50", 1.5),
+    ],
+)
+def test_a_flag_is_read_by_the_type_of_its_setting(flag, value):
+    values = to_json_data(parse("--data", "x", f"--config.{flag}"))
+    for key in flag.partition("=")[0].split("."):
+        values = values[key]
+    assert values == value
+
+
+def test_text_is_kept_in_settings_that_are_parsed_later():
+    words = [
+        "--config.env=Pendulum-v1",
+        "--config.pretrain.notes=1.10",
+        "--config.pretrain.steps=3",
+    ]
+    assert parse_command("supe", SUPEConfig, words)[0].pretrain == {"notes": "1.10", "steps": 3}
+
+
+def test_convert_and_mix_keep_text_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("log.csv").write_text("1.10,1.1,x,action\n0,0,1,2\n0,0,3,4\n1,0,5,6\n1,0,7,8\n")
+    words = ["--config.options.episode_column=1.10", "--config.rename.x=2.50"]
+    assert "2 episodes" in trackway_prints("convert", "log.csv", "1.20", *words)
+    assert "observation/2.50" in read_schema(Path("1.20")).steps
+    assert "100.0%" in trackway_prints("mix", "--data", "a=x", "--config.datasets.a.path=1.20")
+
+
+def test_a_folder_with_an_equals_sign_is_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("lr=3/demos").mkdir(parents=True)
+    assert parse("--data", "lr=3/demos").data.datasets["demos"].path == "lr=3/demos"
+
+
+def test_shipped_presets_ignore_a_users_configs_folder(tmp_path, monkeypatch):
+    presets = sorted((ROOT / "configs").glob("*/*.py"))
+    before = [describe(flags.read_config(str(path))) for path in presets]
+    for path in presets:
+        mine = tmp_path / path.relative_to(ROOT)
+        mine.parent.mkdir(parents=True, exist_ok=True)
+        mine.write_text("def get_config():\n    return {'seed': 7}\n")
+    monkeypatch.chdir(tmp_path)
+    assert [describe(flags.read_config(str(path))) for path in presets] == before
+    assert flags.read_config("configs/bc/pusht.py") == {"seed": 7}
+
+
+def test_only_the_listed_settings_may_change_on_resuming():
+    config = parse("--data", "a[1]=x")
+    assert config.may_change("log_freq") and config.may_change("data.datasets.a[1].path")
+    assert not config.may_change("env.env_options.control_freq")
+    assert not config.may_change("data.datasets.a[1].images.path")

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from pipelines.commands.programs import TRAINERS
 from tests.support import assert_one_line_error, run
 from tests.support.commands import trackway_prints
 from tests.support.training import CONFIG_CLASSES
@@ -31,7 +32,7 @@ def test_every_trainer_has_the_same_flags_and_names_its_presets():
 @pytest.mark.parametrize(
     "command", ["train.evaluate", "train.record", "pipelines.cli convert", "pipelines.cli inspect"]
 )
-def test_the_other_commands(command):
+def test_help_of_the_other_commands_imports_nothing_slow(command):
     assert "usage:" in help_of(*command.split())
 
 
@@ -56,3 +57,13 @@ def test_where_finds_what_is_shipped(tmp_path, monkeypatch):
     assert read_config(trackway_prints("where", "configs/tseq/paper.py").strip())["steps"] == 20_000
     with pytest.raises(TrackwayError, match="ships no"):
         trackway_prints("where", "datasets/nope")
+
+
+def test_trackway_runs_each_module_with_the_flags_of_its_python_form():
+    assert set(TRAINERS) == set(CONFIG_CLASSES)
+    assert all(trainer in help_of("pipelines.cli", "train") for trainer in ("bc", "ppo"))
+    for module, command in (("bc", "train bc"), ("evaluate", "evaluate"), ("record", "record")):
+        ours, python = help_of("pipelines.cli", *command.split()), help_of(f"train.{module}")
+        assert ours.startswith(f"usage: trackway {command} ")
+        assert ours.partition("\n\n")[2] == python.partition("\n\n")[2]
+    assert_one_line_error(run("trackway", "train", "cb", check=False), "'cb'", "'bc'")

@@ -19,7 +19,7 @@ PRESETS = sorted(
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_it_parses(preset):
+def test_a_preset_parses(preset):
     trainer = preset.split("/")[0]
     env = ["--config.env=Pendulum-v1"] if trainer in ("supe", "spirl") else []
     flags = ["--config", f"configs/{preset}", "--data", "some/where", *env]

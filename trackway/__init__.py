@@ -1,32 +1,140 @@
 """Trackway: from recorded trajectories to a policy that acts.
 
-Importing this package loads neither TensorFlow, Beam nor JAX.
+Importing this package loads neither TensorFlow, Beam nor JAX. docs/api.md lists the public names.
 """
 
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trackway import _alias_hook
 from trackway.errors import TrackwayError
 
 if TYPE_CHECKING:
     from trackway.data.config import DataConfig
-    from trackway.data.indexed import IndexedData
-    from trackway.data.loader import StreamOnly
+    from trackway.data.loader import Loader
+    from trackway.data.processor import Processor
+    from trackway.data.sampling.rows import SampleRows
+    from trackway.data.storage.stores import (
+        CachedStore,
+        FsspecStore,
+        MmapStore,
+        OpenStore,
+        ShardStore,
+    )
     from trackway.policies.policy import Policy
+    from trackway.registry import (
+        register_encoder,
+        register_goal_sampler,
+        register_head,
+        register_network,
+    )
 
-__all__ = ["TrackwayError", "load", "load_policy"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "CachedStore",
+    "DataConfig",
+    "FsspecStore",
+    "Loader",
+    "MmapStore",
+    "Policy",
+    "Processor",
+    "SampleRows",
+    "ShardStore",
+    "TrackwayError",
+    "load",
+    "load_policy",
+    "load_processor",
+    "register_encoder",
+    "register_goal_sampler",
+    "register_head",
+    "register_network",
+]
+
+# Imported on first use, so that `trackway --help` does not wait for numba or JAX.
+_HOMES = {
+    "DataConfig": "trackway.data.config",
+    "Loader": "trackway.data.loader",
+    "Policy": "trackway.policies.policy",
+    "Processor": "trackway.data.processor",
+    "SampleRows": "trackway.data.sampling.rows",
+    **{name: "trackway.data.storage.stores" for name in __all__ if name.endswith("Store")},
+    **{name: "trackway.registry" for name in __all__ if name.startswith("register_")},
+}
+
+_alias_hook.install()
+
+if not TYPE_CHECKING:  # A type checker would take it that every misspelt name exists.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'trackway' has no attribute '{name}'")
+        return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
-def load(config: DataConfig | Mapping[str, Any]) -> IndexedData | StreamOnly:
-    """Open a weighted mixture of datasets. `load(config).batch(step)` is a pure function."""
+def load(config: DataConfig | Mapping[str, Any], *, open_store: OpenStore | None = None) -> Loader:
+    """Open a weighted mixture of RLDS datasets.
+
+    Args:
+        config: A `DataConfig`, or a dict of its keys. `datasets` maps each name to its `path` and
+            `weight`. `n_obs` and `n_action` are the lengths of the history and the action chunk,
+            `images` gives each camera's size, and `normalize` the units. `help(trackway.DataConfig)`
+            lists them all.
+        open_store: Makes the `ShardStore` for a dataset's folder. By default shards on a disk are
+            mapped, and those elsewhere go to the `stream` feed.
+
+    Returns:
+        A `Loader`. Its `batch(step)` depends only on the data, the config and the step. It holds
+        `observation/state` [B, n_obs, S], `action` and `action_mask` [B, n_action, A], any
+        `observation/image/<camera>` [B, n_obs, H, W, 3], and each row's ids. Numbers are normalised
+        float32, and frames are uint8.
+
+    Example:
+        >>> import trackway
+        >>> config = {"datasets": {"demos": {"path": "data/demos"}}, "n_obs": 2, "n_action": 16}
+        >>> batch = trackway.load(config).batch(0)
+        >>> batch["observation"]["state"].shape, batch["action"].shape
+        ((256, 2, 3), (256, 16, 2))
+    """
     from trackway.config import parse
     from trackway.data.config import DataConfig
     from trackway.data.loader import open_mixture
 
-    return open_mixture(parse(DataConfig, config))
+    return open_mixture(parse(DataConfig, config), open_store=open_store)
+
+
+def load_processor(path: str | os.PathLike[str], dataset: str | None = None) -> Processor:
+    """Load the transforms between a robot and your own model. It needs no JAX, TensorFlow or data.
+
+    Args:
+        path: A folder that `data.save_processor` wrote, a run or a checkpoint, on a disk or in a bucket.
+        dataset: After a mixture, the dataset whose field names and units to use.
+
+    Returns:
+        A `Processor`. `preprocess` gives one row of the loader's `batch["observation"]`, and
+        `postprocess` turns normalised actions [n_action, A] into the dataset's own units.
+
+    Example:
+        >>> import numpy as np, trackway
+        >>> config = {"datasets": {"demos": {"path": "data/demos"}}, "n_obs": 2, "n_action": 16}
+        >>> trackway.load(config).save_processor("my_model")
+        >>> processor = trackway.load_processor("my_model")
+        >>> processor.reset()
+        >>> processor.preprocess({"state": [0.1, 0.2, 0.3]})["state"].shape
+        (2, 3)
+        >>> processor.postprocess(np.zeros((16, 2))).shape
+        (16, 2)
+    """
+    from trackway.data.processor import load_processor
+
+    return load_processor(path, dataset)
 
 
 def load_policy(
@@ -34,10 +142,22 @@ def load_policy(
     dataset: str | None = None,
     execution: Mapping[str, Any] | None = None,
 ) -> Policy:
-    """Load one checkpoint folder, or a run's latest, from a disk or a bucket.
+    """Load a trained policy, having checked its files. It needs no TensorFlow and no data.
 
-    After training on a mixture, `dataset` names the one whose units the policy should use.
-    `execution` replaces the run's settings of that name, such as `{"ensemble": True}`.
+    Args:
+        path: One checkpoint folder, or a run for its latest, on a disk or in a bucket.
+        dataset: After a mixture, the dataset whose field names and units to use.
+        execution: Replaces the run's settings of that name, such as `{"ensemble": True}`.
+
+    Returns:
+        A `Policy`, whose `act` takes one raw observation and gives one action in the dataset's units.
+
+    Example:
+        >>> import trackway
+        >>> policy = trackway.load_policy("runs/first")
+        >>> policy.reset(seed=0)
+        >>> policy.act({"state": [0.1, 0.2, 0.3]}).shape
+        (2,)
     """
     from trackway.policies.checkpoint import load_policy
 

@@ -1,13 +1,21 @@
-"""Folders in a bucket, or anywhere else that fsspec reaches."""
+"""Folders in a bucket, or anywhere else that fsspec reaches.
+
+fsspec's `glob`, `rm` and `mv` take a path for a pattern, so a name such as `lr[0.1]` defeats them.
+Listing, removing and renaming go through this module and `trackway.files` instead.
+"""
 
 import os
+import posixpath
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trackway.errors import TrackwayError
 from trackway.extras import require
-from trackway.files import AnyPath
+from trackway.files import AnyPath, remove_file, rename_file
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 
 def is_remote(path: object) -> bool:
@@ -16,7 +24,12 @@ def is_remote(path: object) -> bool:
 
 def as_path(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
     if not is_remote(path):
-        return Path(path).expanduser()
+        return Path(path).expanduser()  # type: ignore[arg-type]
+    remote = as_upath(path)
+    return Path(remote.path) if remote.protocol == "file" else remote
+
+
+def as_upath(path: str | os.PathLike[str] | AnyPath) -> "UPath":
     upath = require("upath", "train")
     try:
         remote = upath.UPath(path)
@@ -25,7 +38,26 @@ def as_path(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
         raise TrackwayError(
             f"{path} cannot be opened ({error}). gs:// needs the package gcsfs, and s3:// needs s3fs."
         ) from None
-    return Path(remote.path) if remote.protocol == "file" else remote
+    return remote
+
+
+def file_version(path: AnyPath) -> list[object]:
+    """Changes whenever a file is written, even by a tool that puts its size and its time back."""
+    if not isinstance(path, Path):
+        return [str(path), path.fs.ukey(path.path)]
+    status = path.stat()
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return [str(path.resolve()), status.st_ino, status.st_size, *times]
+
+
+def files_under(folder: AnyPath) -> list[str]:
+    """The names of all files at any depth, relative to `folder`."""
+    if isinstance(folder, Path):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return sorted(path.relative_to(folder).as_posix() for path in files)
+    # Some tools mark a bucket's folder with an empty object of its name.
+    paths = (path for path in folder.fs.find(folder.path) if not path.endswith("/"))
+    return sorted({posixpath.relpath(path, folder.path) for path in paths} - {"."})
 
 
 def copy_file(source: AnyPath, target: AnyPath) -> None:
@@ -35,27 +67,37 @@ def copy_file(source: AnyPath, target: AnyPath) -> None:
 
 
 def download(folder: AnyPath, to: Path, skip: str = "") -> None:
-    for name in _files(folder):
+    for name in files_under(folder):
         if name.split("/")[0] != skip:
             copy_file(folder / name, to / name)
 
 
 def upload(folder: Path, to: AnyPath, last: str) -> None:
     """Buckets cannot rename a folder, so the file `last` marks one that is whole."""
-    for name in sorted(_files(folder), key=lambda name: name == last):
+    for name in sorted(files_under(folder), key=lambda name: name == last):
         copy_file(folder / name, to / name)
 
 
 def remove(folder: AnyPath, first: str) -> None:
     """The reverse of `upload`."""
-    (folder / first).unlink(missing_ok=True)
-    if folder.exists():
-        folder.fs.rm(folder.path, recursive=True)
+    for name in sorted(files_under(folder), key=lambda name: name != first):
+        remove_file(folder / name)
+    _remove_empty(folder)
 
 
-def _files(folder: AnyPath) -> Iterator[str]:
-    for child in folder.iterdir():
-        if child.is_dir():
-            yield from (f"{child.name}/{name}" for name in _files(child))
-        else:
-            yield child.name
+def move(folder: AnyPath, to: AnyPath, first: str) -> None:
+    """As `remove`, but the files are kept under `to`."""
+    for name in sorted(files_under(folder), key=lambda name: name != first):
+        (to / name).parent.mkdir(parents=True, exist_ok=True)
+        rename_file(folder / name, to / name)
+    _remove_empty(folder)
+
+
+def _remove_empty(folder: AnyPath) -> None:
+    """For file systems that have real folders. A bucket's are gone with their files."""
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for path in sorted(folder.fs.find(folder.path, withdirs=True), reverse=True):
+        if folder.fs.isdir(path):
+            folder.fs.rmdir(path)

@@ -21,6 +21,7 @@ class _Handler(logging.Handler):
 def run_command(command: Callable[[], None]) -> None:
     """Run a command line entry point, showing bad input as one line rather than a traceback."""
     log = logging.getLogger("trackway")
+    handlers, level, propagate = log.handlers[:], log.level, log.propagate
     if not log.handlers:
         log.addHandler(_Handler())
     log.setLevel(logging.INFO)
@@ -35,3 +36,6 @@ def run_command(command: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print("Interrupted. Repeat the command to resume.", file=sys.stderr)
         sys.exit(130)
+    finally:  # A program may call a command, and go on.
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(level)

@@ -1,22 +1,30 @@
 """Optional dependencies, and the command that installs one that is missing."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
 import json
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from trackway.errors import TrackwayError
 
 
-def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or a module of ours that needs one."""
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports that need an extra. A missing package then names the command to install it."""
     try:
-        return importlib.import_module(module)
+        yield
     except ModuleNotFoundError as error:
-        raise missing(error.name or module, extra) from error
+        raise missing(error.name or "A package", extra) from error
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency."""
+    with needs_extra(extra):
+        return importlib.import_module(module)
 
 
 def check_installed(packages: Iterable[str], extra: str) -> None:
@@ -39,11 +47,11 @@ def missing(package: str, extra: str) -> TrackwayError:
 
 def install_command(extra: str) -> str:
     """It names the source that Trackway came from, because no package index has it."""
-    for found in importlib.metadata.distributions(name="trackway"):
-        origin = json.loads(found.read_text("direct_url.json") or "{}")
+    for distribution in importlib.metadata.distributions(name="trackway"):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         if not (url := origin.get("url")):
             break
-        pip = "uv pip" if (found.read_text("INSTALLER") or "").strip() == "uv" else "pip"
+        pip = "uv pip" if (distribution.read_text("INSTALLER") or "").strip() == "uv" else "pip"
         if origin.get("dir_info", {}).get("editable"):
             folder = urllib.parse.unquote(urllib.parse.urlparse(url).path)
             return f'{pip} install -e "{folder}[{extra}]"'

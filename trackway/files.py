@@ -2,32 +2,71 @@
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import itertools
 import json
+import logging
 import os
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+
+import google_crc32c
 
 from trackway.errors import TrackwayError
 
-# A `pathlib.Path`, or a `upath.UPath` where a file may be remote.
-AnyPath = Any
+if TYPE_CHECKING:
+    from upath import UPath
+
+# A file that may be remote. `upath` is optional and slow to import, so it is only named here.
+AnyPath: TypeAlias = Union[Path, "UPath"]
+P = TypeVar("P", bound=AnyPath)
 
 PARTIAL_SUFFIX = ".partial"
 
 
+class NewerFormat(TrackwayError):
+    """A sound file that a later Trackway wrote. It must be left as it is."""
+
+
+def remove_file(path: AnyPath) -> None:
+    """Remove it if it exists. A `UPath`'s own `unlink` takes brackets for a pattern."""
+    if isinstance(path, Path):
+        path.unlink(missing_ok=True)
+    elif path.is_file():
+        path.fs.rm_file(path.path)
+
+
+def rename_file(path: AnyPath, to: AnyPath) -> None:
+    """A `UPath`'s own `rename` takes brackets for a pattern, so such a file is copied instead."""
+    if isinstance(path, Path) or isinstance(to, Path) or not glob.has_magic(path.path + to.path):
+        path.rename(to)  # type: ignore[arg-type]
+    else:
+        path.fs.cp_file(path.path, to.path)
+        path.fs.rm_file(path.path)
+
+
+def file_checksum(path: AnyPath) -> str:
+    """The CRC32C of its bytes, and their number."""
+    checksum, size = google_crc32c.Checksum(), 0
+    with path.open("rb") as file:
+        while block := file.read(8 << 20):
+            checksum.update(block)
+            size += len(block)
+    return f"crc32c {checksum.hexdigest().decode()}, {size} bytes"
+
+
 @contextlib.contextmanager
-def atomic_path(path: AnyPath) -> Iterator[AnyPath]:
+def atomic_path(path: P) -> Iterator[P]:
     """Yield a temporary path that becomes `path` if the block succeeds."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial: Any = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield partial
-        partial.rename(path)
+        rename_file(partial, path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        remove_file(partial)
         raise
 
 
@@ -62,21 +101,33 @@ def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
     return content
 
 
+def read_log(path: AnyPath) -> dict[str, Any]:
+    """A JSON file that only records what happened. No run stops because one is absent or damaged."""
+    try:
+        return read_json(path) if path.exists() else {}
+    except TrackwayError:
+        logging.getLogger(__name__).warning("%s is damaged, and will be written afresh.", path)
+        return {}
+
+
 def read_own_json(path: AnyPath, version: int) -> dict[str, Any]:
     """Empty if the file is absent, or is another tool's file of the same name."""
-    content = read_json(path) if path.exists() else {}
-    if "format_version" not in content:
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        content = read_json(path)  # It says what is wrong.
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         return {}
     check_version(path, content["format_version"], version)
     return content
 
 
-def check_version(path: AnyPath, found: Any, newest: int) -> None:
-    if not isinstance(found, int):
+def check_version(path: AnyPath, version: Any, newest: int) -> None:
+    if not isinstance(version, int):
         raise TrackwayError(f"{path} has no format version. Restore it from a complete copy.")
-    if found > newest:
-        raise TrackwayError(
-            f"{path} has format version {found}, and this Trackway reads up to {newest}. "
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this Trackway reads up to {newest}. "
             "Upgrade Trackway."
         )
 

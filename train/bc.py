@@ -1,4 +1,15 @@
-"""Behaviour cloning: `python -m train.bc --data DATASET`."""
+"""Behaviour cloning: `trackway train bc --data DATASET`.
+
+It follows openx. The `ddpm` head is that of Chi et al., Diffusion Policy.
+
+    loss = sum of the head's loss over a chunk's real actions / the number of those actions
+
+The head's loss is the squared or absolute error, a cross-entropy over bins, or the error of a
+predicted noise or velocity. Padded steps and columns reach neither the loss nor a denoiser's input.
+
+`CloningNetwork.loss` holds the sum, each head's `losses` the term, and `BehaviourCloning.update`
+the step. docs/cloning.md has the settings.
+"""
 
 from train.common.arguments import check_command
 
@@ -7,58 +18,74 @@ if __name__ == "__main__":
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.config import parse
-from trackway.data.codec import action_key
-from trackway.data.samples import Batch
+from trackway.config import changed_settings
+from trackway.data.fields.codec import action_key
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
-from trackway.policies.cloning import NetworkConfig
 from trackway.policies.execution import ExecutionConfig
+from trackway.policies.networks.cloning import NetworkConfig
 from trackway.policies.spec import PolicySpec
+from trackway.registry import NETWORKS
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions
+from train.common.data_settings import BATCHES, CAMERAS, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
-from train.common.optimizer import Learning, Optimizer
+from train.common.optimizer import Optimizer, TrainState
 
 log = logging.getLogger("trackway.train")
+
+_OTHER_TRAINERS = {"planner": "tseq", "skills": "skills", "intention": "ppo"}
+_DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences"}
+_FOR_A_USERS_NETWORK = {
+    "scales",
+    "delta_fields",
+    "transitions",
+    "extra",
+}  # Its loss gets the batch.
 
 
 @dataclass(frozen=True)
 class BCConfig(OfflineConfig):
-    network: NetworkConfig = field(default_factory=NetworkConfig)
+    network: Annotated[NetworkConfig, NETWORKS] = field(default_factory=NetworkConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         try:
-            needs_bounds = parse(NetworkConfig, given.get("network", {})).head.needs_bounds
-        except TrackwayError:
+            needs_bounds = _needs_bounds(NETWORKS.parse(values.get("network", {})))
+        except ValueError:
             return {}  # Parsing the whole config names the fault by its whole key.
         return {"data": {"normalize": {"action": "bounds"}}} if needs_bounds else {}
 
+    def __post_init__(self) -> None:
+        if trainer := _OTHER_TRAINERS.get(self.network.kind):
+            raise TrackwayError(f"The network '{self.network.kind}' is trained by train.{trainer}.")
+
 
 class BehaviourCloning(OfflineLearner):
-    def __init__(self, config: BCConfig, data: Any) -> None:
+    def __init__(self, config: BCConfig, data: Loader) -> None:
         _check_data(config, data)
         super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
         self._optimizer = Optimizer(config.optimizer, config.steps)
         self.stages = [Stage(data, self.update, self._validation_sums)]
 
-    def initial_state(self) -> Learning:
+    def initial_state(self) -> TrainState:
         return self._optimizer.init(self.initial_params())
 
-    def acting_params(self, state: Learning) -> Any:
-        return state.acting_params
+    def inference_params(self, state: TrainState) -> Any:
+        return state.inference_params
 
-    def update(self, state: Learning, batch: Batch) -> tuple[Learning, dict[str, Any]]:
+    def update(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         batch = augment_batch(batch, self.spec.images)
         key, rngs = self.step_keys(state.step)
 
@@ -66,16 +93,33 @@ class BehaviourCloning(OfflineLearner):
             total, count = self.apply(params, "loss", batch, key, rngs=rngs)
             return total / jnp.maximum(count, 1), {}
 
-        return self._optimizer.descend(state, loss)
+        return self._optimizer.apply_loss(state, loss)
 
     def _validation_sums(self, params: Any, batch: Batch, key: jax.Array) -> dict[str, Any]:
         loss = self.apply(params, "loss", batch, key)
         return {"loss": loss} | action_error_sums(self.network, params, batch, key)
 
 
-def _check_data(config: BCConfig, data: Any) -> None:
+def _needs_bounds(network: Any) -> bool:
+    return getattr(getattr(network, "head", network), "needs_bounds", False)
+
+
+def _warn_of_unused(config: BCConfig) -> None:
+    """Not refused, because changing a preset's `kind` alone leaves the old kind's settings behind."""
+    network = config.network
+    if network.kind != "bc":
+        return
+    for key in changed_settings(network):
+        if key in ("encoder", "image_history") and not config.data.images:
+            log.warning("`network.%s` does nothing without `data.images`.", key)
+    for name, part in (("encoder", network.encoder), ("head", network.head)):
+        for key in set(changed_settings(part)).intersection(getattr(part, "unused", ())):
+            log.warning("`network.%s.%s` does nothing with this %s.", name, key, name)
+
+
+def _check_data(config: BCConfig, data: Loader) -> None:
     require_actions(data)
-    head = config.network.head
+    head = getattr(config.network, "head", config.network)
     for dataset, layout in data.structure.layouts.items():
         if not (layout.state or layout.cameras):
             raise TrackwayError(
@@ -88,19 +132,22 @@ def _check_data(config: BCConfig, data: Any) -> None:
                 "Dataset '%s' has cameras, which are not used. To add one: --config.data.images.%s=96,96",
                 *(dataset, cameras[0]),
             )
-        for name, slot in layout.action.items() if head.needs_bounds else ():
+        for name, field_spec in layout.action.items() if _needs_bounds(config.network) else ():
             measured = data.statistics[dataset][action_key(name)]
             is_wide = np.abs([measured["min"], measured["max"]]).max() > 1 + 1e-5
-            if slot.mode in ("gaussian", "median") or (slot.mode == "none" and is_wide):
+            if field_spec.mode in ("gaussian", "median") or (field_spec.mode == "none" and is_wide):
                 raise TrackwayError(
                     f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "
-                    f"'{dataset}' exceeds under the normalisation '{slot.mode}'. "
+                    f"'{dataset}' exceeds under the normalisation '{field_spec.mode}'. "
                     "Set --config.data.normalize.action=bounds, or use the flow head."
                 )
 
 
-def train(config: BCConfig, folder: AnyPath) -> Learning:
+def train(config: BCConfig, folder: AnyPath) -> TrainState:
     run = open_run(folder, config)
+    more: set[str] = set() if config.network.kind == "bc" else _FOR_A_USERS_NETWORK
+    check_data_settings(run, config, "bc", _DATA_SETTINGS | more)
+    _warn_of_unused(config)
     data = open_training_data(config.data, config.record, run.saved_statistics())
     run.check_same_data(data.fingerprints)
     return BehaviourCloning(config, data).train(run)

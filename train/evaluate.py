@@ -1,4 +1,4 @@
-"""Scores a trained policy in a simulator: `python -m train.evaluate RUN`."""
+"""Scores a trained policy in a simulator: `trackway evaluate RUN`."""
 
 import fnmatch
 import sys
@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trackway import buckets, flags
+from trackway import buckets, checkpoints, flags
 from trackway.config import parse
 from trackway.errors import TrackwayError, run_command
-from trackway.files import AnyPath, read_json
+from trackway.files import AnyPath
 from train.envs import evaluation
 from train.envs.config import EnvConfig, EvalConfig
+from train.envs.imports import check_may_import
 
 # The last two tell a tracking run where its files have moved.
 _MAY_CHANGE = ("eval.*", "execution.*", "env.model", "data.datasets.*.path")
@@ -29,8 +30,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id")
     parser.add_argument("--seed", metavar="N", help="the first episode's seed")
     parser.add_argument("--dataset", metavar="NAME", help="after a mixture, whose units to use")
+    flags.add_plugin_flag(parser)
     rest, overrides = flags.split_overrides(arguments)
-    given = {
+    options = {
         name: value for name, value in vars(parser.parse_args(rest)).items() if value is not None
     }
     for key in overrides:
@@ -38,21 +40,29 @@ def main(arguments: Sequence[str]) -> None:
             raise TrackwayError(
                 f"--config.{key} cannot change after training. These can: {', '.join(_MAY_CHANGE)}."
             )
-    evaluate(buckets.as_path(given.pop("run")), given, overrides)
+    flags.import_plugins(options.pop("plugin", None))
+    evaluate(buckets.as_path(options.pop("run")), options, overrides)
 
 
-def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def evaluate(run: AnyPath, options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     from trackway.policies import checkpoint  # JAX is slow to import, and --help does not need it.
 
-    with checkpoint.open_checkpoint(run) as folder, tempfile.TemporaryDirectory() as scratch:
-        saved = read_json(folder / checkpoint.CONFIG_FILE)
+    with checkpoints.open_checkpoint(run) as folder, tempfile.TemporaryDirectory() as scratch:
+        with checkpoints.naming_earlier(run):
+            checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
+            saved = checkpoints.read_config(folder)
         spec = checkpoint.read_spec(folder)
         if spec.network.kind == "intention":
-            evaluator = _tracking_evaluator(saved, given, overrides)
+            evaluator = _tracking_evaluator(saved, options, overrides)
         else:
-            chosen = {"eval": choose_environment(saved["eval"], given)}
-            saved = flags.override(saved | chosen, overrides)
-            evaluator = evaluation.Evaluator(parse(EvalConfig, saved["eval"]), spec)
+            environment = {"eval": choose_environment(saved["eval"], options)}
+            overrides = flags.typed(overrides, EvalConfig, "eval.")
+            saved = flags.override(saved | environment, overrides)
+            config = parse(EvalConfig, saved["eval"])
+            check_may_import(
+                [env.env for env in (config, *config.envs.values())], [options, overrides]
+            )
+            evaluator = evaluation.Evaluator(config, spec)
         if not evaluator:
             raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
 
@@ -60,7 +70,7 @@ def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> 
             return checkpoint.load_policy(folder, dataset, saved.get("execution"))
 
         evaluator.check_fits(make_policy)
-        out = Path(scratch) if buckets.is_remote(run) else run
+        out = run if isinstance(run, Path) else Path(scratch)
         step = int(folder.name) if folder.name.isdigit() else None
         result = evaluation.write_result(out, step, evaluator.evaluate(make_policy, out))
         for path in Path(scratch).iterdir():
@@ -73,24 +83,28 @@ def evaluate(run: AnyPath, given: dict[str, Any], overrides: dict[str, Any]) -> 
 
 
 def _tracking_evaluator(
-    saved: dict[str, Any], given: dict[str, Any], overrides: dict[str, Any]
+    saved: dict[str, Any], options: dict[str, Any], overrides: dict[str, Any]
 ) -> Any:
     from train import ppo
 
-    if others := given.keys() & {"env", "dataset"}:
+    if others := options.keys() & {"env", "dataset"}:
         raise TrackwayError(
             f"A tracking policy is scored on its run's held-out clips. Drop --{min(others)}."
         )
-    values = flags.override(saved | {"eval": saved["eval"] | given}, overrides)
-    return ppo.open_task(parse(ppo.PPOConfig, values))[1]
+    values = flags.override(
+        saved | {"eval": saved["eval"] | options}, flags.typed(overrides, ppo.PPOConfig)
+    )
+    config = parse(ppo.PPOConfig, values)
+    check_may_import([recording.env for recording in config.record.values()], overrides)
+    return ppo.open_task(config)[1]
 
 
-def choose_environment(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def choose_environment(saved: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """--dataset picks one of a mixture's environments, and another --env drops the old one's options."""
-    settings = saved | saved["envs"].get(given.get("dataset"), {})
-    if given.get("env", settings["env"]) != settings["env"]:
+    settings = saved | saved["envs"].get(options.get("dataset"), {})
+    if options.get("env", settings["env"]) != settings["env"]:
         settings = {key: value for key, value in settings.items() if key not in vars(EnvConfig())}
-    return settings | ({"envs": {}} if given.keys() & {"env", "dataset"} else {}) | given
+    return settings | ({"envs": {}} if options.keys() & {"env", "dataset"} else {}) | options
 
 
 if __name__ == "__main__":

@@ -1,6 +1,16 @@
-"""Intention PPO: `python -m train.ppo --config configs/ppo/quadruped.py`.
+"""Intention PPO: `trackway train ppo --config configs/ppo/quadruped.py`.
 
-A body learns to track reference clips in MJX. `steps` counts control steps over all environments.
+A body learns to track reference clips in MJX, as in track-mjx. An encoder turns the reference into an
+intention, and a decoder turns that into the action:
+
+    loss = -min(ratio * advantage, clip(ratio) * advantage) + (value - target)^2 / 4
+           + kl_weight * KL(intention || N(0, I)) - entropy_cost * entropy
+
+Here, unlike in the reference, the loss reuses the intention's noise from the rollout, so that the ratio
+starts at 1, and a deterministic policy takes the intention's mean.
+
+`estimate_advantages` holds GAE, `ppo_loss` the loss, `PPO.collect` the rollouts and `PPO._iterate` the
+epochs. `steps` counts control steps over all environments. docs/tracking.md has the settings.
 """
 
 from train.common.arguments import check_command
@@ -17,20 +27,22 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trackway.config import plain
-from trackway.data.statistics import Statistics
+from trackway.config import to_json_data
+from trackway.data.config import FieldConfig
+from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
-from trackway.extras import require
+from trackway.extras import needs_extra
 from trackway.files import AnyPath
-from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig
-from trackway.policies.layers import Normal, gaussian_nll, log_tanh_slope
+from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
+from trackway.policies.networks.layers import Normal, gaussian_nll, log_tanh_slope
 from trackway.policies.probe import Examples
 from train.common.cli import run_trainer
 from train.common.config import TrainConfig
+from train.common.data_settings import EPISODES, check_data_settings
 from train.common.loop import Advance, Learner, fit
-from train.common.optimizer import Learning, Optimizer
-from train.common.run import Run
-from train.common.sharding import Placement
+from train.common.optimizer import Optimizer, TrainState
+from train.distributed.sharding import Placement
+from train.runs.run import Run
 from train.tracking.config import RewardConfig, TrackingConfig, TrackingEvalConfig
 from train.tracking.moments import Moments, network_state
 from train.tracking.transfer import transferred
@@ -67,9 +79,9 @@ class PPOConfig(TrainConfig):
     free_to_change: ClassVar = (*TrainConfig.free_to_change, "env.model", "max_devices_per_host")
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         frequencies = {"log_freq": 20_000, "val_freq": 0, "save_freq": 1_000_000}
-        return {"steps": 2_000_000, "env": {"reward": plain(RewardConfig())}, **frequencies}
+        return {"steps": 2_000_000, "env": {"reward": to_json_data(RewardConfig())}, **frequencies}
 
     def __post_init__(self) -> None:
         if self.batch_size * self.num_minibatches % self.num_envs:
@@ -85,7 +97,7 @@ class PPOConfig(TrainConfig):
 
 class State(NamedTuple):
     iteration: Any
-    learning: Learning
+    learning: TrainState
     frozen: dict[str, Any]  # the weights that do not learn
     moments: dict[str, Moments]
     episodes: Any  # sharded over the devices
@@ -195,7 +207,7 @@ class PPO(Learner):
         steps = self._config.scan_steps * self._config.steps_per_iteration
         return Advance(state, step + steps, metrics, steps)
 
-    def acting_params(self, state: State) -> Any:
+    def inference_params(self, state: State) -> Any:
         return state.params
 
     def to_save(self, state: State) -> State:
@@ -219,7 +231,7 @@ class PPO(Learner):
             episodes, observation = carry
             keys, features = jax.random.split(key, 3), network_state(state.moments, observation)
             noise = jax.random.normal(keys[0], (config.num_envs, config.network.latent_size))
-            _, action = self.apply(state.params, "propose", features, noise)
+            _, action = self.apply(state.params, "distributions", features, noise)
             sample, resets = action.sample(keys[1]), jax.random.split(keys[2], config.num_envs)
             episodes, outcome = jax.vmap(env.step_and_restart, (None, 0, 0, 0))(
                 clips, episodes, jnp.tanh(sample), resets
@@ -253,7 +265,9 @@ class PPO(Learner):
         return state, unrolls, _outcome_metrics(outcome)
 
     def loss(self, params: Any, unrolls: Unrolls, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        intention, action = self.apply(params, "propose", unrolls.states[:-1], unrolls.latent_noise)
+        intention, action = self.apply(
+            params, "distributions", unrolls.states[:-1], unrolls.latent_noise
+        )
         values = self.apply(params, "value", unrolls.states)
         noise = jax.random.normal(key, unrolls.sample.shape)
         return ppo_loss(self._config, unrolls, values, intention, action, noise)
@@ -269,12 +283,12 @@ class PPO(Learner):
         state, unrolls, of_rollouts = self.collect(state, clips, keys[0])
         by_unroll = jax.sharding.NamedSharding(self.placement.mesh, jax.P(None, "batch"))
 
-        def descend(learning: Learning, inputs: Any) -> tuple[Learning, Metrics]:
-            chosen, key = inputs
-            minibatch = jax.tree.map(lambda column: column[:, chosen], unrolls)
+        def update(learning: TrainState, inputs: Any) -> tuple[TrainState, Metrics]:
+            columns, key = inputs
+            minibatch = jax.tree.map(lambda column: column[:, columns], unrolls)
             minibatch = jax.lax.with_sharding_constraint(minibatch, by_unroll)
-            return self._optimizer.descend(
-                learning, lambda own: self.loss(state.frozen | own, minibatch, key)
+            return self._optimizer.apply_loss(
+                learning, lambda params: self.loss(state.frozen | params, minibatch, key)
             )
 
         count = config.batch_size * config.num_minibatches
@@ -283,7 +297,7 @@ class PPO(Learner):
         )
         minibatches = orders.reshape(-1, config.batch_size)
         inputs = minibatches, jax.random.split(keys[2], len(minibatches))
-        learning, metrics = jax.lax.scan(descend, state.learning, inputs)
+        learning, metrics = jax.lax.scan(update, state.learning, inputs)
         state = state._replace(iteration=state.iteration + 1, learning=learning)
         return state, of_rollouts | jax.tree.map(jnp.mean, metrics)
 
@@ -305,12 +319,19 @@ def _outcome_metrics(outcome: Any) -> Metrics:
 
 def open_task(config: PPOConfig) -> tuple[Any, Any]:
     """The task, and its evaluator."""
-    task = require("train.tracking.task", "sim").Task(config.env, config.data, config.record)
-    return task, require("train.tracking.evaluation", "sim").TrackingEvaluator(task, config.eval)
+    with needs_extra("sim"):
+        from train.tracking.evaluation import TrackingEvaluator
+        from train.tracking.task import Task
+    task = Task(config.env, config.data, config.record)
+    return task, TrackingEvaluator(task, config.eval)
 
 
 def train(config: PPOConfig, folder: AnyPath) -> State:
     run = Run(folder, config)
+    # Clips are whole episodes of one field, in its own units.
+    is_the_pose = config.data.state == {config.env.pose_field: FieldConfig()}
+    honoured = {"datasets", "weight_by_size"} | ({"state"} if is_the_pose else set())
+    check_data_settings(run, config, "ppo", honoured, EPISODES | {"val_split", "state"})
     task, evaluator = open_task(config)
     run.check_same_data(task.fingerprints)
     learner = PPO(config, task)

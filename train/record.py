@@ -1,16 +1,16 @@
-"""Records demonstrations as a raw file: `python -m train.record OUT.hdf5`."""
+"""Records demonstrations as a raw file: `trackway record OUT.hdf5`."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trackway import flags
+from trackway import checkpoints, flags
 from trackway.config import parse
 from trackway.errors import TrackwayError, run_command
-from trackway.extras import require
-from trackway.files import read_json
+from trackway.extras import needs_extra
 from train.envs.config import EvalConfig, RecordConfig, RolloutConfig
+from train.envs.imports import check_may_import
 from train.evaluate import choose_environment
 
 _FOR_THE_ORACLE, _FOR_A_POLICY = {"noise", "wander"}, {"dataset", "only_successful", "images"}
@@ -36,29 +36,36 @@ def main(arguments: Sequence[str]) -> None:
     policy.add_argument("--dataset", metavar="NAME", help="after a mixture, whose units to use")
     policy.add_argument("--only-successful", action="store_true")
     policy.add_argument("--images", action="store_true", help="also keep the rendered frames")
-    given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value}
-    out, run = given.pop("out"), given.pop("policy", None)
-    if misplaced := given.keys() & (_FOR_THE_ORACLE if run else _FOR_A_POLICY):
+    flags.add_plugin_flag(parser)
+    options = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value}
+    flags.import_plugins(options.pop("plugin", None))
+    out, run = options.pop("out"), options.pop("policy", None)
+    if misplaced := options.keys() & (_FOR_THE_ORACLE if run else _FOR_A_POLICY):
         flag = min(misplaced).replace("_", "-")
         raise TrackwayError(f"--{flag} {'does not go with' if run else 'needs'} --policy. Drop it.")
     if run:
-        _record_policy(run, out, given)
+        _record_policy(run, out, options)
         return
-    config = parse(RecordConfig, given)
-    steps = require("train.envs.recording", "sim").record(config, Path(out))
+    config = parse(RecordConfig, options)
+    with needs_extra("sim"):
+        from train.envs.recording import record
+    steps = record(config, Path(out))
     print(f"{out} holds {config.episodes:,} episodes, {steps:,} steps.")
 
 
-def _record_policy(run: str, out: str, given: dict[str, Any]) -> None:
-    from trackway.policies import checkpoint
-
-    saved = read_json(checkpoint.find_checkpoint(run) / checkpoint.CONFIG_FILE)["eval"]
+def _record_policy(run: str, out: str, options: dict[str, Any]) -> None:
+    saved = checkpoints.read_config(checkpoints.find_checkpoint(run))["eval"]
     if "envs" not in saved:
         raise TrackwayError(f"{run} tracks clips, in no Gymnasium environment. Give another run.")
-    chosen: dict[str, Any] = {name: given.pop(name) for name in ("env", "dataset") if name in given}
-    env = parse(EvalConfig, choose_environment(saved, chosen))
-    config = parse(RolloutConfig, given | {"path": out})
-    require("train.envs.policy_recording", "sim").record_policy(run, env, config)
+    environment: dict[str, Any] = {
+        name: options.pop(name) for name in ("env", "dataset") if name in options
+    }
+    env = parse(EvalConfig, choose_environment(saved, environment))
+    config = parse(RolloutConfig, options | {"path": out})
+    check_may_import([env.env], environment)
+    with needs_extra("sim"):
+        from train.envs.policy_recording import record_policy
+    record_policy(run, env, config)
 
 
 if __name__ == "__main__":

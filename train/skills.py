@@ -1,6 +1,15 @@
-"""Skill pretraining: `python -m train.skills --data DATASET`.
+"""Skill pretraining: `trackway train skills --data DATASET`.
 
-A skill is `data.n_action` steps long. `train.supe` and `train.spirl` start from the result.
+A VAE over windows of `data.n_action` steps, with a posterior q(z | window), a decoder and a learned
+prior p(z | first state), in the form of OPAL or of SPiRL:
+
+    OPAL:   loss = -log decoder(actions | states, z) + beta KL(q || p)
+    SPiRL:  loss = squared error / 2 + beta KL(q || N(0, I)) - log p(stop_gradient(z))
+
+Here actions are normalised to their bounds, and batch norm's running moments lie among the weights.
+
+`loss_terms` holds the losses, `SkillLearning.update` the step and the tuning of beta, and `SkillVAE`
+the networks. `train.supe` and `train.spirl` start from the result. docs/skills.md has the settings.
 """
 
 from train.common.arguments import check_command
@@ -17,20 +26,22 @@ import jax
 import jax.numpy as jnp
 from pydantic import PositiveFloat
 
-from trackway.data.samples import Batch
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.hierarchy import HierarchyConfig
-from trackway.policies.layers import Normal, gaussian_nll
-from trackway.policies.skills import MOMENTS, SkillConfig
+from trackway.policies.networks.hierarchy import HierarchyConfig
+from trackway.policies.networks.layers import Normal, gaussian_nll
+from trackway.policies.networks.skills import MOMENTS, SkillConfig
 from trackway.policies.spec import PolicySpec
 from trackway.trees import flatten, nest
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions, require_state_alone
+from train.common.data_settings import BATCHES, check_data_settings
 from train.common.offline import ACTION_ERROR, OfflineLearner, Stage, open_run
-from train.common.optimizer import Learning, Optimizer
+from train.common.optimizer import Optimizer, TrainState
 
 _MOMENT_RATE = 0.1
 
@@ -43,7 +54,7 @@ class SkillsConfig(OfflineConfig):
     beta_learning_rate: PositiveFloat = 3e-4
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         data = {"n_action": 4, "feed": "device", "normalize": {"action": "bounds"}}
         return {"data": data, "optimizer": {"weight_decay": 0}}
 
@@ -55,8 +66,8 @@ class SkillsConfig(OfflineConfig):
 
 
 class State(NamedTuple):
-    learning: Learning
-    log_beta: Learning
+    learning: TrainState
+    log_beta: TrainState
 
 
 def loss_terms(form: str, actions: Any, mask: Any, outputs: Any) -> dict[str, jax.Array]:
@@ -77,7 +88,7 @@ def loss_terms(form: str, actions: Any, mask: Any, outputs: Any) -> dict[str, ja
 
 
 class SkillLearning(OfflineLearner):
-    def __init__(self, config: SkillsConfig, data: Any) -> None:
+    def __init__(self, config: SkillsConfig, data: Loader) -> None:
         spec = PolicySpec.for_data(data, HierarchyConfig(config.network), ExecutionConfig(steps=1))
         super().__init__(config, data, spec)
         self._config = config
@@ -91,8 +102,8 @@ class SkillLearning(OfflineLearner):
         learning = self._optimizer.init(self.initial_params())
         return State(learning, self._beta_optimizer.init(log_beta))
 
-    def acting_params(self, state: State) -> Any:
-        return state.learning.acting_params
+    def inference_params(self, state: State) -> Any:
+        return state.learning.inference_params
 
     def update(self, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
         key, beta = self.step_keys(state.learning.step)[0], jnp.exp(state.log_beta.params)
@@ -108,14 +119,14 @@ class SkillLearning(OfflineLearner):
                 }
             return total, metrics | {"beta": beta, MOMENTS: moments.get(MOMENTS, {})}
 
-        learning, metrics = self._optimizer.descend(state.learning, loss)
+        learning, metrics = self._optimizer.apply_loss(state.learning, loss)
         params = flatten(learning.params)
         for name, moment in flatten(metrics.pop(MOMENTS)).items():
             params[name] += _MOMENT_RATE * (moment - params[name])
         state = state._replace(learning=learning._replace(params=nest(params)))
         if target := self._config.target_kl:
             slack = target - metrics["kl"]
-            log_beta, _ = self._beta_optimizer.descend(
+            log_beta, _ = self._beta_optimizer.apply_loss(
                 state.log_beta, lambda log: (jnp.exp(log) * slack, {})
             )
             state = state._replace(log_beta=log_beta)
@@ -134,20 +145,23 @@ class SkillLearning(OfflineLearner):
         outputs, terms, _ = self._forward(params, batch, key, mutable=[])
         valid, mask = batch["valid"], batch["action_mask"]
         errors = jnp.square(jnp.where(mask, outputs[-1].mean - batch["action"], 0))
-        sums = {name: (jnp.where(valid, own, 0).sum(), valid.sum()) for name, own in terms.items()}
+        sums = {
+            name: (jnp.where(valid, term, 0).sum(), valid.sum()) for name, term in terms.items()
+        }
         return sums | {ACTION_ERROR: (errors.sum((0, 1)), mask.sum((0, 1)))}
 
 
 def train(config: SkillsConfig, folder: AnyPath) -> State:
     run = open_run(folder, config)
+    check_data_settings(run, config, "skills", BATCHES | {"sequences"})
     windows = dataclasses.replace(config.data, sequences=True)
     data = open_training_data(windows, config.record, run.saved_statistics())
     require_actions(data)
     require_state_alone(data, "skills")
     if any(
         s.origin or s.heading
-        for own in data.structure.layouts.values()
-        for s in own.action.values()
+        for layout in data.structure.layouts.values()
+        for s in layout.action.values()
     ):
         raise TrackwayError(
             "A skill's actions cannot be relative to its start. Drop `relative_to`."

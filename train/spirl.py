@@ -1,6 +1,18 @@
-"""SPiRL: `python -m train.spirl --config configs/spirl/pointmaze.py`.
+"""SPiRL: `trackway train spirl --config configs/spirl/pointmaze.py`.
 
-SAC over frozen skills, held near their learned prior where plain SAC would seek entropy.
+SAC over frozen skills z, following the SPiRL reference code. The policy starts as the skills' prior,
+and its divergence D = KL(policy || prior) stands where plain SAC has the log density:
+
+    next_q            = min of the target critics(next state, z') - temperature * D'
+    target_q          = reward + discount * mask * next_q
+    actor loss        = temperature * D - min of the critics(state, z)
+    temperature loss  = temperature * (target_divergence - D)
+
+Here, unlike in the reference, a time limit is no termination, so it does not stop bootstrapping.
+
+`divergence` holds D, `SPiRL.sample_actions` hands it to `SAC.update_critic` and `SAC.update_actor`,
+which hold the losses, and `SPiRL.learn` orders them. `OnlineLearner` runs the environments.
+docs/skills.md has the settings.
 """
 
 from train.common.arguments import check_command
@@ -17,19 +29,20 @@ import jax
 import jax.numpy as jnp
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from trackway.config import merged, plain
-from trackway.extras import require
+from trackway.config import merged, to_json_data
+from trackway.data.loader import Loader
+from trackway.extras import needs_extra
 from trackway.files import AnyPath
-from trackway.policies.layers import Normal, gaussian_nll
+from trackway.policies.networks.layers import Normal, gaussian_nll
 from train import evaluate
 from train.common.cli import run_trainer
-from train.common.run import Run
 from train.envs.config import RolloutConfig
-from train.online import pretrained
+from train.online import data_settings, pretrained
 from train.online.config import OnlineConfig
 from train.online.learner import OnlineLearner, State, repeat
 from train.online.replay import Transitions
 from train.online.sac import Agent, Metrics
+from train.runs.run import Run
 
 _DIVERGENCE_LIMIT, _DIVERGENCE_SAMPLES = 100.0, 10
 _PRETRAINING = {
@@ -52,10 +65,10 @@ class SPiRLConfig(OnlineConfig):
     free_to_change: ClassVar = (*OnlineConfig.free_to_change, "mode", "rollout.*")
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         critics = {"layer_norm": False, "leak": 0.2, "critic_loss_scale": 0.5, "actor_value": "min"}
         sac = critics | {"initial_temperature": 1.0}
-        return merged(super().defaults(given), {"sac": sac, "deterministic": False})
+        return merged(super().defaults(values), {"sac": sac, "deterministic": False})
 
     def target_at(self, step: Any) -> Any:
         change = (self.final_target_divergence or self.target_divergence) - self.target_divergence
@@ -73,13 +86,15 @@ def divergence(policy: Normal, prior: Normal, key: jax.Array | None) -> jax.Arra
 
 
 class SPiRL(OnlineLearner):
-    def __init__(self, config: SPiRLConfig, found: pretrained.Pretrained, data: Any) -> None:
+    def __init__(
+        self, config: SPiRLConfig, skills: pretrained.Pretrained, data: Loader | None
+    ) -> None:
         """`data` gives offline windows to draw on a maze, or is None."""
-        spec = found.with_chooser(
+        spec = skills.with_chooser(
             chooser="spirl", actor_dims=(), deterministic=config.deterministic
         )
-        super().__init__(config, found, spec)
-        self._config, self._prior = config, found.weights["vae"]["prior"]
+        super().__init__(config, skills, spec)
+        self._config, self._prior = config, skills.weights["vae"]["prior"]
         if data:
             self.offline = self.labelled(data, data.config.batch_size)
 
@@ -92,45 +107,55 @@ class SPiRL(OnlineLearner):
     def learn(
         self, state: State, new: Transitions, offline: Any, key: jax.Array, step: jax.Array
     ) -> tuple[State, Metrics]:
-        propose = functools.partial(self.propose, state.frozen)
+        sample_actions = functools.partial(self.sample_actions, state.frozen)
         target = self._config.target_at(step)
 
         def one_round(agent: Agent, key: jax.Array) -> tuple[Agent, Metrics]:
             keys = jax.random.split(key, 3)
             batch = self.sharded(state.replay.sample(keys[0], (self._config.batch_size,)))
-            agent, of_critic = self.sac.update_critic(agent, batch, propose, keys[1])
-            agent, of_actor = self.sac.update_actor(agent, batch.state, propose, keys[2], target)
+            agent, of_critic = self.sac.update_critic(agent, batch, sample_actions, keys[1])
+            agent, of_actor = self.sac.update_actor(
+                agent, batch.state, sample_actions, keys[2], target
+            )
             return agent, of_critic | of_actor
 
         agent, metrics = repeat(one_round, state.agent, jax.random.split(key, self.rounds))
         return state._replace(agent=agent), metrics | {"target_divergence": target}
 
-    def propose(self, frozen: Any, actor: Any, state: Any, key: Any) -> tuple[Any, Any, Metrics]:
-        choice_key, estimate_key = jax.random.split(key)
-        policy, prior = self.proposal(actor, state), self.apply(frozen, "prior", state)
+    def sample_actions(
+        self, frozen: Any, actor: Any, state: Any, key: Any
+    ) -> tuple[Any, Any, Metrics]:
+        action_key, estimate_key = jax.random.split(key)
+        policy, prior = self.actor_distribution(actor, state), self.apply(frozen, "prior", state)
         is_sampled = self._config.divergence == "sampled"
         penalty = divergence(policy, prior, estimate_key if is_sampled else None)
         entropy = policy.entropy.sum(axis=-1).mean()
-        choice = self.network.squash(policy.sample(choice_key))
-        return choice, penalty, {"divergence": penalty.mean(), "entropy": entropy}
+        action = self.network.squash(policy.sample(action_key))
+        return action, penalty, {"divergence": penalty.mean(), "entropy": entropy}
 
 
 def train(config: SPiRLConfig, folder: AnyPath) -> State:
     run = Run(folder, config)
-    found = pretrained.find_skills(run, config, _PRETRAINING)
-    data = pretrained.open_windows(config, found) if config.data.datasets else None
-    return SPiRL(config, found, data).train(run)
+    data_settings.check_settings(run, config, "spirl", use_skills=True, learns_offline=False)
+    skills = pretrained.find_skills(run, config, _PRETRAINING)
+    data = None
+    if config.data.datasets:
+        data = pretrained.open_windows(config, skills)
+        data_settings.check_agrees(run, config, skills, data)
+    return SPiRL(config, skills, data).train(run)
 
 
 def main(config: SPiRLConfig, folder: AnyPath) -> None:
     if config.mode == "train":
         train(config, folder)
     elif config.mode == "evaluate":
-        evaluate.evaluate(folder, plain(config.eval), {})
+        evaluate.evaluate(folder, to_json_data(config.eval), {})
     else:
         rollout = config.rollout
         rollout = dataclasses.replace(rollout, path=rollout.path or str(folder / "rollouts.hdf5"))
-        require("train.envs.policy_recording", "sim").record_policy(folder, config.eval, rollout)
+        with needs_extra("sim"):
+            from train.envs.policy_recording import record_policy
+        record_policy(folder, config.eval, rollout)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,18 @@
-"""SUPE: `python -m train.supe --config configs/supe/pointmaze.py`.
+"""SUPE: `trackway train supe --config configs/supe/pointmaze.py`.
 
-SAC over frozen skills, which also learns from the offline data. That data is labelled with skills,
-and with optimistic rewards: a model's estimate, plus a bonus for what the agent has not yet seen.
+SAC over frozen skills z, following the SUPE reference code. Part of each minibatch is offline
+data, labelled with skills by the encoder and with optimistic rewards:
+
+    reward      = (the true reward online, an estimate offline) + the RND bonus
+    target_q    = reward + discount * mask * min of some target critics(next state, z')
+    actor loss  = temperature * log pi(z | state) - mean of the critics(state, z)
+
+Here, unlike in the reference, observations are normalised by default, the offline share may be any
+from 0 to 1, and an episode that ends within a skill earns only its own steps.
+
+`SUPE.minibatches` holds the relabelling and the bonus, `SUPE.sample_actions` the log density,
+`SAC.update_critic` and `SAC.update_actor` the losses, and `SUPE.learn` their order. `OnlineLearner`
+runs the environments. docs/skills.md has the settings.
 """
 
 from train.common.arguments import check_command
@@ -20,17 +31,18 @@ import optax
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trackway.config import merged
+from trackway.data.loader import Loader
 from trackway.files import AnyPath
-from trackway.policies.layers import gaussian_nll, log_tanh_slope
+from trackway.policies.networks.layers import gaussian_nll, log_tanh_slope
 from train.common.cli import run_trainer
-from train.common.optimizer import Learning
-from train.common.run import Run
-from train.online import pretrained
+from train.common.optimizer import TrainState
+from train.online import data_settings, pretrained
 from train.online.config import OnlineConfig
 from train.online.execution import Windows
 from train.online.learner import OnlineLearner, State, repeat
 from train.online.replay import Replay, Transitions
-from train.online.sac import Agent, Metrics, Regressor
+from train.online.sac import Agent, Metrics, StateActionMLP
+from train.runs.run import Run
 
 _DEBUG_STEPS = 1_000
 
@@ -51,14 +63,14 @@ class SUPEConfig(OnlineConfig):
     interpolate: bool = False  # also store the windows that straddle two skills
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return merged(super().defaults(given), {"sac": {"critics": 4, "backup_entropy": False}})
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return merged(super().defaults(values), {"sac": {"critics": 4, "backup_entropy": False}})
 
 
 class Models(NamedTuple):
-    reward: Learning
-    mask: Learning
-    novelty: Learning
+    reward: TrainState
+    mask: TrainState
+    novelty: TrainState
     novelty_target: Any
     last_windows: Windows  # of each environment, to interpolate
 
@@ -86,13 +98,15 @@ def straddling(before: Windows, after: Windows) -> tuple[Windows, jax.Array]:
 
 
 class SUPE(OnlineLearner):
-    def __init__(self, config: SUPEConfig, found: pretrained.Pretrained, data: Any) -> None:
+    def __init__(
+        self, config: SUPEConfig, skills: pretrained.Pretrained, data: Loader | None
+    ) -> None:
         """`data` gives the offline windows, or is None."""
         choosing = {"actor_dims": config.sac.hidden_dims, "deterministic": config.deterministic}
-        super().__init__(config, found, found.with_chooser(chooser="sac", **choosing))
+        super().__init__(config, skills, skills.with_chooser(chooser="sac", **choosing))
         self._config, self.reward_discount = config, config.sac.discount
-        self._scalar = Regressor(config.sac.hidden_dims)
-        self._features = Regressor(config.sac.hidden_dims, config.rnd_features)
+        self._scalar = StateActionMLP(config.sac.hidden_dims)
+        self._features = StateActionMLP(config.sac.hidden_dims, config.rnd_features)
         self._offline_rows = round(config.offline_ratio * config.batch_size)
         self._uses_novelty = config.rnd_online or (config.rnd_offline and self._offline_rows > 0)
         self._uses_reward_model = config.relabel != "gt" and self._offline_rows > 0
@@ -106,7 +120,7 @@ class SUPE(OnlineLearner):
         return step >= self._config.start_training
 
     def initial_parts(self, key: jax.Array, like: Transitions) -> tuple[Any, Models]:
-        keys, inputs = jax.random.split(key, 5), (like.state, like.choice)
+        keys, inputs = jax.random.split(key, 5), (like.state, like.action)
         count, (horizon, width) = self._config.num_envs, self.network.action_shape
         shapes = (horizon + 1, like.state.shape[1]), (horizon, width), (horizon,)
         states, actions, rewards = (jnp.zeros((count, *shape)) for shape in shapes)
@@ -122,37 +136,45 @@ class SUPE(OnlineLearner):
         state = super().store(state, windows, new, began)
         if not self._config.interpolate or self.spec.n_action == 1:
             return state
-        between, are_whole = straddling(state.own.last_windows, windows)
-        wanted = (are_whole & ~began[:, None]).ravel()
-        replay = state.replay.add(self.label(state.frozen, between), wanted)
-        return state._replace(replay=replay, own=state.own._replace(last_windows=windows))
+        between, are_whole = straddling(state.algorithm.last_windows, windows)
+        keep = (are_whole & ~began[:, None]).ravel()
+        replay = state.replay.add(self.label(state.frozen, between), keep)
+        return state._replace(
+            replay=replay, algorithm=state.algorithm._replace(last_windows=windows)
+        )
 
     def learn(
         self, state: State, new: Transitions, offline: Any, key: jax.Array, step: jax.Array
     ) -> tuple[State, Metrics]:
         config, (model_key, rounds_key) = self._config, jax.random.split(key)
         start = 2 * config.start_training if config.start_models is None else config.start_models
-        trained, metrics = self._update_models(state.own, state.replay, new, model_key)
-        models = optax.tree.where(step >= start, trained, state.own)
+        trained, metrics = self._update_models(state.algorithm, state.replay, new, model_key)
+        models = optax.tree.where(step >= start, trained, state.algorithm)
 
         def update_critic(agent: Agent, inputs: Any) -> tuple[Agent, Metrics]:
-            return self.sac.update_critic(agent, self.sharded(inputs[0]), self.propose, inputs[1])
+            return self.sac.update_critic(
+                agent, self.sharded(inputs[0]), self.sample_actions, inputs[1]
+            )
 
         def one_round(agent: Agent, key: jax.Array) -> tuple[Agent, Metrics]:
             keys = jax.random.split(key, config.utd_ratio + 2)
             batches, bonuses = self.minibatches(models, state.replay, offline, keys[0])
             agent, of_critic = repeat(update_critic, agent, (batches, keys[2:]))
-            states, target = self.sharded(batches.take(-1)).state, self.network.choice_size / 2
-            agent, of_actor = self.sac.update_actor(agent, states, self.propose, keys[1], target)
+            states, target = self.sharded(batches.take(-1)).state, self.network.skill_size / 2
+            agent, of_actor = self.sac.update_actor(
+                agent, states, self.sample_actions, keys[1], target
+            )
             return agent, bonuses | of_critic | of_actor
 
         agent, of_rounds = repeat(one_round, state.agent, jax.random.split(rounds_key, self.rounds))
-        return state._replace(agent=agent, own=models), metrics | of_rounds
+        return state._replace(agent=agent, algorithm=models), metrics | of_rounds
 
-    def propose(self, actor: Any, state: jax.Array, key: jax.Array) -> tuple[Any, Any, Metrics]:
-        proposal = self.proposal(actor, state)
-        sample = proposal.sample(key)
-        log_density = squashed_log_density(sample, *proposal)
+    def sample_actions(
+        self, actor: Any, state: jax.Array, key: jax.Array
+    ) -> tuple[Any, Any, Metrics]:
+        distribution = self.actor_distribution(actor, state)
+        sample = distribution.sample(key)
+        log_density = squashed_log_density(sample, *distribution)
         return self.network.squash(sample), log_density, {"entropy": -log_density.mean()}
 
     def minibatches(
@@ -184,21 +206,23 @@ class SUPE(OnlineLearner):
         return self._config.rnd_scale * self._surprise(models.novelty.params, models, rows)
 
     def maps(self, state: State, rows: Transitions) -> dict[str, Any]:
-        bonus = {"RND bonus": self.bonus(state.own, rows)} if self._uses_novelty else {}
+        bonus = {"RND bonus": self.bonus(state.algorithm, rows)} if self._uses_novelty else {}
         return super().maps(state, rows) | bonus
 
     def _update_models(
         self, models: Models, replay: Replay, new: Transitions, key: jax.Array
     ) -> tuple[Models, Metrics]:
-        config, descend = self._config, self.sac.optimizer.descend
+        config, apply_loss = self._config, self.sac.optimizer.apply_loss
         metrics: Metrics = {}
 
-        def fit_novelty(novelty: Learning, row: Transitions) -> tuple[Learning, Metrics]:
-            return descend(novelty, lambda p: (self._surprise(p, models, row), {}), "rnd")
+        def fit_novelty(novelty: TrainState, row: Transitions) -> tuple[TrainState, Metrics]:
+            return apply_loss(novelty, lambda p: (self._surprise(p, models, row), {}), "rnd")
 
         def fit_outcomes(both: Any, rows: Transitions) -> tuple[Any, Metrics]:
-            reward, first = descend(both[0], lambda p: (self._reward_loss(p, rows), {}), "reward")
-            mask, second = descend(both[1], lambda p: (self._mask_loss(p, rows), {}), "mask")
+            reward, first = apply_loss(
+                both[0], lambda p: (self._reward_loss(p, rows), {}), "reward"
+            )
+            mask, second = apply_loss(both[1], lambda p: (self._mask_loss(p, rows), {}), "mask")
             return (reward, mask), first | second
 
         if self._uses_novelty:
@@ -215,7 +239,7 @@ class SUPE(OnlineLearner):
         return models, metrics
 
     def _estimate(self, params: Any, rows: Transitions) -> jax.Array:
-        return jnp.asarray(self._scalar.apply(params, rows.state, rows.choice))[..., 0]
+        return jnp.asarray(self._scalar.apply(params, rows.state, rows.action))[..., 0]
 
     def _reward_loss(self, params: Any, rows: Transitions) -> jax.Array:
         return jnp.square(self._estimate(params, rows) - rows.reward).mean()
@@ -225,8 +249,8 @@ class SUPE(OnlineLearner):
 
     def _surprise(self, params: Any, models: Models, rows: Transitions) -> jax.Array:
         guess, target = (
-            jnp.asarray(self._features.apply(own, rows.state, rows.choice))
-            for own in (params, models.novelty_target)
+            jnp.asarray(self._features.apply(weights, rows.state, rows.action))
+            for weights in (params, models.novelty_target)
         )
         return jnp.square(guess - target).mean(axis=-1)
 
@@ -236,16 +260,18 @@ def train(config: SUPEConfig, folder: AnyPath) -> State:
         start = min(config.start_training, _DEBUG_STEPS // 4)
         config = dataclasses.replace(config, steps=_DEBUG_STEPS, start_training=start)
     run = Run(folder, config)
-    found = (
+    data_settings.check_settings(run, config, "supe", config.use_skills, config.offline_ratio > 0)
+    skills = (
         pretrained.find_skills(run, config, {})
         if config.use_skills
         else pretrained.without_skills(run, config)
     )
     data = None
     if config.offline_ratio or config.data.datasets:
-        data = pretrained.open_windows(config, found)
+        data = pretrained.open_windows(config, skills)
+        data_settings.check_agrees(run, config, skills, data)
         run.check_same_data(data.fingerprints)
-    return SUPE(config, found, data).train(run)
+    return SUPE(config, skills, data).train(run)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,15 @@
-"""The multiscale planner: `python -m train.tseq --data DATASET`.
+"""The multiscale planner: `trackway train tseq --data DATASET`.
 
-One stage is trained at a time, for `steps` updates: the coarsest planner first, the actor last.
+The method is TSeq, published as RSP. Each stage is a Gaussian, and the coarsest scale comes first:
+
+    planner k:  loss = -log p(delta_k | state, goal, coarser deltas + their planners' noise)
+    actor:      loss = -log p(action | state, goal, all deltas + their planners' noise)
+
+One stage is trained at a time, for `steps` updates. Here, unlike in the reference, inputs and targets
+are normalised by default, deviations have a floor, and the actor may be shown only some fields.
+
+`PlannerNetwork.loss` holds the losses, `Planner.update` the step, and `open_stage_data` the choice of
+the episodes whose actions are used. docs/planner.md has the settings.
 """
 
 from train.common.arguments import check_command
@@ -18,22 +27,26 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from trackway.data.samples import Batch
-from trackway.data.statistics import Statistics
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
+from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.planner import ACTOR, PlannerConfig, stage_names
+from trackway.policies.networks.planner import ACTOR, PlannerConfig, stage_names
 from trackway.policies.spec import PolicySpec
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_state_alone
+from train.common.data_settings import BATCHES, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
-from train.common.optimizer import Learning, Optimizer
+from train.common.optimizer import Optimizer, TrainState
 
 log = logging.getLogger("trackway.train")
 
-State = dict[str, Learning]  # by stage
+State = dict[str, TrainState]  # by stage
+
+_DATA_SETTINGS = BATCHES | {"n_obs", "goal", "sequences", "scales", "delta_fields"}
 
 
 @dataclass(frozen=True)
@@ -50,12 +63,12 @@ class TSeqConfig(OfflineConfig):
         return self.steps * (len(self.data.scales) + 1)
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"data": {"scales": [1, 4, 16], "feed": "device"}, "optimizer": {"weight_decay": 0}}
 
 
 class Planner(OfflineLearner):
-    def __init__(self, config: TSeqConfig, data: Any, actor_data: Any) -> None:
+    def __init__(self, config: TSeqConfig, data: Loader, actor_data: Loader) -> None:
         super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
         self._optimizer = Optimizer(config.optimizer, config.steps)
         self._names = stage_names(config.data.scales)
@@ -69,10 +82,12 @@ class Planner(OfflineLearner):
         ]
 
     def initial_state(self) -> State:
-        return {name: self._optimizer.init(own) for name, own in self.initial_params().items()}
+        return {
+            name: self._optimizer.init(params) for name, params in self.initial_params().items()
+        }
 
-    def acting_params(self, state: State) -> Any:
-        return {name: own.acting_params for name, own in state.items()}
+    def inference_params(self, state: State) -> Any:
+        return {name: stage.inference_params for name, stage in state.items()}
 
     def can_act(self, step: int) -> bool:
         return step > self.config.total_steps - self.config.steps
@@ -81,12 +96,12 @@ class Planner(OfflineLearner):
         name = self._names[stage]
         key, rngs = self.step_keys(stage * self.config.steps + state[name].step)
 
-        def loss(own: Any) -> tuple[jax.Array, dict[str, Any]]:
-            params = self.acting_params(state) | {name: own}
+        def loss(stage_params: Any) -> tuple[jax.Array, dict[str, Any]]:
+            params = self.inference_params(state) | {name: stage_params}
             total, count = self.apply(params, "loss", batch, key, stage, rngs=rngs)
             return total / jnp.maximum(count, 1), {}
 
-        learned, metrics = self._optimizer.descend(state[name], loss)
+        learned, metrics = self._optimizer.apply_loss(state[name], loss)
         return state | {name: learned}, metrics | {"stage": stage, f"{name}/loss": metrics["loss"]}
 
     def _validation_sums(self, stage: int, params: Any, batch: Batch, key: Any) -> dict[str, Any]:
@@ -96,7 +111,9 @@ class Planner(OfflineLearner):
         return {f"{name}/loss": loss, **errors}
 
 
-def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> tuple[Any, Any]:
+def open_stage_data(
+    config: TSeqConfig, saved: dict[str, Statistics] | None
+) -> tuple[Loader, Loader]:
     """All the data, for the planners, and the episodes whose actions the actor may use."""
     from pipelines import open_data
 
@@ -104,7 +121,7 @@ def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> 
     _check_data(config, data)
     acting = [name for name in data.names if data.structure.layouts[name].action]
     for name in set(data.names) - set(acting):
-        sharing = {config.data.datasets[own].statistics_of or own for own in acting}
+        sharing = {config.data.datasets[actor].statistics_of or actor for actor in acting}
         if (config.data.datasets[name].statistics_of or name) not in sharing:
             log.warning(
                 "Datasets '%s' and '%s' are normalised apart, so one place looks like two. If they "
@@ -115,19 +132,21 @@ def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> 
         return data, data
     datasets = {
         name: dataclasses.replace(
-            own,
-            weight=own.weight * (name in acting),
-            fraction=own.fraction * config.action_fraction,
-            statistics_of=own.statistics_of if own.statistics_of in acting else None,
+            dataset,
+            weight=dataset.weight * (name in acting),
+            fraction=dataset.fraction * config.action_fraction,
+            statistics_of=dataset.statistics_of if dataset.statistics_of in acting else None,
         )
-        for name, own in config.data.datasets.items()
+        for name, dataset in config.data.datasets.items()
     }
     labelled = dataclasses.replace(config.data, datasets=datasets)
     if saved is None:
         # Not even the statistics of the other episodes' actions are used.
         statistics = dict(data.statistics)
-        for name, own in open_data(labelled).statistics.items():
-            actions = {key: entry for key, entry in own.items() if key.split("/")[0] == "action"}
+        for name, measured in open_data(labelled).statistics.items():
+            actions = {
+                key: entry for key, entry in measured.items() if key.split("/")[0] == "action"
+            }
             statistics[name] = statistics[name] | actions
         data = open_data(config.data, statistics)
     actor_data = open_data(labelled, data.statistics)
@@ -141,18 +160,18 @@ def open_stage_data(config: TSeqConfig, saved: dict[str, Statistics] | None) -> 
     return data, actor_data
 
 
-def _check_data(config: TSeqConfig, data: Any) -> None:
+def _check_data(config: TSeqConfig, data: Loader) -> None:
     require_state_alone(data, "tseq")
     structure, network = data.structure, config.network
     if not structure.action:
         raise TrackwayError(
             "No dataset has actions, and the actor needs a few. Add a dataset that has with --data."
         )
-    for setting, chosen, known in (
+    for setting, fields, known in (
         ("actor_fields", network.actor_fields, structure.state | structure.goal),
         ("actor_delta_fields", network.actor_delta_fields, structure.delta),
     ):
-        if unknown := set(chosen or ()) - set(known):
+        if unknown := set(fields or ()) - set(known):
             raise TrackwayError(
                 f"network.{setting} names '{min(unknown)}'. Choose from: {', '.join(known)}."
             )
@@ -162,6 +181,7 @@ def _check_data(config: TSeqConfig, data: Any) -> None:
 
 def train(config: TSeqConfig, folder: AnyPath) -> State:
     run = open_run(folder, config)
+    check_data_settings(run, config, "tseq", _DATA_SETTINGS)
     data, actor_data = open_stage_data(config, run.saved_statistics())
     run.check_same_data(data.fingerprints)
     return Planner(config, data, actor_data).train(run)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
@@ -11,7 +11,7 @@ def get_config() -> dict[str, Any]:
         "action": {"move": "action[0:3]", "turn": "action[3:6]", "gripper": "action[6]"},
         "images": {"scene": "image_0"},
     }
-    return read_config("configs/bc/robomimic.py") | {
+    return read_preset("configs/bc/robomimic.py") | {
         "data": {
             "datasets": {"bridge": dataset},
             "batch_size": 512,

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    config = read_config("configs/bc/robomimic.py")
+    config = read_preset("configs/bc/robomimic.py")
     return config | {"data": {key: config["data"][key] for key in ("n_obs", "n_action", "augment")}}

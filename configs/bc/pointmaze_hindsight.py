@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from trackway.flags import extend
+from trackway.config import merged
+from trackway.flags import read_preset
 
 ENV = "pointmaze-medium-v0"
 
 
 def get_config() -> dict[str, Any]:
-    config = extend(
-        "configs/bc/pointmaze.py",
+    config = merged(
+        read_preset("configs/bc/pointmaze.py"),
         {
             "data": {"state": ["state"], "goal": {"horizon": 200}, "feed": "device"},
             "eval": {"env": ENV},

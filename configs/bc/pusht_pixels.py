@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    state = read_config("configs/bc/pusht.py")
+    state = read_preset("configs/bc/pusht.py")
     observed = {
         "env_options": {"obs_type": "pixels_agent_pos"},
         "fields": {"img": "pixels", "pusher": "agent_pos"},

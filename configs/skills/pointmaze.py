@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    wandering = read_config("configs/bc/pointmaze_hindsight.py")
+    wandering = read_preset("configs/bc/pointmaze_hindsight.py")
     data = {"datasets": wandering["data"]["datasets"], "state": ["state"]}
     return {
         "steps": 2_000,

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from trackway.flags import extend
+from trackway.config import merged
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
     network = {"form": "spirl_open", "latent_size": 10, "recurrent_size": 128}
-    return extend(
-        "configs/skills/paper.py",
+    return merged(
+        read_preset("configs/skills/paper.py"),
         {
             "beta": 5e-4,
             "data": {"n_action": 10, "batch_size": 128},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 EPOCH = 100_000
 
@@ -12,7 +12,7 @@ def get_config() -> dict[str, Any]:
         "steps": 15 * EPOCH,
         "eval_freq": EPOCH,
         "save_freq": EPOCH,
-        "pretrain": read_config("configs/skills/spirl_paper.py"),
+        "pretrain": read_preset("configs/skills/spirl_paper.py"),
         "num_envs": 1,
         "target_divergence": 5.0,
         "replay_capacity": 1_000_000,

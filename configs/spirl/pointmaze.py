@@ -3,11 +3,11 @@
 from typing import Any
 
 from trackway.config import merged
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    supe = read_config("configs/supe/pointmaze.py")
+    supe = read_preset("configs/supe/pointmaze.py")
     skills = {"network": {"recurrent_size": 32}, "data": {"n_action": 20}}
     return {key: supe[key] for key in ("env", "data", "record", "eval_freq")} | {
         "steps": 200_000,

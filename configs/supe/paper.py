@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
     return {
         "steps": 300_000,
-        "pretrain": read_config("configs/skills/paper.py"),
+        "pretrain": read_preset("configs/skills/paper.py"),
         "num_envs": 1,
         "updates_per_skill": 4,
         "utd_ratio": 20,

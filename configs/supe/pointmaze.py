@@ -5,11 +5,11 @@ The data wanders the maze with no reward. It is recorded, and skills are pretrai
 
 from typing import Any
 
-from trackway.flags import read_config
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    skills = read_config("configs/skills/pointmaze.py")
+    skills = read_preset("configs/skills/pointmaze.py")
     return {
         "steps": 120_000,
         "eval_freq": 20_000,

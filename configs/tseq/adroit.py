@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from trackway.config import merged
 from trackway.data.transforms import add_return_to_go
-from trackway.flags import extend
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
     dataset = {"path": "data/adroit", "transform": add_return_to_go}
     data = {"datasets": {"adroit": dataset}, "normalize": {"action": "none"}}
     changes = {"steps": 5_000, "data": data, "network": {"deterministic": True}}
-    return extend("configs/tseq/paper.py", changes)
+    return merged(read_preset("configs/tseq/paper.py"), changes)

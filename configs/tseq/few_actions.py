@@ -6,10 +6,11 @@ a few episodes teach it. Shown the position and the goal too, it would learn tho
 
 from typing import Any
 
-from trackway.flags import extend
+from trackway.config import merged
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    config = extend("configs/bc/pointmaze.py", {"action_fraction": 0.02})
+    config = merged(read_preset("configs/bc/pointmaze.py"), {"action_fraction": 0.02})
     config["network"]["actor_fields"] = []
     return config

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from trackway.flags import extend
+from trackway.config import merged
+from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    return extend(
-        "configs/bc/pointmaze_hindsight.py",
+    return merged(
+        read_preset("configs/bc/pointmaze_hindsight.py"),
         {"steps": 5_000, "data": {"scales": [4, 16, 64]}, "network": {"actor_fields": []}},
     )

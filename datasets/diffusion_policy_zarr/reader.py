@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipelines.sources import BadSource, flat
+from trackway.buckets import copy_file
 
 _ENDS = "meta/episode_ends"
 
@@ -22,10 +23,11 @@ class ZarrReader(flat.FlatReader):
 
         if not self.path.name.lower().endswith(".zip"):
             return zarr.open_group(str(self.path), mode="r")
-        local = self.path
-        if not isinstance(local, Path):  # Zarr opens a zip file by its local name alone.
+        if isinstance(self.path, Path):
+            local = self.path
+        else:  # Zarr opens a zip file by its local name alone.
             local = Path(self.resources.enter_context(tempfile.TemporaryDirectory()), "copy.zip")
-            self.path.fs.get_file(self.path.path, str(local))
+            copy_file(self.path, local)
         return zarr.open_group(self.resources.enter_context(zarr.storage.ZipStore(local)), mode="r")
 
     def describe(self) -> flat.Table:

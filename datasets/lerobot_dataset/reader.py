@@ -1,5 +1,6 @@
 """LeRobot v2.0, v2.1 and v3.0: rows in Parquet, cameras in MP4 files, and tasks as language."""
 
+import fnmatch
 import functools
 import json
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 
 from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
 from pipelines.sources.arrow import to_array
-from trackway.data.records import refuse_lfs_pointer
+from trackway.buckets import files_under
+from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.files import AnyPath, read_json
 
 _BOOKKEEPING = ("episode_index", "frame_index", "index", "task_index")
@@ -38,11 +40,13 @@ class LeRobotReader(Reader):
     @functools.cached_property
     def _episodes(self) -> dict[int, dict[str, Any]]:
         if self._is_v3:
-            tables = map(_parquet, sorted((self.path / "meta/episodes").glob("*/*.parquet")))
-            wanted = (
+            folder = self.path / "meta/episodes"
+            names = fnmatch.filter(files_under(folder), "*/*.parquet")
+            tables = (_parquet(folder / name) for name in names)
+            without_statistics = (
                 t.select([n for n in t.column_names if not n.startswith("stats/")]) for t in tables
             )
-            rows = [row for table in wanted for row in table.to_pylist()]
+            rows = [row for table in without_statistics for row in table.to_pylist()]
         else:
             rows = _json_lines(self.path / "meta/episodes.jsonl")
         return dict(sorted((row["episode_index"], row) for row in rows))

@@ -11,6 +11,7 @@ import numpy as np
 from pipelines.sources import BadSource, Entry, Episode, Frames, hdf5
 from pipelines.sources.flat import group
 from pipelines.sources.reader import Column, natural_order
+from trackway.buckets import files_under
 from trackway.files import read_json
 
 _PER_ACTION = ("actions", "rewards", "terminations", "truncations")
@@ -85,9 +86,8 @@ class MinariReader(hdf5.Hdf5Reader):
         from pipelines.sources.arrow import to_array
 
         parts = []
-        for path in sorted(
-            (self.path / name).glob("part-*"), key=lambda path: natural_order(path.name)
-        ):
+        names = [file for file in files_under(self.path / name) if file.startswith("part-")]
+        for path in (self.path / name / file for file in sorted(names, key=natural_order)):
             with path.open("rb") as file:
                 is_parquet = path.suffix == ".parquet"
                 parts.append(

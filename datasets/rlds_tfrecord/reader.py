@@ -7,12 +7,12 @@ from typing import IO, Any
 import cv2
 import numpy as np
 
-from pipelines.conversion.steps import DERIVED_KEYS, OWN_METADATA
+from pipelines.conversion.steps import DERIVED_KEYS
 from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
 from pipelines.sources.flat import group
-from trackway.data import examples, records, schema
-from trackway.data.index import indexed_lists
-from trackway.data.scan import missing_shard
+from trackway.data.storage import examples, records, schema
+from trackway.data.storage.index import indexed_lists
+from trackway.data.storage.scan import missing_shard
 from trackway.errors import TrackwayError
 
 
@@ -41,7 +41,7 @@ class RldsReader(Reader):
         return (self.path / schema.FEATURES_FILE).exists()
 
     def entries(self) -> Iterator[Entry]:
-        fields = self._schema.steps | self._schema.episode
+        fields = self._schema.fields
         if lost := sorted(key for key, field in fields.items() if field.encoding == "unsupported"):
             self.warnings.append(
                 f"These have no fixed shape, and are not stored: {', '.join(lost)}."
@@ -62,9 +62,10 @@ class RldsReader(Reader):
                 metadata[key] = values[0]
 
         is_last = steps.pop("is_last", [False])
-        has_filler = bool(metadata.get(schema.HAS_FILLER, is_last[-1]))
-        if schema.EPISODE_ID in metadata:
+        has_filler = bool(metadata[schema.HAS_FILLER] if self._schema.is_converted else is_last[-1])
+        if self._schema.is_converted:
             metadata["episode_metadata/source_episode_id"] = metadata[schema.EPISODE_ID]
+        ours = schema.OWN_METADATA if self._schema.is_converted else ()
         for key in ("is_first", *DERIVED_KEYS):
             steps.pop(key, None)
         observation, action = (
@@ -87,7 +88,7 @@ class RldsReader(Reader):
             metadata={
                 key.removeprefix("episode_metadata/"): value
                 for key, value in metadata.items()
-                if key not in OWN_METADATA
+                if key not in ours
             },
         )
 
@@ -97,18 +98,19 @@ class RldsReader(Reader):
             self.resources.close()
             if not path.exists():
                 raise missing_shard(path)
-            file, found = self.resources.enter_context(path.open("rb")), []
+            file: IO[bytes] = self.resources.enter_context(path.open("rb"))
+            places = []
             fault = records.damaged(path, f"it holds fewer episodes than {schema.INFO_FILE} lists")
             try:  # The episodes before any damage are still sound.
                 for bounds in records.find_records(file, path):
-                    found.append(bounds)
+                    places.append(bounds)
             except TrackwayError as error:
                 fault = error
-            self._shard = shard, file, found, fault
-        _, file, found, fault = self._shard
-        if place >= len(found):
+            self._shard = shard, file, places, fault
+        _, file, places, fault = self._shard
+        if place >= len(places):
             raise fault
-        return records.read_record(file, path, *found[place])[0]
+        return records.read_record(file, path, *places[place])[0]
 
 
 def _column(values: Any, field: schema.Field) -> Any:

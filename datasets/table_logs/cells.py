@@ -61,8 +61,8 @@ class Cells:
         if self.unread and self.lines is not None:
             for line in self.lines[rows][np.isnan(values)].tolist():
                 if line in self.unread:
-                    found = f"has {self.unread[line]!r}" if self.unread[line] else "is empty"
+                    content = f"has {self.unread[line]!r}" if self.unread[line] else "is empty"
                     raise BadSource(
-                        f"Line {line} {found} where a number belongs. Correct or delete it"
+                        f"Line {line} {content} where a number belongs. Correct or delete it"
                     )
         return values

@@ -106,12 +106,12 @@ def _find_separator(text: str) -> str:
     return "\t"  # a single column
 
 
-def _find_header(sample: Sequence[Row], given: int | None) -> Row:
-    if given is not None:
+def _find_header(sample: Sequence[Row], header_line: int | None) -> Row:
+    if header_line is not None:
         for row in sample:
-            if row[0] == given:
+            if row[0] == header_line:
                 return row
-        raise BadSource(f"Line {given} is empty. Correct `options.header_line`")
+        raise BadSource(f"Line {header_line} is empty. Correct `options.header_line`")
     counts = [sum(map(decimals.is_number, cells)) for _, cells in sample]
     if not any(counts):
         raise BadSource("It has no rows of numbers. Remove it, or set `options.separator`")

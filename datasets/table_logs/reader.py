@@ -65,16 +65,14 @@ class TableReader(Reader):
             usual = "observation" if cells.dtype.kind in "biuf" else "other"
             roles[next((r for r in _ROLES if re.fullmatch(_ROLES[r], name)), usual)].append(name)
         for role in ("episode", "time"):
-            if (given := getattr(self.options, f"{role}_column")) is None:
+            if (option := getattr(self.options, f"{role}_column")) is None:
                 continue
-            chosen = [column_name(given, 0)] if given else []
-            if not set(chosen) <= self._columns.keys():
-                raise BadSource(f"It has no column '{given}'. It has: {', '.join(self._columns)}")
+            named = [column_name(option, 0)] if option else []
+            if not set(named) <= self._columns.keys():
+                raise BadSource(f"It has no column '{option}'. It has: {', '.join(self._columns)}")
             roles["other"] += roles[role]
-            roles = {
-                r: [name for name in names if name not in chosen] for r, names in roles.items()
-            }
-            roles[role] = chosen
+            roles = {r: [name for name in names if name not in named] for r, names in roles.items()}
+            roles[role] = named
         return roles
 
     @functools.cached_property
@@ -100,7 +98,10 @@ class TableReader(Reader):
             rows = np.flatnonzero(labels == label)
             flagged = np.flatnonzero(terminals[rows]), np.flatnonzero(others[rows])
             ends, _ = flat.find_ends(len(rows), *flagged, self.options, self.warnings)
-            episodes |= {f"{label}{n}": own for n, own in enumerate(np.split(rows, ends[:-1]))}
+            episodes |= {
+                f"{label}{n}": episode_rows
+                for n, episode_rows in enumerate(np.split(rows, ends[:-1]))
+            }
         return episodes
 
     def _endings(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trackway import flags
-from trackway.extras import check_installed, require
+from trackway.extras import check_installed, needs_extra
 from trackway.text import counted
 
 _PACKAGES = ("apache_beam", "tensorflow_datasets", "av", "h5py", "pyarrow", "zarr")
@@ -47,13 +47,17 @@ def add_flags(parser: flags.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     check_installed(_PACKAGES, "convert")
-    given = {name: getattr(parsed, name) for name in _SETTING_FLAGS}
-    given |= {f"images.*.{key}": getattr(parsed, name) for name, (key, *_) in _IMAGE_FLAGS.items()}
-    given = {key: value for key, value in given.items() if value is not None}
-    manifest = require("pipelines.conversion", "convert").convert(
+    settings = {name: getattr(parsed, name) for name in _SETTING_FLAGS}
+    settings |= {
+        f"images.*.{key}": getattr(parsed, name) for name, (key, *_) in _IMAGE_FLAGS.items()
+    }
+    settings = {key: value for key, value in settings.items() if value is not None}
+    with needs_extra("convert"):
+        from pipelines.conversion import convert
+    manifest = convert(
         parsed.source,
         parsed.out,
-        flags.override(flags.read_config(parsed.config), given | parsed.overrides),
+        flags.override(flags.read_config(parsed.config), settings | _typed_overrides(parsed)),
         format=parsed.format,
         workers=parsed.workers,
         skip_bad=parsed.skip_bad,
@@ -63,8 +67,22 @@ def run(parsed: argparse.Namespace) -> None:
         print(_summary(parsed.out, manifest))
 
 
+def _typed_overrides(parsed: argparse.Namespace) -> dict[str, Any]:
+    from pipelines.conversion.settings import Settings
+    from pipelines.sources.formats import Format, detect
+    from pipelines.sources.listing import Listing, absolute
+
+    overrides = flags.typed(parsed.overrides, Settings)
+    # Only the format knows the types of its options. Finding it takes a listing, so it waits for need.
+    if any(overrides[key] != text for key, text in overrides.texts.items()):
+        listing = Listing(absolute(parsed.source), leave_out=absolute(parsed.out))
+        source_format = Format.find(parsed.format) if parsed.format else detect(listing)
+        overrides = flags.typed(overrides, source_format.reader.Options, "options.")
+    return overrides
+
+
 def _summary(out: str, manifest: Mapping[str, Any]) -> str:
-    from pipelines.conversion.source import Fault
+    from pipelines.conversion.fault import Fault
 
     splits = "; ".join(
         f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], 'step')}"

@@ -35,7 +35,8 @@ def run(parsed: argparse.Namespace) -> None:
     from pipelines import mix
 
     config, datasets = parsed.config, parsed.data
-    if config and Path(config, "config.json").is_file():  # a run
+    is_dataset = config and Path(config, "dataset_info.json").is_file()
+    if config and Path(config, "config.json").is_file() and not is_dataset:  # a run
         config = str(Path(config, "config.json"))
     elif config and Path(config).is_dir():  # a dataset
         config, datasets = None, [config, *(datasets or ())]

@@ -8,14 +8,14 @@ from typing import Any
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.dataset_builder import FileReaderBuilder
 
-from pipelines.conversion.publish import DATASET_VERSION, DESCRIPTION
-from pipelines.conversion.run import check_same_settings, convert, find_sources
+from pipelines.conversion.publish import DESCRIPTION
+from pipelines.conversion.run import check_same_settings, convert, find_sources, reader_fingerprint
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.work import WORK_FOLDER
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import Listing, absolute
-from trackway.config import parse, plain
-from trackway.data.schema import read_manifest
+from trackway.config import parse, to_json_data
+from trackway.data.storage.schema import DATASET_VERSION, read_manifest
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
 
@@ -33,7 +33,7 @@ class ConversionConfig(tfds.core.BuilderConfig):
         self.settings = parse(Settings, settings)
         self.workers, self.skip_bad = workers, skip_bad
         # TFDS reuses whatever it has under a name, so the name must follow the settings.
-        super().__init__(name=name or f"settings_{fingerprint(plain(self.settings))[:8]}")
+        super().__init__(name=name or f"settings_{fingerprint(to_json_data(self.settings))[:8]}")
 
 
 class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -50,8 +50,13 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
         manifest = read_manifest(absolute(self.data_dir))
         if manifest and not config.download_mode.overwrite_dataset:
             check_same_settings(
-                self.data_dir, manifest["settings"], plain(self.builder_config.settings)
+                self.data_dir, manifest["settings"], to_json_data(self.builder_config.settings)
             )
+            reader = reader_fingerprint(Format.find(self._folder()))
+            if manifest.get("reader", reader) != reader:
+                raise TrackwayError(
+                    f"{self.data_dir} was built by another version of its reader. Pass --overwrite."
+                )
             if config.manual_dir and absolute(config.manual_dir).exists():
                 stamps = find_sources(
                     Listing(absolute(config.manual_dir)), Format.find(self._folder())
@@ -90,6 +95,10 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
         if manifest is None:
             raise SystemExit(0)  # A dry run. TFDS removes its unfinished folder on the way out.
         (self.data_path / WORK_FOLDER).rmtree()  # TFDS builds all or nothing, and never appends.
+        if (
+            link := self.data_path / DATASET_VERSION
+        ).exists():  # TFDS gives it its own version folder.
+            link.rmtree()
         self.info.read_from_directory(self.data_dir)
 
     def _folder(self) -> Path:

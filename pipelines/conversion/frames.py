@@ -14,8 +14,8 @@ from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import ImageSettings, Limits
 from pipelines.sources.columns import rows_per_block
 from pipelines.sources.reader import BadSource, Column, Frames
-from trackway.data import images
-from trackway.data.schema import Field
+from trackway.data.images import frames
+from trackway.data.storage.schema import Field
 
 DEFAULT_QUALITY = 95
 
@@ -138,7 +138,7 @@ class FrameEncoder:
         if settings.size and channels == 1:  # Averaging depths or labels would invent values.
             pixels = cv2.resize(pixels, settings.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         elif settings.size:
-            pixels = images.resize(pixels, settings.size)
+            pixels = frames.resize(pixels, settings.size)
         if self._flip is not None:
             pixels = cv2.flip(pixels, self._flip)
 

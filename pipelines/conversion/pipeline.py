@@ -24,7 +24,7 @@ from pipelines.conversion.processes import run_with_worker_processes
 from pipelines.conversion.work import Planned, Task
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.buckets import is_remote
-from trackway.config import parse, plain
+from trackway.config import parse, to_json_data
 from trackway.errors import TrackwayError
 from trackway.extras import install_command
 
@@ -34,7 +34,7 @@ _BYTES_WORTH_A_PROCESS = 32 << 20
 
 def pack(assignment: Assignment) -> bytes:
     """Beam would pickle each episode's entry apart, and hold several copies of them all."""
-    return zlib.compress(json.dumps(plain(assignment)).encode())
+    return zlib.compress(json.dumps(to_json_data(assignment)).encode())
 
 
 class WriteShards(beam.DoFn):
@@ -103,10 +103,10 @@ class Launch:
 
     def run(self, job: Job, workers: int, size: float) -> None:
         direct = self.options.view_as(DirectOptions)
-        chosen = self.options.get_all_options(drop_default=True)
-        if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in chosen:
+        explicit = self.options.get_all_options(drop_default=True)
+        if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in explicit:
             direct.direct_num_workers = workers
-            if workers > 1 and "direct_running_mode" not in chosen:
+            if workers > 1 and "direct_running_mode" not in explicit:
                 is_private = "memory://" in f"{job.root} {job.out}"  # to this process
                 use_threads = size < _BYTES_WORTH_A_PROCESS or is_private
                 direct.direct_running_mode = (

@@ -14,11 +14,11 @@ import numpy as np
 from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
-from pipelines.conversion.steps import OWN_METADATA, Steps
+from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
 from pipelines.conversion.worker import serialize
-from trackway.data import records
-from trackway.data.schema import Field, Schema
+from trackway.data.storage import records
+from trackway.data.storage.schema import OWN_METADATA, Field, Schema
 from trackway.errors import TrackwayError
 
 log = logging.getLogger("trackway.convert")
@@ -80,10 +80,10 @@ def survey(
 
 
 def check_unchanged(
-    source: Source, old: Plan, found: Survey, written: Mapping[int, Written]
+    source: Source, old: Plan, listed: Survey, written: Mapping[int, Written]
 ) -> None:
     """Refuse a source whose converted episodes are gone or differ. Only changed files are read."""
-    present = {episode.id for episode in found.episodes}
+    present = {episode.id for episode in listed.episodes}
     for episode in old.episodes:
         if episode.id not in written:
             continue
@@ -93,7 +93,7 @@ def check_unchanged(
                 f"{where} was converted into this folder, but the source no longer has it. "
                 + FRESH_START
             )
-        if found.sources[episode.file].stamp != old.sources[episode.file].stamp:
+        if listed.sources[episode.file].stamp != old.sources[episode.file].stamp:
             try:
                 steps = source.steps(episode.file, episode.name, old.contents, preview=True)
             except Rejected as rejected:
@@ -111,7 +111,9 @@ def check_unchanged(
 
 def check_same_records(source: Source, old: Plan, checksums: Mapping[int, int]) -> None:
     """An edit to a reader shows in most episodes, so a few are compared down to the last frame."""
-    for episode in [own for own in old.episodes if own.id in checksums][:_EPISODES_COMPARED]:
+    for episode in [planned for planned in old.episodes if planned.id in checksums][
+        :_EPISODES_COMPARED
+    ]:
         try:
             record = serialize(episode, source.steps(episode.file, episode.name, old.contents))
         except Rejected as rejected:
@@ -170,23 +172,23 @@ def _widest(fields: Sequence[Field]) -> Field:
     return Field.tensor(fields[0].shape, np.result_type(*(field.dtype for field in fields)))
 
 
-def refuse_bad_files(found: Survey, skip_bad: bool) -> None:
-    faults = [file.fault for file in found.sources.values() if file.fault]
-    if faults and not found.episodes:
+def refuse_bad_files(listed: Survey, skip_bad: bool) -> None:
+    faults = [file.fault for file in listed.sources.values() if file.fault]
+    if faults and not listed.episodes:
         raise TrackwayError(str(faults[0]))
     if faults and not skip_bad:
         raise refusal(faults)
 
 
 def schedule(
-    found: Survey,
+    listed: Survey,
     contents: Contents,
     settings: Settings,
     old: Plan | None,
     receipts: Mapping[int, Receipt],
 ) -> list[Task]:
     """Keep the old tasks, whose shard numbers are taken, and add tasks for what they lack."""
-    episodes = {episode.id: episode for episode in found.episodes}
+    episodes = {episode.id: episode for episode in listed.episodes}
     tasks, covered = [], set()
     for task in old.tasks if old else ():
         assert old is not None
@@ -198,12 +200,12 @@ def schedule(
                 for number in ids
                 if number not in receipt.rejected
                 or (old.sources[episodes[number].file], old.settings.limits)
-                == (found.sources[episodes[number].file], settings.limits)
+                == (listed.sources[episodes[number].file], settings.limits)
             ]
         covered.update(ids)
         tasks.append(dataclasses.replace(task, episodes=ids))
     shards = collections.Counter(split for task in tasks for split in task.shards)
-    left = [episode for episode in found.episodes if episode.id not in covered]
+    left = [episode for episode in listed.episodes if episode.id not in covered]
     for batch in _cut(left, contents, settings):
         splits = sorted({episode.split for episode in batch})
         tasks.append(Task(len(tasks), {s: shards[s] for s in splits}, [e.id for e in batch]))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +11,14 @@ import numpy as np
 import tensorflow_datasets as tfds
 from google.protobuf import json_format
 
-from pipelines.conversion.source import Fault
+from pipelines.conversion.fault import Fault
 from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
-from trackway.config import plain
-from trackway.data.index import index_name, write_index
-from trackway.data.schema import (
+from trackway.buckets import is_remote
+from trackway.config import to_json_data
+from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
+from trackway.data.storage.index import index_name, write_index
+from trackway.data.storage.schema import (
+    DATASET_VERSION,
     FEATURES_FILE,
     INFO_FILE,
     MANIFEST_FILE,
@@ -22,12 +27,12 @@ from trackway.data.schema import (
     Field,
     Schema,
 )
-from trackway.data.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
 from trackway.errors import TrackwayError
-from trackway.files import write_json
+from trackway.files import AnyPath, fingerprint, read_json, write_json
 from trackway.trees import nest
 
-DATASET_VERSION = "1.0.0"
+log = logging.getLogger("trackway.convert")
+
 DESCRIPTION = "RLDS episodes converted by Trackway. manifest.json lists their sources and settings."
 
 
@@ -50,6 +55,7 @@ def publish(work: Work, plan: Plan) -> dict[str, Any]:
     for number in receipts:
         statistics.merge(work.read_arrays(number, "statistics/"))
     content = {"fingerprint": fingerprints.get("train"), "fields": statistics.result()}
+    content["checksum"] = fingerprint(content["fields"])
     write_json(work.out / STATISTICS_FILE, content, STATISTICS_VERSION)
     write_json(work.out / MANIFEST_FILE, manifest, MANIFEST_VERSION)
 
@@ -75,6 +81,28 @@ def publish(work: Work, plan: Plan) -> dict[str, Any]:
         )
     write_json(work.out / INFO_FILE, json.loads(info.as_json))
     return manifest
+
+
+def link_version(out: AnyPath) -> None:
+    """Let `tfds.load` find the dataset by its folder's name: it looks in a version folder below.
+
+    That folder repeats the metadata, and reaches the shards by `..`, which a bucket does not know.
+    """
+    if tfds.core.Version.is_valid(out.name):
+        return
+    if is_remote(out):
+        log.info(
+            "For `tfds.load` to find a dataset in a bucket, convert into %s.", out / DATASET_VERSION
+        )
+        return
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", out.name):
+        log.info("For `tfds.load` to find %s, name it in lower case, with underscores.", out.name)
+    info = read_json(out / INFO_FILE)
+    for split in info["splits"]:
+        split["filepathTemplate"] = f"../{split['filepathTemplate']}"
+    (out / DATASET_VERSION).mkdir(exist_ok=True)
+    write_json(out / DATASET_VERSION / FEATURES_FILE, read_json(out / FEATURES_FILE))
+    write_json(out / DATASET_VERSION / INFO_FILE, info)
 
 
 def tfds_features(schema: Schema) -> Any:
@@ -119,7 +147,8 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         totals["steps"] += entry.steps
     return {
         "format": plan.format,
-        "settings": plain(plan.settings),
+        "reader": plan.reader,
+        "settings": to_json_data(plan.settings),
         "action_fields": plan.contents.action_fields,
         "delta_fields": plan.contents.delta_fields,
         "unused_fields": plan.contents.unused_fields,

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.conversion import planning
+from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
-from pipelines.conversion.source import Fault, Source, refusal
+from pipelines.conversion.source import Source, refusal
 from pipelines.conversion.work import WORK_FOLDER, Plan, Work
 from pipelines.conversion.worker import Job
 from pipelines.sources.formats import Format, detect
 from pipelines.sources.listing import Listing, absolute
-from trackway.config import differences, parse, plain
-from trackway.data.schema import INFO_FILE
+from trackway.config import differences, parse, to_json_data
+from trackway.data.storage.schema import INFO_FILE
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, exclusive, fingerprint
 from trackway.machine import usable_cores
@@ -50,7 +51,7 @@ def convert(
     # Imported only now, so that bad input is refused at once.
     with _quiet_root_logger():
         from pipelines.conversion.pipeline import Launch
-        from pipelines.conversion.publish import publish
+        from pipelines.conversion.publish import link_version, publish
 
     launch = Launch(beam_options, beam_runner)
     launch.check_reach(str(listing.root), str(work.out))
@@ -75,7 +76,9 @@ def convert(
             _check_finished(work, plan)
         elif launch.is_dry_run:
             log.info("Dry run: every episode is converted already, so there is no job to build.")
-        return publish(work, plan)
+        manifest = publish(work, plan)
+        link_version(work.out)
+        return manifest
 
 
 def find_sources(listing: Listing, source_format: Format) -> dict[str, str]:
@@ -86,6 +89,10 @@ def find_sources(listing: Listing, source_format: Format) -> dict[str, str]:
         f"{listing.source} holds nothing in the format {source_format.name}, which looks for "
         f"{' or '.join([*reader.patterns, *reader.markers])}. Check the path and the format."
     )
+
+
+def reader_fingerprint(source_format: Format) -> str:
+    return "" if source_format.is_shipped else fingerprint(source_format.modules)
 
 
 def check_same_settings(out: Any, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
@@ -117,11 +124,14 @@ def _claim(work: Work) -> Iterator[None]:
         raise TrackwayError(f"{out} is a file. Give a folder to convert into.")
     if (
         existed
-        and not work.folder.exists()
-        and any(p.suffix != PARTIAL_SUFFIX for p in out.iterdir())
+        and not work.plan_file.exists()
+        and (
+            work.finished()
+            or any(p.suffix != PARTIAL_SUFFIX and p != work.folder for p in out.iterdir())
+        )
     ):
         raise TrackwayError(
-            f"{out} holds files, but no {WORK_FOLDER}/ to resume from. Convert into a new folder."
+            f"{out} holds files, but no {WORK_FOLDER}/plan.json to resume from. Convert into a new folder."
         )
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out) if isinstance(out, Path) else contextlib.nullcontext():
@@ -145,7 +155,8 @@ def _plan(
     settings: Settings,
     skip_bad: bool,
 ) -> Plan:
-    reader = "" if source_format.is_shipped else fingerprint(source_format.modules)
+    reader = reader_fingerprint(source_format)
+    versions = listing.versions(stamps)
     old, receipts = work.read_plan(), work.sound_receipts()
     written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
     if old and not written and not (work.out / INFO_FILE).exists():
@@ -154,37 +165,42 @@ def _plan(
     if old:
         check_same_settings(
             work.out,
-            {"format": old.format, **plain(old.settings)},
-            {"format": source_format.name, **plain(settings)},
+            {"format": old.format, **to_json_data(old.settings)},
+            {"format": source_format.name, **to_json_data(settings)},
         )
-        if old.reader != reader:  # An edited reader must still give the episodes that it gave.
-            stale = {name: dataclasses.replace(f, stamp="") for name, f in old.sources.items()}
-            old = dataclasses.replace(old, sources=stale)
+        # These must still give the episodes that they gave.
+        stale = {
+            name: dataclasses.replace(file, stamp="")
+            for name, file in old.sources.items()
+            if old.reader != reader or old.versions.get(name) != versions.get(name)
+        }
+        old = dataclasses.replace(old, sources=old.sources | stale)
 
     with contextlib.closing(Source(str(listing.root), source_format, settings)) as source:
-        found = planning.survey(source, stamps, settings, old)
+        listed = planning.survey(source, stamps, settings, old)
         if old:
-            planning.check_unchanged(source, old, found, written)
+            planning.check_unchanged(source, old, listed, written)
             if old.reader != reader and written:
                 first = next(number for number, receipt in receipts.items() if receipt.written)
                 planning.check_same_records(source, old, work.checksums(first))
-        planning.refuse_bad_files(found, skip_bad)
-        contents = old.contents if old else planning.preview_contents(source, found.episodes)
-    tasks = planning.schedule(found, contents, settings, old, receipts)
+        planning.refuse_bad_files(listed, skip_bad)
+        contents = old.contents if old else planning.preview_contents(source, listed.episodes)
+    tasks = planning.schedule(listed, contents, settings, old, receipts)
     plan = Plan(
         source_format.name,
         reader,
         settings,
         contents,
-        found.sources,
-        found.episodes,
+        listed.sources,
+        listed.episodes,
         tasks,
-        found.next_id,
+        listed.next_id,
+        versions,
     )
     work.write_plan(plan)
 
     warnings = [
-        f"{listing.locate(n).name}: {w}" for n, f in found.sources.items() for w in f.warnings
+        f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings
     ]
     for warning in warnings[:_WARNINGS_SHOWN]:
         log.warning("%s", warning)

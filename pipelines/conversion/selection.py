@@ -86,10 +86,10 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
         taken = row_count(next(iter(observed.values()), pairs[0][1].column)) - final
     exact = [(groups[0][name], taken + final) for name in observation_names if name in observed]
     exact += [(groups[1][n], taken + episode.includes_filler) for n in action_names if n in acted]
-    for chosen, rows in exact:
-        check_length(chosen, rows, rows)
-    for chosen in [*stored.values(), *actions]:
-        check_length(chosen, taken, taken + final)
+    for selected, rows in exact:
+        check_length(selected, rows, rows)
+    for selected in [*stored.values(), *actions]:
+        check_length(selected, taken, taken + final)
     # A final observation that lacks one of the chosen fields is no observation.
     final = final and all(row_count(as_observation[n].column) > taken for n in observation_names)
     if taken + (final and not actions) < 1:
@@ -98,12 +98,12 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 
-def check_length(chosen: Chosen, least: int, most: int) -> None:
-    if not least <= (rows := row_count(chosen.column)) <= most:
+def check_length(selected: Chosen, least: int, most: int) -> None:
+    if not least <= (rows := row_count(selected.column)) <= most:
         raise BadSource(
             f"It has {rows} rows where the episode's other fields call for {least}. "
             "Repair or remove the episode",
-            chosen.source_name,
+            selected.source_name,
         )
 
 
@@ -116,7 +116,7 @@ def _named(values: Any, lone_name: str) -> dict[str, Column]:
 
 def _match(patterns: Iterable[str], fields: Mapping[str, Chosen], setting: str) -> list[str]:
     """Names in the order of the patterns."""
-    found: list[str] = []
+    names: list[str] = []
     for pattern in patterns:
         matches = _matches(pattern, fields)
         if not matches:
@@ -124,17 +124,19 @@ def _match(patterns: Iterable[str], fields: Mapping[str, Chosen], setting: str) 
                 f"`{setting}` names '{pattern}', which matches no field. "
                 f"Choose from: {', '.join(fields)}"
             )
-        found += matches
-    return list(dict.fromkeys(found))
+        names += matches
+    return list(dict.fromkeys(names))
 
 
 def _matches(pattern: str, fields: Mapping[str, Chosen]) -> list[str]:
     """Either name of a field matches: as typed, or else as a glob that ignores case and spacing."""
-    exact = [name for name, chosen in fields.items() if pattern in (name, chosen.source_name)]
+    exact = [name for name, selected in fields.items() if pattern in (name, selected.source_name)]
     return exact or [
         name
-        for name, chosen in fields.items()
-        if any(fnmatch.fnmatchcase(_loose(n), _loose(pattern)) for n in (name, chosen.source_name))
+        for name, selected in fields.items()
+        if any(
+            fnmatch.fnmatchcase(_loose(n), _loose(pattern)) for n in (name, selected.source_name)
+        )
     ]
 
 

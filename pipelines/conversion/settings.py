@@ -58,9 +58,9 @@ class Settings(Config):
         """Merge the entries that match a camera. Its exact name overrides any glob."""
         merged: dict[str, Any] = {}
         for pattern in sorted(self.images, key=lambda pattern: (pattern == name, pattern != "*")):
-            if fnmatch.fnmatchcase(name, pattern):
-                given = dataclasses.asdict(self.images[pattern])
-                merged |= {key: value for key, value in given.items() if value is not None}
+            if pattern == name or fnmatch.fnmatchcase(name, pattern):
+                entry = dataclasses.asdict(self.images[pattern])
+                merged |= {key: value for key, value in entry.items() if value is not None}
         return ImageSettings(**merged)
 
 

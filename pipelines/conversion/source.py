@@ -3,40 +3,24 @@
 import contextlib
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
+from pipelines.conversion.work import Contents
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
 from pipelines.sources.reader import BadSource, Entry, Reader
-from trackway.config import Config
-from trackway.data.records import refuse_lfs_pointer
+from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.errors import TrackwayError
-
-if TYPE_CHECKING:
-    from pipelines.conversion.work import Contents
+from trackway.files import AnyPath
 
 T = TypeVar("T")
 
 # The machine's trouble, not the data's: these must never set an episode aside.
 _NOT_THE_DATA = (ConnectionError, TimeoutError, MemoryError, PermissionError)
 _FAULTS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Fault(Config):
-    file: str
-    episode: str | None  # None if the whole file cannot be read
-    field: str | None
-    reason: str
-
-    def __str__(self) -> str:
-        episode = f", episode {self.episode}" if self.episode is not None else ""
-        field = f", field '{self.field}'" if self.field else ""
-        return f"{self.file}{episode}{field}: {self.reason}."
 
 
 class Rejected(Exception):
@@ -73,7 +57,7 @@ class Source:
         return self._guarded(file, None, list_entries)
 
     def steps(
-        self, file: str, name: str, contents: "Contents | None", preview: bool = False
+        self, file: str, name: str, contents: Contents | None, preview: bool = False
     ) -> Steps:
         def read(reader: Reader) -> Steps:
             steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
@@ -114,7 +98,7 @@ class Source:
                 ) from error
 
 
-def _reason(path: Path, error: Exception, source_format: Format) -> str:
+def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:
     if not isinstance(error, TrackwayError):
         try:
             with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@
 import contextlib
 import fnmatch
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import google_crc32c
@@ -14,11 +14,10 @@ from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, c
 from pipelines.conversion.settings import Settings
 from pipelines.sources.reader import BadSource, Episode
 from trackway.data import windows
-from trackway.data.examples import Column
-from trackway.data.schema import (
-    EPISODE_ID,
-    HAS_FILLER,
+from trackway.data.storage.examples import Column
+from trackway.data.storage.schema import (
     OBSERVATION,
+    OWN_METADATA,
     TEXT,
     Field,
     Schema,
@@ -44,11 +43,13 @@ class Steps:
         self.idle_exclusions = selection.idle_exclusions
         self.fields: dict[str, Field] = {}
         self.columns: dict[str, Column] = {}
-        self.source_names = {key: chosen.source_name for key, chosen in selection.stored.items()}
+        self.source_names = {
+            key: selected.source_name for key, selected in selection.stored.items()
+        }
         self.action_fields: dict[str, int] = {}
         self.delta_fields: list[str] = []
         self.metadata = {
-            f"episode_metadata/{k}": _metadata(k, v) for k, v in episode.metadata.items()
+            _metadata_key(k, episode.metadata): _metadata(k, v) for k, v in episode.metadata.items()
         }
         self.size = 0  # in bytes, as stored; an estimate in a preview
         self.digest = 0  # of the numbers, the text and each camera's first frame
@@ -59,30 +60,30 @@ class Steps:
                 "Split it into shorter episodes, or raise `limits.episode_steps`"
             )
         cameras = {k: c for k, c in selection.stored.items() if frames.is_camera(c.column)}
-        for key, chosen in selection.stored.items():
+        for key, selected in selection.stored.items():
             if key not in cameras:
-                self._add(key, self._read(chosen, self.length))
+                self._add(key, self._read(selected, self.length))
         taken = self.length - self.has_filler
         self._add_actions(selection.actions, taken + episode.includes_filler)
         self._add_outcomes(episode, taken)
         self._add_language(episode.language_instruction)
         self._check_camera_settings(cameras)
-        for key, chosen in cameras.items():
-            with _about(chosen.source_name):
-                self._add_camera(key, chosen)
+        for key, selected in cameras.items():
+            with _about(selected.source_name):
+                self._add_camera(key, selected)
 
     def conform(self, schema: Schema, action_fields: Mapping[str, int]) -> None:
         """Match the dataset's fields, casting numbers only where no value changes."""
         self._order_actions(action_fields)
         if _LANGUAGE in schema.steps and _LANGUAGE not in self.fields:
             self.fields[_LANGUAGE], self.columns[_LANGUAGE] = TEXT, [b""] * self.length
-        given = self.fields | {key: field for key, (field, _) in self.metadata.items()}
-        wanted = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
-        wanted |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
-        if given == wanted:
+        actual = self.fields | {key: field for key, (field, _) in self.metadata.items()}
+        expected = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
+        expected |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
+        if actual == expected:
             return
-        for key in sorted(given.keys() | wanted.keys()):
-            mine, theirs = given.get(key), wanted.get(key)
+        for key in sorted(actual.keys() | expected.keys()):
+            mine, theirs = actual.get(key), expected.get(key)
             if mine == theirs:
                 continue
             if key in self.fields and mine and theirs and mine.is_numeric and theirs.is_numeric:
@@ -129,24 +130,24 @@ class Steps:
     def numbers(self) -> dict[str, np.ndarray]:
         return {key: c for key, c in self.columns.items() if isinstance(c, np.ndarray)}
 
-    def _order_actions(self, wanted: Mapping[str, int]) -> None:
+    def _order_actions(self, expected: Mapping[str, int]) -> None:
         """Files may list the same action columns in different orders."""
         mine = self.action_fields
-        if list(mine) == list(wanted) or {*mine, *wanted} <= _WHOLE_ACTIONS:
+        if list(mine) == list(expected) or {*mine, *expected} <= _WHOLE_ACTIONS:
             return
-        if mine != wanted:
+        if mine != expected:
             raise BadSource(
                 f"Its actions are {', '.join(mine) or 'absent'}, and the other episodes' are "
-                f"{', '.join(wanted) or 'absent'}. Name the common ones with `action`"
+                f"{', '.join(expected) or 'absent'}. Name the common ones with `action`"
             )
         ends = np.cumsum(list(mine.values()))[:-1]
         parts = dict(zip(mine, np.hsplit(self.numbers["action"], ends), strict=True))
-        self.columns["action"] = np.hstack([parts[name] for name in wanted])
+        self.columns["action"] = np.hstack([parts[name] for name in expected])
 
-    def _read(self, chosen: Chosen, rows: int) -> Any:
+    def _read(self, selected: Chosen, rows: int) -> Any:
         """Up to `rows` rows of a field: finite numbers, or text as a list of bytes."""
-        column, limit = chosen.column, self._settings.limits.field_values
-        with _about(chosen.source_name):
+        column, limit = selected.column, self._settings.limits.field_values
+        with _about(selected.source_name):
             if frames.is_camera(column):
                 raise SettingMismatch("It is a camera, which can only be an observation")
             width, dtype = math.prod(column.shape[1:]), np.dtype(column.dtype)
@@ -190,14 +191,14 @@ class Steps:
 
     def _add_actions(self, actions: list[Chosen], rows: int) -> None:
         parts = []
-        for chosen in actions:
-            values = self._read(chosen, rows)
+        for selected in actions:
+            values = self._read(selected, rows)
             if isinstance(values, list):
                 raise BadSource(
-                    "It is text, and actions are numbers. Exclude it", chosen.source_name
+                    "It is text, and actions are numbers. Exclude it", selected.source_name
                 )
             parts.append(values.reshape(len(values), -1))
-            self.action_fields[chosen.source_name] = parts[-1].shape[1]
+            self.action_fields[selected.source_name] = parts[-1].shape[1]
         if parts:
             shortest = min(map(len, parts))
             self.source_names["action"] = ", ".join(self.action_fields)
@@ -209,16 +210,16 @@ class Steps:
             "reward": np.zeros(self.length, np.float32),
             "discount": 1 - (self.terminated & (position >= taken - 1)).astype(np.float32),
         }
-        for key, given in (("reward", episode.reward), ("discount", episode.discount)):
+        for key, source in (("reward", episode.reward), ("discount", episode.discount)):
             values = defaults[key]
-            if given is not None:
-                chosen = Chosen(episode.source_names.get(key, key), as_column(given))
-                self.source_names[key] = chosen.source_name
+            if source is not None:
+                selected = Chosen(episode.source_names.get(key, key), as_column(source))
+                self.source_names[key] = selected.source_name
                 least = taken if "action" in self.fields else taken - episode.has_final_observation
-                check_length(chosen, least, least + episode.includes_filler)
-                values = self._read(chosen, self.length)
+                check_length(selected, least, least + episode.includes_filler)
+                values = self._read(selected, self.length)
                 if isinstance(values, list) or values.size != len(values):
-                    raise BadSource("It must hold one number for each step", chosen.source_name)
+                    raise BadSource("It must hold one number for each step", selected.source_name)
             self._add(key, values.ravel().astype("f8" if values.dtype == np.float64 else "f4"))
         last = position == self.length - 1
         self.fields |= dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)
@@ -237,29 +238,29 @@ class Steps:
             ] * self.length
             self._reserve(len(texts[0]) * self.length)
         else:
-            chosen = Chosen(_LANGUAGE, np.array(instruction, object))
-            check_length(chosen, self.length - self.has_filler, self.length + 1)
-            texts = self._read(chosen, self.length)
+            selected = Chosen(_LANGUAGE, np.array(instruction, object))
+            check_length(selected, self.length - self.has_filler, self.length + 1)
+            texts = self._read(selected, self.length)
         self._add(_LANGUAGE, texts + texts[-1:] * (self.length - len(texts)))
 
     def _check_camera_settings(self, cameras: Mapping[str, Chosen]) -> None:
         names = [key.removeprefix(OBSERVATION) for key in cameras]
         for pattern in self._settings.images:
-            if pattern != "*" and not fnmatch.filter(names, pattern):
+            if pattern != "*" and pattern not in names and not fnmatch.filter(names, pattern):
                 raise SettingMismatch(
                     f"`images` names '{pattern}', which matches no camera. "
                     f"Choose from: {', '.join(names) or 'none'}"
                 )
 
-    def _add_camera(self, key: str, chosen: Chosen) -> None:
+    def _add_camera(self, key: str, selected: Chosen) -> None:
         limits = self._settings.limits
         encoder = frames.FrameEncoder(
-            chosen.column, self._settings.for_camera(key.removeprefix(OBSERVATION)), limits
+            selected.column, self._settings.for_camera(key.removeprefix(OBSERVATION)), limits
         )
         count = 1 if self._preview else self.length
         encoded: list[bytes] = []
         total = 0
-        for block in frames.raw_blocks(chosen.column, count, limits):
+        for block in frames.raw_blocks(selected.column, count, limits):
             field, data = encoder.encode(block)
             if not encoded:
                 self.fields[key] = field
@@ -295,12 +296,14 @@ class Steps:
 
 
 DERIVED_KEYS = ("action_chunk", "action_chunk_mask", "delta", "delta_mask")
-OWN_METADATA = {
-    EPISODE_ID: Field((), "int64"),
-    HAS_FILLER: _FLAG,
-    "episode_metadata/source_file": TEXT,
-    "episode_metadata/source_episode": TEXT,
-}
+
+
+def _metadata_key(name: str, names: Collection[str]) -> str:
+    """A source's own `episode_id` is kept beside ours, as `source_episode_id`."""
+    if f"episode_metadata/{name}" in OWN_METADATA:
+        while (name := f"source_{name}") in names:
+            continue
+    return f"episode_metadata/{name}"
 
 
 def _metadata(name: str, value: Any) -> tuple[Field, Column]:

@@ -10,19 +10,19 @@ import json
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import Settings
-from pipelines.conversion.source import Fault
-from trackway.config import Config, parse, plain
-from trackway.data import records
-from trackway.data.index import ShardStamp
-from trackway.data.schema import Schema
+from trackway.config import Config, parse, to_json_data
+from trackway.data.storage import records
+from trackway.data.storage.index import ShardStamp
+from trackway.data.storage.schema import Schema
 from trackway.errors import TrackwayError
-from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, read_json, write_json
+from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, read_json, remove_file, write_json
 
 WORK_FOLDER = "receipts"
 WORK_VERSION = 1
@@ -77,6 +77,7 @@ class Plan(Config):
     episodes: list[Planned]
     tasks: list[Task]
     next_id: int
+    versions: dict[str, str] = field(default_factory=dict)  # of local sources, as last compared
 
 
 @dataclass(frozen=True)
@@ -110,14 +111,15 @@ class Work:
     def __init__(self, out: AnyPath) -> None:
         self.out = out
         self.folder = out / WORK_FOLDER
+        self.plan_file = self.folder / "plan.json"
 
     def read_plan(self) -> Plan | None:
-        path = self.folder / "plan.json"
+        path = self.plan_file
         return parse(Plan, read_json(path, WORK_VERSION)) if path.exists() else None
 
     def write_plan(self, plan: Plan) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.folder / "plan.json", plain(plan), WORK_VERSION)
+        write_json(self.plan_file, to_json_data(plan), WORK_VERSION)
 
     def finished(self) -> set[int]:
         return {
@@ -132,7 +134,7 @@ class Work:
     def write_receipt(
         self, number: int, receipt: Receipt, arrays: Mapping[str, np.ndarray]
     ) -> None:
-        header = np.frombuffer(json.dumps(plain(receipt)).encode(), np.uint8)
+        header = np.frombuffer(json.dumps(to_json_data(receipt)).encode(), np.uint8)
         buffer = io.BytesIO()  # A zip file seeks as it is written, and a bucket cannot.
         np.savez(buffer, allow_pickle=False, header=header, **arrays)
         with atomic_file(self._receipt(number)) as file:
@@ -148,11 +150,13 @@ class Work:
 
     def checksums(self, number: int) -> dict[int, int]:
         """Of each record that a task wrote, by episode id."""
-        found: dict[int, int] = {}
+        by_episode: dict[int, int] = {}
         for split in self.read_receipt(number).shards:
             index = self.read_arrays(number, f"index/{split}/")
-            found |= zip(index["episode_ids"].tolist(), index["checksums"].tolist(), strict=True)
-        return found
+            by_episode |= zip(
+                index["episode_ids"].tolist(), index["checksums"].tolist(), strict=True
+            )
+        return by_episode
 
     def sound_receipts(self) -> dict[int, Receipt]:
         """Receipts whose shards are still whole. The rest are removed, so their tasks run again."""
@@ -163,7 +167,7 @@ class Work:
                 if all(_is_intact(self.out / s.name, s) for s in receipt.shards.values()):
                     receipts[number] = receipt
             if number not in receipts:
-                self._receipt(number).unlink()
+                remove_file(self._receipt(number))
         return receipts
 
     def discard(self) -> None:
@@ -172,16 +176,17 @@ class Work:
         for task in plan.tasks if plan else ():
             assert plan is not None
             for split, index in task.shards.items():
-                (self.out / shard_name(plan.format, split, index)).unlink(missing_ok=True)
-            self._receipt(task.number).unlink(missing_ok=True)
-        (self.folder / "plan.json").unlink(missing_ok=True)
+                remove_file(self.out / shard_name(plan.format, split, index))
+            remove_file(self._receipt(task.number))
+        remove_file(self.plan_file)
         if self.folder.exists() and not self._list(self.folder):
             self.folder.rmdir()
 
     def stop(self, number: int, faults: Iterable[Fault] = (), error: str | None = None) -> None:
         """Ask the other tasks not to start, and leave the reason for the launcher."""
         write_json(
-            self.folder / f"{number:05}.stop", {"faults": plain(list(faults)), "error": error}
+            self.folder / f"{number:05}.stop",
+            {"faults": to_json_data(list(faults)), "error": error},
         )
 
     def stops(self) -> list[dict[str, Any]]:
@@ -191,7 +196,7 @@ class Work:
         """Remove what a killed or stopped run left."""
         for path in [*self._list(self.out), *self._list(self.folder)]:
             if path.suffix in (PARTIAL_SUFFIX, ".stop"):
-                path.unlink(missing_ok=True)
+                remove_file(path)
 
     def _receipt(self, number: int) -> AnyPath:
         return self.folder / f"{number:05}.npz"

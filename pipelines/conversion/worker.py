@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import Settings
-from pipelines.conversion.source import Fault, Rejected, Source, refusal
-from pipelines.conversion.steps import OWN_METADATA, Steps
+from pipelines.conversion.source import Rejected, Source, refusal
+from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Written, shard_name
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import absolute
-from trackway.data import records
-from trackway.data.examples import Column, encode_example
-from trackway.data.index import ShardIndexer, ShardStamp
-from trackway.data.schema import OBSERVATION
-from trackway.data.statistics import Accumulator
+from trackway.data.stats.statistics import Accumulator
+from trackway.data.storage import records
+from trackway.data.storage.examples import Column, encode_example
+from trackway.data.storage.index import ShardIndexer, ShardStamp
+from trackway.data.storage.schema import OBSERVATION, OWN_METADATA
 from trackway.files import atomic_file
 
 _RETRY_DELAYS = (0.1, 2.0)
@@ -130,7 +131,7 @@ class Worker:
 
 
 def serialize(episode: Planned, steps: Steps) -> bytes:
-    own: tuple[Column, ...] = (
+    metadata: tuple[Column, ...] = (
         np.array([episode.id]),
         np.array([steps.has_filler]),
         [episode.file.encode()],
@@ -138,5 +139,7 @@ def serialize(episode: Planned, steps: Steps) -> bytes:
     )
     columns = {f"steps/{key}": (field, steps.columns[key]) for key, field in steps.fields.items()}
     columns |= steps.metadata
-    columns |= {key: (f, value) for (key, f), value in zip(OWN_METADATA.items(), own, strict=True)}
+    columns |= {
+        key: (f, value) for (key, f), value in zip(OWN_METADATA.items(), metadata, strict=True)
+    }
     return encode_example(columns)

@@ -47,7 +47,7 @@ class Buffered:
         # Whatever the old block holds of these rows need not be decompressed again.
         held = self._block[start - self._first :] if self._first <= start < end else self._block[:0]
         held, self._first = held.copy(), start + len(held)
-        wanted = max(stop, self._first + rows_per_block(self) // 4)
-        self._block = np.asarray(self._array[self._first : wanted + -wanted % self._chunk])
+        block_stop = max(stop, self._first + rows_per_block(self) // 4)
+        self._block = np.asarray(self._array[self._first : block_stop + -block_stop % self._chunk])
         fresh = self._block[: stop - self._first]
         return np.concatenate([held, fresh]) if len(held) else fresh

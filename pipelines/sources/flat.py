@@ -145,7 +145,7 @@ def find_ends(
 
 def flagged_rows(arrays: Mapping[str, Column], name: str | None, rows: int) -> np.ndarray:
     """The rows at which an array [N] or [N, 1] is set; none if it is absent. It is read in blocks."""
-    found = [np.empty(0, np.int64)]
+    pieces = [np.empty(0, np.int64)]
     if name is not None and name in arrays:
         check_rows(arrays[name], name, rows)
         for start in range(0, rows, _FLAGS_AT_ONCE):
@@ -154,8 +154,8 @@ def flagged_rows(arrays: Mapping[str, Column], name: str | None, rows: int) -> n
                 raise BadSource(
                     "It must hold one flag, 0 or 1, for each row. Repair the file", name
                 )
-            found.append(start + np.flatnonzero(values))
-    return np.concatenate(found)
+            pieces.append(start + np.flatnonzero(values))
+    return np.concatenate(pieces)
 
 
 def _refuse_batches(table: Table) -> None:

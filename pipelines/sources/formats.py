@@ -16,7 +16,7 @@ from typing import Any
 from pipelines.sources.listing import Listing
 from pipelines.sources.reader import Reader
 from trackway.config import parse
-from trackway.data.records import refuse_lfs_pointer
+from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, shipped_folder
 
@@ -81,15 +81,15 @@ def detect(listing: Listing) -> Format:
     formats = [Format.find(name) for name in shipped_formats()]
     failures: list[tuple[AnyPath, Exception]] = []
     for generic in (False, True):
-        found = [
+        fitting = [
             candidate
             for candidate in formats
             if candidate.reader.generic == generic and _fits(candidate, listing, failures)
         ]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = " and ".join(candidate.name for candidate in found)
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            names = " and ".join(candidate.name for candidate in fitting)
             raise TrackwayError(f"{listing.source} holds both {names}. Choose one with --format.")
     for path, error in failures[:1]:
         if path.is_file():

@@ -31,10 +31,10 @@ def arrays(node: Any, prefix: str = "") -> dict[str, Column]:
     """Every array below a group by its path, leaving out scalars. A lone array has no name."""
     if isinstance(node, h5py.Dataset):
         return {prefix.rstrip("/"): _fastest(node)} if node.shape else {}
-    found: dict[str, Column] = {}
+    columns: dict[str, Column] = {}
     for name in sorted(node or (), key=natural_order):
-        found |= arrays(node[name], f"{prefix}{name}/")
-    return found
+        columns |= arrays(node[name], f"{prefix}{name}/")
+    return columns
 
 
 def _fastest(dataset: h5py.Dataset) -> Column:

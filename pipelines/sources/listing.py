@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import posixpath
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from upath import UPath
 
 from pipelines.sources.reader import Reader, natural_order
 from trackway import buckets
+from trackway.data.storage.schema import DATASET_VERSION
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint
 
@@ -21,7 +23,7 @@ _PLAN = "receipts/plan.json"
 def absolute(location: Any) -> AnyPath:
     """A path that means the same to a worker in another folder."""
     path = buckets.as_path(location)
-    return path if buckets.is_remote(path) else Path(os.path.abspath(path))
+    return Path(os.path.abspath(path)) if isinstance(path, Path) else path
 
 
 class Listing:
@@ -58,16 +60,30 @@ class Listing:
             for marker in reader.markers
             if f"/{name}".endswith(f"/{marker}")
         }
-        found = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}
+        # The version folder in a converted dataset holds the same episodes again.
+        folders -= {posixpath.normpath(f"{folder}/{DATASET_VERSION}") for folder in folders}
+        stamps = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}
         for folder in folders:
             prefix = "" if folder == "." else f"{folder}/"
             inside = {
                 k.removeprefix(prefix): v for k, v in self._files.items() if k.startswith(prefix)
             }
-            found[folder] = fingerprint(inside)
+            stamps[folder] = fingerprint(inside)
         # Dot files include the `._name` shadows that macOS leaves beside real ones.
-        visible = [name for name in found if name == "." or "/." not in f"/{name}"]
-        return {name: found[name] for name in sorted(visible, key=natural_order)}
+        visible = [name for name in stamps if name == "." or "/." not in f"/{name}"]
+        return {name: stamps[name] for name in sorted(visible, key=natural_order)}
+
+    def versions(self, names: Iterable[str]) -> dict[str, str]:
+        """What tells a local source from another file of the same size and time."""
+        if not isinstance(self.root, Path):
+            return {}  # A bucket's times cannot be put back.
+
+        def version(path: Any) -> str:
+            files = sorted(path.rglob("*")) if path.is_dir() else [path]
+            statuses = (file.stat() for file in files if file.is_file())
+            return fingerprint([(status.st_ino, status.st_ctime_ns) for status in statuses])
+
+        return {name: version(self.locate(name)) for name in names}
 
     @staticmethod
     def _matches(name: str, reader: type[Reader]) -> bool:
@@ -80,8 +96,8 @@ def _stamps(folder: AnyPath) -> dict[str, str]:
         walk = os.walk(folder, followlinks=True)
         paths = (Path(parent, name) for parent, _, names in walk for name in names)
         return {str(path.relative_to(folder)): _local_stamp(path) for path in paths}
-    found = folder.fs.find(folder.path, detail=True)
-    return {posixpath.relpath(name, folder.path): _stamp(info) for name, info in found.items()}
+    files = folder.fs.find(folder.path, detail=True)
+    return {posixpath.relpath(name, folder.path): _stamp(info) for name, info in files.items()}
 
 
 def _local_stamp(path: Path) -> str:

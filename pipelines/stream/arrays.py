@@ -12,12 +12,15 @@ xp = SimpleNamespace(
     asarray=lambda values: tf.cast(values, tf.int64),
     astype=tf.cast,
     concatenate=tf.concat,
+    ceil=tf.math.ceil,
+    log=tf.math.log,
+    log1p=tf.math.log1p,
     take=tf.gather,
     **{
         name: getattr(tf, name)
         for name in (
             *("cos", "exp", "float32", "floor", "int32", "maximum", "minimum"),
-            *("sin", "sqrt", "stack", "where", "zeros_like"),
+            *("abs", "int64", "sin", "sqrt", "stack", "where", "zeros_like"),
         )
     },
 )

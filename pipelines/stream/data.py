@@ -4,32 +4,40 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pipelines.stream.arrays import tf, xp
 from pipelines.stream.images import decode_images
+from pipelines.stream.rows import EpisodeSource, columns_by_key
 from pipelines.stream.trajectories import Trajectories
-from trackway.data import images, mixing, mixture, samples
+from trackway.cache import cached
 from trackway.data.config import DataConfig
-from trackway.data.episodes import FRAME_INDEX, METADATA
-from trackway.data.measure import find_statistics
-from trackway.data.resolve import resolve
-from trackway.data.samples import Batch, Drawn
-from trackway.data.schema import read_manifest
-from trackway.data.statistics import Statistics
+from trackway.data.fields.resolve import resolve
+from trackway.data.images import frames
+from trackway.data.loader import needs_index
+from trackway.data.processor import SavesProcessor
+from trackway.data.sampling import mixing, mixture, samples
+from trackway.data.sampling.episodes import warn_of_lost_terminals
+from trackway.data.sampling.features import Batch
+from trackway.data.sampling.measure import find_statistics
+from trackway.data.sampling.rows import SampleRows
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.schema import read_manifest
 from trackway.errors import TrackwayError
-from trackway.files import cache_folder, fingerprint, read_json, write_json
 from trackway.machine import usable_cores
 from trackway.trees import flatten, map_leaves
 
 _SHARDS_PER_PROCESS = 4  # With fewer, processes would get unequal parts, so samples are dealt.
 _TENSOR_OVERHEAD = 200  # bytes that each small tensor costs in a shuffle buffer
 _CHOICES_AT_ONCE = 4096
+_READS_IN_ORDER = "the `stream` feed reads in order"
 
 
-class StreamData(mixture.Mixture):
+class StreamData(SavesProcessor):
+    """The `Loader` of the `stream` feed."""
+
     def __init__(self, config: DataConfig, statistics: dict[str, Statistics] | None = None) -> None:
         self.config = config
         self._sources = sources = {
@@ -50,16 +58,30 @@ class StreamData(mixture.Mixture):
                     config,
                     structure,
                     name,
-                    source.fingerprint,
-                    mixture.stored_statistics(source.folder, None)
-                    if self._is_as_converted(name)
-                    else {},
+                    source.cache_key,
+                    self._stored_statistics(name) if self._is_as_converted(name) else {},
                     functools.partial(self._every_step, name),
                 )
                 for name, source in sources.items()
             }
-        fingerprints = {name: source.fingerprint for name, source in sources.items()}
+            fingerprints = {name: source.identity(sizes[name]) for name, source in sources.items()}
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
+
+    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
+        raise needs_index("Batches cannot be made by step", _READS_IN_ORDER)
+
+    def sample(self, dataset: str, episode_id: int, step_id: int) -> NoReturn:
+        raise needs_index("A sample cannot be fetched by its ids", _READS_IN_ORDER)
+
+    def trace(self, batch: Batch, row: int) -> NoReturn:
+        raise needs_index("A row cannot be traced to its shard", _READS_IN_ORDER)
+
+    def batches(
+        self, start_step: int = 0, process_index: int = 0, process_count: int = 1
+    ) -> Iterator[Batch]:
+        """`dataset`, as NumPy arrays."""
+        with _read_errors():
+            yield from self.dataset(start_step, process_index, process_count).as_numpy_iterator()
 
     def episodes(self, dataset: str, validation: bool = False) -> Any:
         """Whole episodes in dlimp's layout and in stored order, with images still encoded."""
@@ -111,6 +133,7 @@ class StreamData(mixture.Mixture):
     ) -> Iterator[Batch]:
         """As `IndexedData.validation`, but in stored order."""
         rows, size = self.process_rows(process_index, process_count), self.config.batch_size
+        self.check_name(dataset)
         if "val" not in self._sources[dataset].splits:
             return
         with _read_errors():
@@ -125,11 +148,15 @@ class StreamData(mixture.Mixture):
         """As `IndexedData.example`."""
         batch = next(self.samples(dataset).batch(1).as_numpy_iterator())
         pairs = self._sources[dataset].dataset("train").as_numpy_iterator()
-        flat = next(_columns(t) for t, facts in pairs if facts["id"] == batch["episode_id"][0])
+        flat = next(
+            columns_by_key(t)
+            for t, episode_info in pairs
+            if episode_info["id"] == batch["episode_id"][0]
+        )
         layout = self.structure.layouts[dataset]
-        raw = {slot.key: flat[slot.key][0] for slot in layout.state.values()}
+        raw = {spec.key: flat[spec.key][0] for spec in layout.state.values()}
         for camera in layout.cameras.values():
-            raw[camera.key] = images.decode(np.frombuffer(flat[camera.key][0], np.uint8))
+            raw[camera.key] = frames.decode(np.frombuffer(flat[camera.key][0], np.uint8))
         return raw, batch
 
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
@@ -158,11 +185,11 @@ class StreamData(mixture.Mixture):
 
         def block(first: Any) -> Any:
             totals = tf.cast(first + tf.range(_CHOICES_AT_ONCE + 1, dtype=tf.int64), tf.float64)
-            chosen = tf.zeros(_CHOICES_AT_ONCE, tf.float64)
+            datasets = tf.zeros(_CHOICES_AT_ONCE, tf.float64)
             for numerator, denominator in self.mixer.parts[:-1]:
                 totals -= tf.floor(totals * (numerator / denominator) + 0.5)
-                chosen += totals[1:] - totals[:-1]  # 1 while the position is still unclaimed
-            return tf.cast(chosen, tf.int64)
+                datasets += totals[1:] - totals[:-1]  # 1 while the position is still unclaimed
+            return tf.cast(datasets, tf.int64)
 
         return tf.data.Dataset.range(0, 1 << 52, _CHOICES_AT_ONCE).map(block).unbatch()
 
@@ -172,49 +199,43 @@ class StreamData(mixture.Mixture):
         """All of each episode's samples as one batch, with images still encoded."""
         config, layout = self.config, self.structure.layouts[name]
 
+        @tf.autograph.experimental.do_not_convert  # It would bury a feature's own error.
         def build(pair: Any, key: Any) -> Batch:
-            flat, facts = _columns(pair[0]), pair[1]
+            source = EpisodeSource(pair[0], pair[1], config.dataset_id(name))
             step = tf.range(self._episode_samples(name, *pair))
-            step = tf.boolean_mask(step, (step + facts["id"]) % part[1] == part[0])
-            draw = tf.random.stateless_uniform(tf.shape(step), tf.stack([key, key]))
-            drawn = _drawn(flat, facts, step, draw)
-            batch, frames = samples.build(config, self.codecs[name], drawn, xp)
-            ones, stored_steps = tf.ones_like(step), tf.cast(flat[FRAME_INDEX], tf.int64)
-            batch["dataset_id"] = ones * config.dataset_id(name)
-            batch["episode_id"] = ones * facts["id"]
-            batch["step_id"] = tf.gather(stored_steps, step)
-            if config.goal:
-                batch["goal"]["step_id"] = tf.gather(stored_steps, batch["goal"]["step_id"])
-            if config.language:
-                batch["language_instruction"] = _strings(flat, layout.language, step)
-            for place, steps in frames.items() if config.images else ():
-                keys = {
-                    c: layout.cameras[c].key if c in layout.cameras else None for c in config.images
-                }
-                batch[place]["image"] = {c: _strings(flat, k, steps) for c, k in keys.items()}
-                if self.structure.is_padded:
-                    batch[place]["image_mask"] = {c: (step >= 0) & bool(k) for c, k in keys.items()}
+            step = tf.boolean_mask(step, (step + pair[1]["id"]) % part[1] == part[0])
+            rows = source.own_rows(step, key)
+            batch, frame_steps = samples.build(config, self.codecs[name], rows, xp)
+            for camera in config.images:
+                stored = layout.cameras[camera].key if camera in layout.cameras else None
+                for place, steps in frame_steps.items():
+                    encoded = source.texts(stored, rows.episode, steps)
+                    batch[place].setdefault("image", {})[camera] = encoded
             return batch
 
         return tf.data.Dataset.zip(pairs, tf.data.Dataset.random(seed)).map(
             build, num_parallel_calls=2
         )
 
-    def _episode_samples(self, name: str, _: Any, facts: Any) -> Any:
-        values = (facts["length"], facts["has_filler"], facts["terminal"])
+    def _episode_samples(self, name: str, _: Any, episode_info: Any) -> Any:
+        values = (episode_info["length"], episode_info["has_filler"], episode_info["terminal"])
         schema = self._sources[name].schema
         return samples.sample_counts(self.config, schema, *(tf.cast(v, tf.int64) for v in values))
 
     def _is_as_converted(self, name: str) -> bool:
         """Whether the manifest and the stored statistics describe the selected episodes."""
         source = self._sources[name]
-        listed = read_manifest(source.folder).get("splits", {}).get("train", {})
-        episodes = sum(shard.episodes for shard in source.shards.get("train", ()))
         return (
             source.is_whole
             and source.splits["train"] == "train"
-            and listed.get("episodes") == episodes
+            and "episodes" in read_manifest(source.folder)
+            and bool(self._stored_statistics(name))
         )
+
+    def _stored_statistics(self, name: str) -> Statistics:
+        source = self._sources[name]
+        content = source.indexed_content()
+        return mixture.stored_statistics(source.folder, content) if content else {}
 
     def _count_samples(self, name: str) -> int:
         source = self._sources[name]
@@ -226,45 +247,33 @@ class StreamData(mixture.Mixture):
                 for e in read_manifest(source.folder)["episodes"]
                 if e["split"] == "train"
             )
-        windows = self.config.transitions, self.config.sequences and self.config.n_action
-        path = cache_folder() / "sizes" / fingerprint([source.fingerprint, windows])
-        if not path.exists():
-            counts = source.dataset("train").map(functools.partial(self._episode_samples, name))
-            total = int(counts.reduce(np.int64(0), tf.add))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(path, {"samples": total}, version=1)
-        return read_json(path, version=1)["samples"]
 
-    def _every_step(self, name: str) -> Iterator[tuple[Drawn, np.ndarray]]:
-        for trajectory, facts in self._sources[name].dataset("train").as_numpy_iterator():
-            flat, step = _columns(trajectory), np.arange(facts["length"])
+        def counts(trajectory: Any, episode_info: Any) -> Any:
+            lost = tf.cast(episode_info["lost_terminal"], tf.int64)
+            return tf.stack([self._episode_samples(name, trajectory, episode_info), lost])
+
+        def totals() -> list[int]:
+            every = source.dataset("train").map(counts)
+            return every.reduce(np.zeros(2, np.int64), tf.add).numpy().tolist()
+
+        windows = self.config.transitions, self.config.sequences and self.config.n_action
+        size, lost = cached("sizes", source.cache_key and [source.cache_key, windows], totals)
+        if self.config.transitions:
+            warn_of_lost_terminals(name, lost)
+        return size
+
+    def _every_step(self, name: str) -> Iterator[tuple[SampleRows, np.ndarray]]:
+        for trajectory, episode_info in self._sources[name].dataset("train").as_numpy_iterator():
+            flat, step = columns_by_key(trajectory), np.arange(episode_info["length"])
 
             def read(key: str, steps: np.ndarray, flat: dict[str, Any] = flat) -> np.ndarray:
                 return flat[key][steps].reshape(*steps.shape, -1).astype(np.float64)
 
             last = np.full_like(step, len(step) - 1)
             yield (
-                Drawn(read, step, last, last - facts["has_filler"], None, None),
-                np.full_like(step, facts["id"]),
+                SampleRows(read, step, last, last - episode_info["has_filler"], None, None),
+                np.full_like(step, episode_info["id"]),
             )
-
-
-def _columns(trajectory: Any) -> dict[str, Any]:
-    return {key.removeprefix(f"{METADATA}/"): value for key, value in flatten(trajectory).items()}
-
-
-def _drawn(flat: dict[str, Any], facts: Any, step: Any, goal_draw: Any) -> Drawn:
-    def read(key: str, steps: Any) -> Any:
-        rows = tf.reshape(flat[key], (-1, flat[key].shape[1:].num_elements()))
-        return tf.cast(tf.gather(rows, steps), tf.float64)
-
-    last = tf.zeros_like(step) + tf.cast(facts["length"] - 1, tf.int64)
-    last_action = last - tf.cast(facts["has_filler"], tf.int64)
-    return Drawn(read, step, last, last_action, (step >= 0) & facts["terminal"], goal_draw)
-
-
-def _strings(flat: dict[str, Any], key: str | None, steps: Any) -> Any:
-    return tf.gather(flat[key], steps) if key else tf.zeros_like(steps, tf.string)
 
 
 @contextlib.contextmanager

@@ -3,15 +3,15 @@
 from typing import Any
 
 from pipelines.stream.arrays import tf, xp
-from trackway.data import augment
-from trackway.data.cameras import delivered_size
 from trackway.data.config import DataConfig
-from trackway.data.samples import Batch
-from trackway.data.structure import Structure
+from trackway.data.fields.structure import BatchSpec
+from trackway.data.images import augment
+from trackway.data.images.cameras import delivered_size
+from trackway.data.sampling.features import Batch
 
 
 def decode_images(
-    config: DataConfig, structure: Structure, sample: Batch, seed: Any = None
+    config: DataConfig, structure: BatchSpec, sample: Batch, seed: Any = None
 ) -> Batch:
     """Replace encoded frames with pixels. Without a `seed` they are centre crops."""
     settings, goal = config.augment, config.goal

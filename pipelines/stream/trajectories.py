@@ -1,22 +1,27 @@
 """One dataset's episodes as a `tf.data.Dataset` in dlimp's layout."""
 
 import contextlib
+import hashlib
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pipelines.stream.arrays import tf
-from pipelines.stream.gfile import GfilePath
-from trackway.data import examples
-from trackway.data.behaviour import behaviour_fingerprint
+from pipelines.stream.paths import stream_path
+from trackway.buckets import file_version
+from trackway.cache import cached
 from trackway.data.config import DatasetConfig
-from trackway.data.episodes import FRAME_INDEX, METADATA, excluded_ids
-from trackway.data.index import indexed_lists
-from trackway.data.mixture import choose_splits
-from trackway.data.scan import missing_shard
-from trackway.data.schema import (
+from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
+from trackway.data.sampling.function_hash import function_hash
+from trackway.data.sampling.mixture import choose_splits
+from trackway.data.storage import examples
+from trackway.data.storage.index import indexed_lists
+from trackway.data.storage.scan import indexed_content, missing_shard
+from trackway.data.storage.schema import (
     EPISODE_ID,
+    FEATURES_FILE,
     HAS_FILLER,
     TEXT,
     Field,
@@ -28,9 +33,9 @@ from trackway.data.schema import (
 )
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
-from trackway.trees import flatten, nest
+from trackway.trees import flatten, map_leaves, nest
 
-_FILES_AT_ONCE = 4
+_FILES_AT_ONCE, _EPISODES_PROBED = 4, 8
 _LIST_DTYPES = {
     examples.BYTES_LIST: tf.string,
     examples.FLOAT_LIST: tf.float32,
@@ -41,7 +46,7 @@ _LIST_DTYPES = {
 class Trajectories:
     def __init__(self, name: str, config: DatasetConfig) -> None:
         self._name, self._config = name, config
-        self.folder = find_dataset(GfilePath(os.path.expanduser(config.path)))
+        self.folder = find_dataset(stream_path(config.path))
         self._stored = read_schema(self.folder)
         self.shards = read_splits(self.folder)
         self.splits = choose_splits(name, config, self.shards)
@@ -50,11 +55,45 @@ class Trajectories:
         self.is_whole &= config.min_length == 1 and config.last_action == "recorded"
         self.is_whole &= config.fraction == 1
 
-        functions = [behaviour_fingerprint(f) for f in (config.filter, config.transform)]
+        functions = [function_hash(f) for f in (config.filter, config.transform)]
         stamps = [self._stamp(shard.name) for shard in self.shards[config.split]]
         choices = [self._excluded, config.min_length, config.last_action, config.fraction]
-        self.fingerprint = fingerprint([stamps, functions, choices])
+        self._stamps, self._selection = stamps, [functions, choices]
+        self.fingerprint = fingerprint([stamps, functions, choices])  # as 0.1.0 saved it
+        files = [FEATURES_FILE, *(shard.name for shard in self.shards[config.split])]
+        self._version = fingerprint([file_version(self.folder / name) for name in files])
+        self.cache_key: str | None = None  # of the selected episodes, where they can have one
+        if config.cache_key or not (config.filter or config.transform):
+            applied = [config.cache_key, bool(config.filter), bool(config.transform)]
+            first_id = first_episode_ids(self.shards)[config.split]
+            self.cache_key = fingerprint([self._version, first_id, applied, choices])
         self.schema = self._transformed_schema()
+
+    def identity(self, size: int) -> str:
+        """What a resumed run compares, in each form that a run may have saved. `size` counts samples.
+
+        It can miss a change, so no cache is keyed on it.
+        """
+        config, outcome = self._config, None
+        functions = [function for function in (config.filter, config.transform) if function]
+        if functions and not any(map(self._is_stateful, functions)):
+            digest = hashlib.sha256()
+            for trajectory, _ in self.dataset("train").take(_EPISODES_PROBED).as_numpy_iterator():
+                for leaf in map(np.asarray, tf.nest.flatten(trajectory)):
+                    digest.update(
+                        b"".join(leaf.flat) if leaf.dtype.kind in "OS" else leaf.tobytes()
+                    )
+            outcome = [size, digest.hexdigest()]
+        shards = filter(None, (self.indexed_content(), self._stamps))
+        forms = [fingerprint([content, self._selection, outcome]) for content in shards]
+        return " ".join([*forms, self.fingerprint])
+
+    def indexed_content(self) -> str | None:
+        """The fingerprint in the dataset's own index, if the training shards still hold those records."""
+        split = self.splits["train"]
+        return cached(
+            "contents", self._version, lambda: indexed_content(self.folder, split, self._stored)
+        )
 
     def dataset(
         self,
@@ -63,7 +102,7 @@ class Trajectories:
         part: tuple[int, int] = (0, 1),
         shuffled: bool = False,
     ) -> Any:
-        """Pairs of a trajectory and its facts, from every `part[1]`th shard of "train" or "val"."""
+        """Pairs of a trajectory and its episode's info, from every `part[1]`th shard of "train" or "val"."""
         split = self.splits[role]
         shards = self.shards[split]
         firsts = itertools.accumulate(
@@ -103,9 +142,9 @@ class Trajectories:
         }
         flat = {k.removeprefix("steps/"): v for k, v in columns.items() if k.startswith("steps/")}
         length = tf.shape(next(iter(flat.values())))[0]
-        is_ours = HAS_FILLER in columns
+        is_ours = self._stored.is_converted
         episode_id = columns[EPISODE_ID][0] if is_ours else ordinal
-        has_filler = _last_flag(columns.get(HAS_FILLER, flat.get("is_last", [False])))
+        has_filler = _last_flag(columns[HAS_FILLER] if is_ours else flat.get("is_last", [False]))
         if self._config.last_action != "recorded":
             has_filler = tf.constant(self._config.last_action == "filler")
         flat |= {
@@ -117,29 +156,40 @@ class Trajectories:
         endings = {
             "has_filler": has_filler,
             "terminal": _last_flag(flat.get("is_terminal", [False])),
+            "lost_terminal": tf.constant(False),
         }
         return nest(flat), {"id": episode_id, "length": length, **endings}
 
-    def _is_selected(self, _: Any, facts: dict[str, Any]) -> Any:
-        is_excluded = tf.reduce_any(facts["id"] == tf.constant(self._excluded, tf.int64))
-        is_excluded |= ~self._config.is_in_fraction(tf.cast(facts["id"], tf.int64))
-        return (facts["length"] >= self._config.min_length) & ~is_excluded
+    def _is_stateful(self, function: Callable) -> bool:
+        """Such as a random augmentation, whose results say nothing of whether it was edited."""
+        records = tf.data.Dataset.from_tensors((tf.constant(0, tf.int64), ""))
+        trajectory = records.map(self._parse).element_spec[0]
+        graph = tf.function(lambda t: function(dict(t))).get_concrete_function(trajectory).graph
+        return any(op.op_def.is_stateful and op.type != "Assert" for op in graph.get_operations())
+
+    def _is_selected(self, _: Any, episode_info: dict[str, Any]) -> Any:
+        is_excluded = tf.reduce_any(episode_info["id"] == tf.constant(self._excluded, tf.int64))
+        is_excluded |= ~self._config.is_in_fraction(tf.cast(episode_info["id"], tf.int64))
+        return (episode_info["length"] >= self._config.min_length) & ~is_excluded
 
     @staticmethod
     def _transformer(transform: Callable) -> Callable:
-        def apply(trajectory: dict[str, Any], facts: dict[str, Any]) -> Any:
+        def apply(trajectory: dict[str, Any], episode_info: dict[str, Any]) -> Any:
             changed = dict(transform(dict(trajectory)))
             rows = tf.shape(tf.nest.flatten(changed["observation"])[0])[0]
-            frames = changed.get(FRAME_INDEX, tf.range(facts["length"]))
+            frames = changed.get(FRAME_INDEX, tf.range(episode_info["length"]))
             remedy = f"The transform dropped steps, but not from '{FRAME_INDEX}'. Slice every entry alike."
             with tf.control_dependencies(
                 [tf.debugging.assert_equal(tf.shape(frames)[0], rows, remedy)]
             ):
-                kept_last = tf.reduce_any(frames[-1:] == facts["length"] - 1)
-            endings = {key: facts[key] & kept_last for key in ("has_filler", "terminal")}
+                kept_last = tf.reduce_any(frames[-1:] == episode_info["length"] - 1)
+            endings = {key: episode_info[key] & kept_last for key in ("has_filler", "terminal")}
             if "is_terminal" in changed:
                 endings["terminal"] = _last_flag(changed["is_terminal"])
-            return changed | {FRAME_INDEX: frames}, facts | endings | {"length": rows}
+            endings["lost_terminal"] = episode_info["terminal"] & ~kept_last & ~endings["terminal"]
+            if METADATA in trajectory and METADATA not in changed:  # A field may be mapped to it.
+                changed[METADATA] = map_leaves(lambda x: tf.gather(x, frames), trajectory[METADATA])
+            return changed | {FRAME_INDEX: frames}, episode_info | endings | {"length": rows}
 
         return apply
 
@@ -155,7 +205,8 @@ class Trajectories:
             elif spec.shape.rank and spec.shape[1:].is_fully_defined():
                 steps[key] = Field(tuple(spec.shape[1:]), spec.dtype.name)
         return Schema(
-            {k: f for k, f in steps.items() if not k.startswith(METADATA)}, self._stored.episode
+            {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")},
+            self._stored.episode,
         )
 
     def _stamp(self, name: str) -> list[Any]:

@@ -10,7 +10,7 @@ from trackway import TrackwayError
 
 @pytest.fixture
 def damaged(tmp_path):
-    """C4: twenty episodes, of which the first has another shape, one has NaN and one is cut short."""
+    """Twenty episodes, of which the first has another shape, one has NaN and one is cut short."""
     for number in range(20):
         episode = demo(8, number, state=4 if number == 0 else 3)
         if number == 7:
@@ -21,7 +21,7 @@ def damaged(tmp_path):
     return tmp_path / "raw"
 
 
-def test_c4_bad_episodes_stop_the_build_and_are_each_named(damaged, tmp_path):
+def test_bad_episodes_stop_the_build_and_are_each_named(damaged, tmp_path):
     with pytest.raises(TrackwayError) as raised:
         convert(damaged, tmp_path / "out")
     for text in (
@@ -34,7 +34,7 @@ def test_c4_bad_episodes_stop_the_build_and_are_each_named(damaged, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_c4_skipping_accounts_for_every_episode_and_a_repair_comes_in_later(damaged, tmp_path):
+def test_skipping_accounts_for_every_episode_and_a_repair_comes_in_later(damaged, tmp_path):
     manifest = convert(damaged, tmp_path / "out", skip_bad=True, shard_bytes=1)
     assert manifest["counts"] == {"read": 20, "written": 17, "rejected": 3}
     assert [(r["file"], r["field"]) for r in manifest["rejected"]] == [
@@ -65,7 +65,7 @@ def test_a_stopped_build_keeps_its_finished_shards(damaged, tmp_path):
     assert before == {path: path.stat().st_mtime_ns for path in before}
 
 
-def test_c12_truncated_files_and_lfs_pointers_are_named(tmp_path):
+def test_truncated_files_and_lfs_pointers_are_named(tmp_path):
     whole = write_demos(tmp_path / "raw/a.hdf5", [demo(500)]).read_bytes()
     (tmp_path / "raw/b.hdf5").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "raw/c.hdf5").write_text(
@@ -96,7 +96,7 @@ def test_pickles_are_never_loaded(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_c6_an_episode_past_the_record_limit_is_refused_early(tmp_path, monkeypatch):
+def test_an_episode_past_the_record_limit_is_refused_early(tmp_path, monkeypatch):
     encoded, encode = [], FrameEncoder.encode
     monkeypatch.setattr(
         FrameEncoder, "encode", lambda *args: encoded.extend(args[1]) or encode(*args)

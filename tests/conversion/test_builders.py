@@ -55,7 +55,7 @@ def test_the_two_commands_agree(tmp_path):
     assert_same(*batches)
 
 
-def test_c3_tfds_never_reuses_data_built_from_other_settings_or_files(tmp_path):
+def test_tfds_never_reuses_data_built_from_other_settings_or_files(tmp_path):
     raw = write_demos(tmp_path / "raw/a.h5", [demo(5)]).parent
     arguments = ("robomimic_hdf5", raw, tmp_path / "tfds")
     assert build(*arguments, chunk=2).data_dir != build(*arguments, chunk=3).data_dir

@@ -64,7 +64,7 @@ def test_depth_stays_lossless_whatever_the_settings(tmp_path):
         ("rotate_180", [WHITE, BLUE, GREEN, RED]),
     ],
 )
-def test_c10_flips_are_distinct_recorded_and_applied_once(tmp_path, flip, expected):
+def test_flips_are_distinct_recorded_and_applied_once(tmp_path, flip, expected):
     top, bottom = (
         np.concatenate([solid(a), solid(b)], axis=2) for a, b in ((RED, GREEN), (BLUE, WHITE))
     )
@@ -122,7 +122,7 @@ def test_a_misspelt_camera_is_refused(tmp_path):
 
 
 @pytest.mark.long
-def test_c5_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path):
+def test_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path):
     frames = solid(RED, steps=200, size=(256, 256))
     write_demos(tmp_path / "first.h5", [demo(200, cam=frames)])
     convert(tmp_path / "first.h5", tmp_path / "warm-up")

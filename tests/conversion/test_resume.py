@@ -41,7 +41,7 @@ def splits(manifest):
     return {e["file"]: (e["episode_id"], e["split"]) for e in manifest["episodes"]}
 
 
-def test_c1_workers_and_a_failing_task_change_nothing(tmp_path, monkeypatch):
+def test_workers_and_a_failing_task_change_nothing(tmp_path, monkeypatch):
     raw = write_demos(tmp_path / "raw.h5", [demo(5 + n % 7, n) for n in range(200)])
     settings = {"chunk": 3, "scales": [2], "val_fraction": 0.1, "shard_bytes": 10_000}
     convert(raw, tmp_path / "one", **settings)
@@ -76,7 +76,7 @@ def test_a_lasting_write_failure_is_reported_and_resumable(tmp_path, monkeypatch
     assert convert(raw, tmp_path / "out")["counts"]["written"] == 1
 
 
-def test_c2_a_killed_build_resumes_and_then_appends(tmp_path):
+def test_a_killed_build_resumes_and_then_appends(tmp_path):
     raw, out, reader = tmp_path / "raw", tmp_path / "out", tmp_path / "logged.py"
     raw.mkdir()
     reader.write_text(textwrap.dedent(LOGGING_READER))
@@ -144,13 +144,13 @@ def test_a_file_that_grew_is_appended_and_one_that_changed_is_refused(tmp_path):
         ({"options": {"dones_are_terminal": False}}, "options.dones_are_terminal"),
     ],
 )
-def test_c3_other_settings_are_refused_by_name(tmp_path, change, message):
+def test_other_settings_are_refused_by_name(tmp_path, change, message):
     raw = write_demos(tmp_path / "raw.h5", [demo(5)])
     convert(raw, tmp_path / "out", chunk=4)
-    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")}
+    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.[a-z]*")}
     with pytest.raises(TrackwayError, match=message):
         convert(raw, tmp_path / "out", **{"chunk": 4} | change)
-    assert before == {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")}
+    assert before == {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.[a-z]*")}
 
 
 def test_lost_and_damaged_shards_are_written_again(tmp_path):

@@ -26,7 +26,7 @@ def assert_recordings(folder, count, jpegs):
 
 
 @pytest.mark.long
-def test_c13_the_documented_reader_runs_in_worker_processes_started_elsewhere(tmp_path):
+def test_the_documented_reader_runs_in_worker_processes_started_elsewhere(tmp_path):
     jpegs = write_recordings(tmp_path / "raw", 6)
     for folder in ("teleop", "elsewhere"):
         (tmp_path / folder).mkdir()
@@ -69,9 +69,7 @@ def test_the_documented_builder_runs_under_tfds_build(tmp_path):
         ("open(__file__ + '.txt')", "only the .py files"),
     ],
 )
-def test_c13_a_reader_that_needs_its_surroundings_fails_before_submission(
-    tmp_path, prelude, message
-):
+def test_a_reader_that_needs_its_surroundings_fails_before_submission(tmp_path, prelude, message):
     write_recordings(tmp_path / "raw", 1)
     (tmp_path / "my_helpers.py").touch()
     (tmp_path / "teleop.py.txt").touch()
@@ -162,7 +160,7 @@ def offline_options(tmp_path):
     return [option for option in documented if "gs://" not in option] + local + offline
 
 
-def test_c13_the_dataflow_job_graph_builds_offline_and_does_not_grow(tmp_path):
+def test_the_dataflow_job_graph_builds_offline_and_does_not_grow(tmp_path):
     (tmp_path / "teleop.py").write_text(READER)
     sizes = []
     for name, count in (("few", 10), ("all", 10_000)):

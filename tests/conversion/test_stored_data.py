@@ -119,7 +119,7 @@ def test_two_fields_cannot_share_a_name(tmp_path):
         make_dataset(tmp_path / "d", [demo(2, other=np.zeros(2))], rename={"other": "state"})
 
 
-def test_s1_deviations_survive_large_offsets_and_small_integers(tmp_path):
+def test_deviations_survive_large_offsets_and_small_integers(tmp_path):
     episodes = [demo(3, offset=np.float32([10000, 10001, 10002]))]
     make_dataset(tmp_path / "a", episodes)
     make_dataset(tmp_path / "b", [demo(2, byte=np.uint8([0, 255]))])
@@ -130,7 +130,7 @@ def test_s1_deviations_survive_large_offsets_and_small_integers(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 7])
-def test_s2_quantiles_are_of_the_whole_split(tmp_path, workers):
+def test_quantiles_are_of_the_whole_split(tmp_path, workers):
     values = np.concatenate([np.linspace(0, 10, 900), np.linspace(40, 50, 100)]).reshape(20, 50)
     make_dataset(tmp_path / "d", [demo(50, x=x) for x in values], workers=workers, shard_bytes=2000)
     assert len(list((tmp_path / "d").glob("*.tfrecord-*"))) >= 7
@@ -139,7 +139,7 @@ def test_s2_quantiles_are_of_the_whole_split(tmp_path, workers):
     ]
 
 
-def test_s4_validation_episodes_do_not_move_the_statistics(tmp_path):
+def test_validation_episodes_do_not_move_the_statistics(tmp_path):
     episodes = [demo(6, seed) for seed in range(10)]
     manifest = convert(
         write_demos(tmp_path / "raw.h5", episodes), tmp_path / "clean", val_fraction=0.3
@@ -159,7 +159,7 @@ def test_s4_validation_episodes_do_not_move_the_statistics(tmp_path):
     assert derived[0] == derived[1]
 
 
-def test_c12_a_renamed_or_copied_folder_opens_normally(tmp_path):
+def test_a_renamed_or_copied_folder_opens_normally(tmp_path):
     folder = make_dataset(tmp_path / "d", [demo(5), demo(6, 1)])
     before = read_episodes(folder), trackway.load({"datasets": {"d": {"path": folder}}}).batch(3)
     moved = (tmp_path / "d").rename(tmp_path / "another name")

@@ -8,7 +8,7 @@ import pytest
 
 import trackway
 from tests.support import assert_same, demo, make_dataset, smooth_frames, solid
-from trackway.data import images
+from trackway.data.images import frames
 from trackway.policies.augment import augment_batch
 from trackway.trees import map_leaves
 
@@ -46,14 +46,14 @@ def load(folder, camera, size, **config):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    shapes, decode = [], images.decode
+    shapes, decode = [], frames.decode
     monkeypatch.setattr(
-        images, "decode", lambda data: shapes.append(decode(data).shape) or decode(data)
+        frames, "decode", lambda data: shapes.append(decode(data).shape) or decode(data)
     )
     return shapes
 
 
-def test_l8_only_the_named_camera_and_the_drawn_frames_are_decoded(folder, decoded):
+def test_only_the_named_camera_and_the_drawn_frames_are_decoded(folder, decoded):
     assert (
         "image" not in trackway.load({"datasets": {"d": {"path": folder}}}).batch(0)["observation"]
     )
@@ -145,7 +145,7 @@ def test_the_decoded_cache_is_off_by_default_and_keeps_to_its_budget(folder, dec
 
 
 @pytest.mark.long
-def test_l7_memory_is_flat_over_passes_and_reopened_validation(folder):
+def test_memory_is_flat_over_passes_and_reopened_validation(folder):
     import psutil
 
     process = psutil.Process()
@@ -194,7 +194,7 @@ def test_crop_and_resize_is_within_two_levels_of_opencv_in_floats():
             7,
             np.uint8,
         )
-        images.crop_into(padded[1], frame, (height, width, top, left))
+        frames.crop_into(padded[1], frame, (height, width, top, left))
         region = np.float32(frame[top : top + height, left : left + width])
         assert np.abs(padded[1] - cv2.resize(region, padded.shape[2:0:-1])).max() < 2
         assert (padded[[0, 2]] == 7).all()

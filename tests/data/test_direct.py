@@ -1,5 +1,6 @@
 """The shortcut for plain batches gives what the one definition of a sample gives."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import pipelines
 import trackway
 from tests.support import assert_same, demo, make_dataset
-from trackway.data import direct
+from trackway.config import parse
+from trackway.data.config import DataConfig, DatasetConfig
+from trackway.data.sampling import direct
 from trackway.trees import flatten
 
 
@@ -46,7 +49,9 @@ def datasets(tmp_path_factory):
         ({"x": {"key": "state", "gripper": [3, 1]}}, False),
     ],
 )
-def test_it_is_the_general_batch_bit_for_bit(datasets, names, state, is_direct, monkeypatch):
+def test_the_shortcut_gives_the_general_batch_bit_for_bit(
+    datasets, names, state, is_direct, monkeypatch
+):
     config = {"datasets": {name: datasets[name] | {"state": state} for name in names}}
     config |= {"n_obs": 3, "n_action": 5, "batch_size": 120, "normalize": {"action": "quantile"}}
     data = trackway.load(config)
@@ -65,3 +70,62 @@ def test_the_trainers_feed_splits_its_blocks_into_the_same_batches(datasets):
     assert_same(list(fed), [data.batch(step, 1, 2) for step in range(5, 305)])
     streamed = trackway.load({"datasets": datasets, "state": ["state"], "feed": "stream"})
     assert next(pipelines.batches(streamed))["action"].shape == (256, 1, 2)
+
+
+# A value other than the default for each setting. A new setting must be given one here.
+SERVED = {
+    "datasets": None,
+    "weight_by_size": True,
+    "batch_size": 9,
+    "seed": 3,
+    "feed": "device",
+    "n_obs": 2,
+    "n_action": 3,
+    "state": ["state"],
+    "action": ["action"],
+    "normalize": "bounds",
+}
+NOT_SERVED = {
+    "scales": [1],
+    "delta_fields": ["state"],
+    "goal": {},
+    "language": True,
+    "extra": ["reward"],
+    "transitions": True,
+    "sequences": True,
+    "images": {"top": [8, 8]},
+    "shuffle_bytes": 1,
+    "augment": {"hue": 0.1},
+    "image_cache_bytes": 1,
+}
+DATASET_NOT_SERVED = {
+    "images": {"a": "b"},
+    "language": "text",
+    "action_mask": "count",
+    "transform": lambda trajectory: trajectory,
+}
+
+
+def test_every_setting_that_the_shortcut_does_not_list_turns_it_off(datasets):
+    assert {*SERVED, *NOT_SERVED} == {field.name for field in dataclasses.fields(DataConfig)}
+    of_datasets = {field.name for field in dataclasses.fields(DatasetConfig)}
+    assert of_datasets - direct._DATASET_SETTINGS == set(DATASET_NOT_SERVED)
+    base = SERVED | {"datasets": {"a": datasets["a"]}}
+    data = trackway.load(base)
+
+    def plan(config):
+        index = data.train["a"]
+        return direct.plan_windows(config, data.codecs["a"], index.source, index.last_action)
+
+    assert plan(data.config)
+    for key, value in NOT_SERVED.items():
+        assert plan(parse(DataConfig, base | {key: value})) is None, key
+    for key, value in DATASET_NOT_SERVED.items():
+        changed = {"datasets": {"a": datasets["a"] | {key: value}}}
+        assert plan(parse(DataConfig, base | changed)) is None, key
+
+    @dataclasses.dataclass(frozen=True)
+    class Later(DataConfig):
+        new_setting: int = 0
+
+    assert plan(parse(Later, base)) and plan(parse(Later, base | {"new_setting": 1})) is None

@@ -11,8 +11,9 @@ import pipelines
 import trackway
 from tests.support import demo, make_dataset, run, solid
 from trackway import TrackwayError
-from trackway.data import measure, rotations
-from trackway.data.behaviour import behaviour_fingerprint
+from trackway.data.fields import rotations
+from trackway.data.sampling import measure
+from trackway.data.sampling.function_hash import function_hash
 from trackway.trees import map_leaves
 
 SCIPY = {
@@ -53,7 +54,7 @@ def test_euler_angles_survive_gimbal_lock():
     assert (Rotation.from_euler("xyz", angles) * locked.inv()).magnitude().max() < 1e-6
 
 
-def test_l5_named_fields_align_and_absent_ones_are_masked(tmp_path):
+def test_named_fields_align_and_absent_ones_are_masked(tmp_path):
     one = demo(4, 0, state=7, action=7, front=solid((200, 0, 0)))
     two = demo(
         4,
@@ -101,7 +102,7 @@ def test_l5_named_fields_align_and_absent_ones_are_masked(tmp_path):
     )
 
 
-def test_s8_grippers_stay_out_of_deltas_and_clipping_and_commands_round_trip(tmp_path):
+def test_grippers_stay_out_of_deltas_and_clipping_and_commands_round_trip(tmp_path):
     episode = demo(200, state=14, action=14)
     state, action = episode["obs"]["state"], episode["actions"]
     action[:, 6], action[:, 13] = np.arange(200) % 2, np.linspace(45, 65, 200)
@@ -133,7 +134,7 @@ def test_s8_grippers_stay_out_of_deltas_and_clipping_and_commands_round_trip(tmp
         np.testing.assert_allclose(joined[0], action[step : step + 2], atol=1e-4)
 
 
-def test_s9_deltas_respect_angles_and_rotations(tmp_path):
+def test_deltas_respect_angles_and_rotations(tmp_path):
     q = Rotation.from_rotvec([0.3, -0.2, 1.0]).as_quat()
     fields = {
         "yaw": [[179.0], [-179]],
@@ -296,9 +297,7 @@ def test_an_exclusion_list_in_a_file(tmp_path):
     assert set(load(folder, {"exclude": tmp_path / "bad.json"}).batch(0)["episode_id"]) == {1, 3}
 
 
-def test_s5_every_change_recomputes_the_statistics_and_nothing_else_does(
-    tmp_path, cache, monkeypatch
-):
+def test_every_change_recomputes_the_statistics_and_nothing_else_does(tmp_path, cache, monkeypatch):
     episodes = [demo(20, seed, action=3) for seed in range(4)]
     folder, passes = make_dataset(tmp_path / "d", episodes), []
     monkeypatch.setattr(
@@ -339,7 +338,7 @@ function = functools.partial(Scaled({}), shift={})
     def fingerprint(*numbers):
         names = {"__name__": "a_config"}
         exec(template.format(*numbers), names)
-        return behaviour_fingerprint(names["function"])
+        return function_hash(names["function"])
 
     assert fingerprint(1, 1, 1, 1, 1) == fingerprint(1, 1, 1, 1, 1)
     assert len({fingerprint(*(1 + (np.arange(5) == changed))) for changed in range(-1, 5)}) == 6
@@ -354,7 +353,7 @@ function = functools.partial(Scaled({}), shift={})
 )
 def test_a_fingerprint_follows_a_users_own_package(tmp_path, code):
     (tmp_path / "helpers").mkdir()
-    script = f"{code}\nfrom trackway.data.behaviour import *\nprint(behaviour_fingerprint(f))"
+    script = f"{code}\nfrom trackway.data.sampling.function_hash import *\nprint(function_hash(f))"
     found = []
     for gain in (1, 1, 1000):
         (tmp_path / "helpers/units.py").write_text(f"def fix(t): return t * {gain}")

@@ -7,8 +7,8 @@ import pytest
 import trackway
 from tests.support import assert_same, demo, make_dataset, run
 from trackway import TrackwayError
-from trackway.data import mixing
-from trackway.data.mixture import read_manifest
+from trackway.data.sampling import mixing
+from trackway.data.sampling.mixture import read_manifest
 from trackway.trees import map_leaves
 
 
@@ -77,7 +77,7 @@ def test_counts_follow_any_weights_at_every_length():
 
 
 @pytest.mark.parametrize("large", [{}, {"filter": is_even}, {"exclude": list(range(1, 20, 2))}])
-def test_l4_shares_are_of_samples_whatever_the_sizes(folders, large):
+def test_shares_are_of_samples_whatever_the_sizes(folders, large):
     data = load(folders, {"small": {}, "large": large}, batch_size=25)
     assert data.sizes == {"large": 5000 if large else 10_000, "small": 100}
     seen = collections.Counter(row for step in range(40) for row in rows(data.batch(step)))
@@ -86,7 +86,7 @@ def test_l4_shares_are_of_samples_whatever_the_sizes(folders, large):
     assert not large or all(episode % 2 == 0 for dataset, episode, _ in seen if dataset == 0)
 
 
-def test_l4_an_empty_source_is_an_error_unless_its_weight_is_zero(folders):
+def test_an_empty_source_is_an_error_unless_its_weight_is_zero(folders):
     with pytest.raises(TrackwayError, match="'small' has no training samples"):
         load(folders, {"small": {"min_length": 11}, "large": {}})
     data = load(folders, {"large": {"weight": 0, "path": "absent"}, "small": {}})
@@ -106,7 +106,7 @@ def test_the_seed_changes_the_order_and_a_far_step_is_as_good_as_a_near_one(fold
         first.batch(-1)
 
 
-def test_l2_a_filtered_mixture_is_the_same_on_any_number_of_processes(folders):
+def test_a_filtered_mixture_is_the_same_on_any_number_of_processes(folders):
     settings = {"small": {"weight": 3}, "large": {"filter": is_even}}
     for step in (0, 7, 10**9):
         whole = load(folders, settings, batch_size=12, goal={"horizon": 5}).batch(step)
@@ -120,7 +120,7 @@ def test_l2_a_filtered_mixture_is_the_same_on_any_number_of_processes(folders):
         load(folders, batch_size=12).batch(0, 0, 5)
 
 
-def test_l3_processes_get_disjoint_samples_and_validation_counts_each_step_once(folders):
+def test_processes_get_disjoint_samples_and_validation_counts_each_step_once(folders):
     data = load(folders, {"small": {}}, batch_size=9)
     seen = [[row for step in range(11) for row in rows(data.batch(step, n, 3))] for n in range(3)]
     assert [len(own) for own in seen] == [33] * 3 and len(set().union(*seen)) == 99

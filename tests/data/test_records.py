@@ -10,10 +10,10 @@ import pytest
 from pipelines.tensorflow_setup import import_tensorflow
 from tests.support.commands import inspect
 from trackway import TrackwayError
-from trackway.data import examples, records
-from trackway.data.index import ShardIndexer
-from trackway.data.schema import TEXT, Field, Schema
-from trackway.data.shards import StoredSplit
+from trackway.data.storage import examples, records
+from trackway.data.storage.index import ShardIndexer
+from trackway.data.storage.schema import TEXT, Field, Schema
+from trackway.data.storage.shards import StoredSplit
 
 tf = import_tensorflow()
 

@@ -38,7 +38,7 @@ def uneven(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("samples") / "uneven", episodes)
 
 
-def test_l6_no_window_crosses_an_episode_and_no_filler_is_a_target(uneven):
+def test_no_window_crosses_an_episode_and_no_filler_is_a_target(uneven):
     batch = epoch(uneven, n_obs=2, n_action=8, scales=[1, 3])
     assert batch["action"].shape == batch["action_mask"].shape == (14, 8, 1)
     assert batch["observation"]["state"][:5, :, 0].tolist() == [
@@ -71,7 +71,7 @@ def test_l6_no_window_crosses_an_episode_and_no_filler_is_a_target(uneven):
     assert batch["delta_mask"][:4].tolist() == [[0, 0], [1, 1], [1, 0], [1, 0]]
 
 
-def test_l6_padding_changes_no_statistic(uneven):
+def test_padding_changes_no_statistic(uneven):
     found = load(uneven, n_action=8, scales=[3, 50]).statistics["d"]
     actions = [1000, 2000, 2010, 2020, *range(3000, 3100, 10)]
     assert found["action"]["mean"] == pytest.approx([np.mean(actions)])
@@ -154,7 +154,7 @@ def test_batches_do_not_depend_on_the_units(tmp_path, scale, offset):
 
 
 @pytest.mark.parametrize("mode", ["gaussian", "bounds", "quantile"])
-def test_s3_degenerate_dimensions_are_reported_bounded_and_kept(tmp_path, mode, caplog):
+def test_degenerate_dimensions_are_reported_bounded_and_kept(tmp_path, mode, caplog):
     rng = np.random.default_rng(0)
     values = np.float32(
         [np.full(1000, 0.3), rng.normal(1.569, 1e-4, 1000), 2.0 * (np.arange(1000) < 5)]
@@ -226,7 +226,7 @@ def test_a_damaged_index_is_rebuilt_and_a_newer_one_is_refused(tmp_path, monkeyp
     before, index = load(folder).batch(0), tmp_path / "d/index-train.zip"
     index.write_bytes(index.read_bytes()[:-30])
     assert_same(load(folder).batch(0), before)
-    monkeypatch.setattr("trackway.data.index.INDEX_VERSION", 0)
+    monkeypatch.setattr("trackway.data.storage.index.INDEX_VERSION", 0)
     with pytest.raises(TrackwayError, match=r"format version 1.*Upgrade Trackway"):
         load(folder)
 

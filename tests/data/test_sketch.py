@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from trackway.data.sketch import sort_rows
-from trackway.data.statistics import QUANTILES, Accumulator
+from trackway.data.stats.sketch import sort_rows
+from trackway.data.stats.statistics import QUANTILES, Accumulator
 
 
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])

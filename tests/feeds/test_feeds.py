@@ -220,7 +220,7 @@ def test_stream_goals_and_augmentation(config):
 
 
 @pytest.mark.parametrize("shard_bytes", [None, 1], ids=["one shard", "many shards"])
-def test_l3_stream_processes_get_disjoint_samples(tmp_path, shard_bytes):
+def test_stream_processes_get_disjoint_samples(tmp_path, shard_bytes):
     folder = make_dataset(
         tmp_path / "d", [demo(6, seed) for seed in range(12)], shard_bytes=shard_bytes
     )
@@ -298,7 +298,7 @@ def test_the_stream_feed_runs_on_a_tf_data_service(config):
 
 @pytest.mark.parametrize("order", ["tensorflow, jax", "jax, tensorflow"])
 @pytest.mark.long
-def test_l9_tensorflow_claims_no_gpu(config, order):
+def test_tensorflow_claims_no_gpu(config, order):
     """TensorFlow is shown a GPU that does not exist, so that this can fail on any machine."""
     code = f"""
 import {order}, pipelines, trackway

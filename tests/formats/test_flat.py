@@ -26,7 +26,7 @@ def terminal(episodes):
     return [bool(episode["is_terminal"].any()) for episode in episodes]
 
 
-def test_c7_a_terminal_a_timeout_and_a_tail_are_three_episodes(tmp_path, caplog):
+def test_a_terminal_a_timeout_and_a_tail_are_three_episodes(tmp_path, caplog):
     episodes = converted(SAMPLES["d4rl_hdf5"](tmp_path))
     assert column(episodes, "observation/state") == [[0, 1, 2], [3, 4, 5, 6], [7, 8]]
     assert column(episodes, "action") == [[10, 11, 12], [13, 14, 15, 16], [17, 18]]
@@ -37,7 +37,7 @@ def test_c7_a_terminal_a_timeout_and_a_tail_are_three_episodes(tmp_path, caplog)
     assert "last 2 rows have no end flag" in caplog.text
 
 
-def test_c8_repeated_terminals_warn_or_follow_the_antmaze_preset(tmp_path, caplog):
+def test_repeated_terminals_warn_or_follow_the_antmaze_preset(tmp_path, caplog):
     arrays = {"observations": ROWS[:5], "actions": ROWS[:5], "terminals": [0, 0, 1, 1, 1]}
     raw = write_hdf5(tmp_path / "ant.hdf5", arrays | {"timeouts": flags(4, size=5)})
     assert column(converted(raw, options={"preset": "antmaze"}), "action") == [[0, 1, 2, 3, 4]]

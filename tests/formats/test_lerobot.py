@@ -22,7 +22,7 @@ def assert_frames_match_rows(folder, lengths, cameras):
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libsvtav1"])
-def test_c11_every_frame_matches_its_row_across_rollovers(tmp_path, codec):
+def test_every_frame_matches_its_row_across_rollovers(tmp_path, codec):
     lengths = [3 + number % 5 for number in range(60)]
     write_lerobot(tmp_path / "raw", lengths, "v3.0", codec, rollovers={"top": 23, "wrist": 41})
     convert(tmp_path / "raw", tmp_path / "out")
@@ -30,7 +30,7 @@ def test_c11_every_frame_matches_its_row_across_rollovers(tmp_path, codec):
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v2.1"])
-def test_v2_follows_its_path_templates(tmp_path, version):
+def test_lerobot_v2_follows_its_path_templates(tmp_path, version):
     convert(write_lerobot(tmp_path / "raw", [4, 9, 2], version), tmp_path / "out")
     assert_frames_match_rows(tmp_path / "out", [4, 9, 2], ["top"])
 
@@ -55,7 +55,7 @@ def test_a_short_video_is_named(tmp_path):
         convert(raw, tmp_path / "out")
 
 
-def test_its_own_splits_are_kept(tmp_path):
+def test_a_sources_own_splits_are_kept(tmp_path):
     raw = write_lerobot(tmp_path / "raw", [2, 2, 2], "v3.0")
     info = json.loads((raw / "meta/info.json").read_text())
     (raw / "meta/info.json").write_text(

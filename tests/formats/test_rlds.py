@@ -63,7 +63,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_c12_damaged_shards_are_named_by_the_converter_and_the_loader(foreign, tmp_path, message):
+def test_damaged_shards_are_named_by_the_converter_and_the_loader(foreign, tmp_path, message):
     import trackway
 
     folder = shutil.copytree(foreign[0], tmp_path / "copy")

@@ -10,7 +10,7 @@ from scipy import stats
 
 import trackway
 from tests.support.corridor import COUNTER
-from trackway.policies.layers import Normal
+from trackway.policies.networks.layers import Normal
 from train import spirl, supe
 from train.envs.config import EnvConfig
 from train.online.execution import Windows, open_execution

@@ -13,10 +13,10 @@ from tests.support.corridor import CORRIDOR, wander
 from tests.support.training import configure, metric, train
 from trackway import TrackwayError
 from train import record, spirl, supe
-from train.common.optimizer import Learning
-from train.common.run import Run
+from train.common.optimizer import TrainState
 from train.online import pretrained
 from train.online.replay import Replay
+from train.runs.run import Run
 
 SMALL = {
     "env": CORRIDOR,
@@ -64,7 +64,7 @@ def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
     loss, temperature, entropy = logged
     assert loss == pytest.approx(temperature * (entropy + 1), abs=1e-5)  # Skills have 2 dimensions.
     # RND took a step for each skill from step 800 on, and skills last about 4 steps.
-    assert 190 < first.skills_run - first.own.novelty.step < 220
+    assert 190 < first.skills_run - first.algorithm.novelty.step < 220
     frozen = trackway.load_policy(skills).params["vae"]
     shutil.rmtree(skills)
     assert_same(trackway.load_policy(tmp_path / "run").params["vae"], frozen)
@@ -73,7 +73,7 @@ def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
     second = learn(stopped_at + 1)  # one more skill in each of the 4 environments, and 4 updates
     assert second.skills_run == first.skills_run + 4 and second.replay.size == first.replay.size + 4
     np.testing.assert_array_equal(
-        *(state.replay.rows.choice[: first.replay.size] for state in (first, second))
+        *(state.replay.rows.action[: first.replay.size] for state in (first, second))
     )
     for part, updates in (("actor", 4), ("critic", 8), ("log_temperature", 4)):
         before, after = (getattr(state.agent, part).step for state in (first, second))
@@ -81,7 +81,7 @@ def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
     assert second.agent.log_temperature.params == pytest.approx(
         first.agent.log_temperature.params, abs=0.1
     )
-    assert second.own.novelty.step == first.own.novelty.step + 4
+    assert second.algorithm.novelty.step == first.algorithm.novelty.step + 4
     starts = json.loads((tmp_path / "run/starts.json").read_text())["starts"]
     assert [start["step"] for start in starts] == [0, stopped_at] and starts[0]["command"]
     assert not (ROOT / ".git").exists() or len(starts[0]["trackway_git_revision"]) >= 40
@@ -128,7 +128,7 @@ def test_minibatches_have_their_offline_share_with_its_labels_and_bonus(
         layer = {"kernel": np.zeros((3, len(outputs))), "bias": np.array(outputs, float)}
         return {"params": {"output": layer}}
 
-    trained = (Learning(0, always(*own), None, None) for own in ([-2], [np.log(3)], [1, 0, 0, 2]))
+    trained = (TrainState(0, always(*own), None, None) for own in ([-2], [np.log(3)], [1, 0, 0, 2]))
     models = supe.Models(*trained, always(0, 0, 0, 0), None)
     replay = Replay.holding(jax.device_put(online))
     batches, _ = learner.minibatches(models, replay, learner.offline, jax.random.key(0))

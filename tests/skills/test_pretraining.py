@@ -8,7 +8,7 @@ import pytest
 
 import trackway
 from tests.support.training import metric
-from trackway.policies.layers import Normal
+from trackway.policies.networks.layers import Normal
 from train.skills import loss_terms
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)

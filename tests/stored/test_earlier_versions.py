@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import trackway
-from tests.stored import write
+from tests.stored import batch_digests, write
 from tests.support import assert_same, convert, read_episodes
 from tests.support.commands import inspect
 from tests.support.training import CONFIG_CLASSES
 from trackway import TrackwayError
+from trackway.checkpoints import list_checkpoints, write_checksums
 from trackway.config import parse
 from trackway.files import read_json
-from trackway.policies.checkpoint import list_checkpoints
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*/"))
 
@@ -41,6 +41,22 @@ def test_the_dataset_loads_by_its_own_index_and_statistics(expected, cache):
     assert_same(batch, expected["batch"], 1e-6)
     assert Path("corridor/index-train.zip").stat().st_mtime_ns == index and not cache.exists()
     assert inspect("corridor", "--verify")["verified"] == {"records": 4, "indexes": 2}
+
+
+@pytest.mark.parametrize("name", batch_digests.CONFIGS)
+@pytest.mark.parametrize("expected", VERSIONS[:1], indirect=True)
+def test_batches_are_those_of_the_release_bit_for_bit(expected, name):
+    assert batch_digests.digest(name) == read_json(VERSIONS[0].parent / "batches-0.1.0.json")[name]
+
+
+def test_a_processor_acts_as_it_did(expected):
+    for folder in ("runs/bc", *Path().glob("processor")):
+        processor = trackway.load_processor(folder)
+        inputs = processor.preprocess(write.observation(processor, 0))
+        commands = processor.postprocess(np.ones((1, 1)))
+        state, action = (processor.statistics[key] for key in ("observation/state", "action"))
+        np.testing.assert_allclose(inputs["state"], -state["mean"][0] / state["std"][0], 1e-6)
+        np.testing.assert_allclose(commands, action["mean"][0] + action["std"][0], 1e-6)
 
 
 def test_the_dataset_takes_in_a_new_episode(expected):
@@ -73,8 +89,13 @@ def test_each_run_resumes_and_leaves_its_learning_curves(expected, trainer):
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def as_if_saved_so(path):
+    if (path.parent / "checksums.json").exists():
+        write_checksums(path.parent)
+
+
 def open_run(folder):
-    from train.common.run import Run
+    from train.runs.run import Run
 
     return Run(folder, parse(CONFIG_CLASSES["bc"], read_json(folder / "config.json")))
 
@@ -84,6 +105,7 @@ def test_a_setting_added_since_resumes_at_its_default_alone(expected):
     saved = read_json(path := run / "checkpoints/2/config.json")
     del saved["precision"], saved["data"]["datasets"]["corridor"]["min_length"], saved["optimizer"]
     path.write_text(json.dumps(saved))
+    as_if_saved_so(path)
     assert open_run(run).start_step == 2
     (run / "config.json").write_text(json.dumps(saved | {"precision": "bfloat16"}))
     with pytest.raises(TrackwayError, match="precision=float32"):
@@ -114,6 +136,7 @@ def test_a_newer_version_is_refused_and_left_as_it_is(expected, name, opener):
             archive.writestr("index.json", newer)
     else:
         path.write_text(newer)
+        as_if_saved_so(path)
     before = {own: own.read_bytes() for own in Path().rglob("*") if own.is_file()}
     with pytest.raises(TrackwayError, match=f"{path.name} has format version 99.*Upgrade Trackway"):
         opener()

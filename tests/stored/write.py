@@ -17,8 +17,8 @@ from tests.support import make_dataset, smooth_frames
 from tests.support.arm import waves, write_arm, write_clips
 from tests.support.corridor import CORRIDOR
 from tests.support.training import CONFIG_CLASSES
-from trackway.config import parse, plain
-from trackway.policies.checkpoint import list_checkpoints
+from trackway.checkpoints import list_checkpoints, write_checksums
+from trackway.config import parse, to_json_data
 
 DATA = {"datasets": {"corridor": {"path": "corridor"}}, "batch_size": 8}
 SKILLS = {"latent_size": 2, "recurrent_size": 2, "hidden_dims": [4], "prior_dims": [4]}
@@ -117,6 +117,7 @@ def write_runs():
             "commit_success.txt"
         ):  # Orbax writes the folder's whole path there.
             marker.write_text("")
+        write_checksums(*list_checkpoints(run))
 
 
 def main(folder):
@@ -124,8 +125,9 @@ def main(folder):
     os.chdir(folder)
     write_datasets()
     write_runs()
+    trackway.load(RUNS["bc"]["data"]).save_processor("processor")
     expected = {
-        "batch": plain(trackway.load(DATA | {"n_action": 2, "scales": [1, 2]}).batch(5)),
+        "batch": to_json_data(trackway.load(DATA | {"n_action": 2, "scales": [1, 2]}).batch(5)),
         "actions": {trainer: actions(f"runs/{trainer}") for trainer in RUNS},
     }
     Path("expected.json").write_text(json.dumps(expected) + "\n")

@@ -22,10 +22,10 @@ RAMP = np.arange(10)[:, None] * [0.1, 0]
 ZERO = np.int32(0)
 
 
-def environment(model, poses, chances=None, **settings):
+def environment(model, poses, probs=None, **settings):
     config = parse(TrackingConfig, {"model": model, **settings})
     env = TrackingEnv(config, Body(config))
-    return env, jax.device_put(make_clips(env.body, poses, config.frame_rate, chances))
+    return env, jax.device_put(make_clips(env.body, poses, config.frame_rate, probs))
 
 
 def elbow(angle):
@@ -130,12 +130,12 @@ def test_the_reference_is_the_same_when_the_whole_scene_turns_about_the_vertical
 def test_a_free_bases_rewards_and_terminations_by_hand(trot):
     limits = {"height": [0.1, 0.5], "orientation": 0.2, "joints": 1}
     env, clips = environment("quadruped", [trot], termination=limits)
-    judge, start = jax.jit(env.judge), trot[0].astype(float)
+    reward_and_done, start = jax.jit(env.reward_and_done), trot[0].astype(float)
 
     def outcome(pose):
         episode = env.start(clips, ZERO, ZERO)
         episode.physics["qpos"] = pose
-        result = judge(clips, episode, np.zeros(8))
+        result = reward_and_done(clips, episode, np.zeros(8))
         return result.terms, [name for name, happened in result.causes.items() if happened]
 
     def moved(at, by):
@@ -162,7 +162,7 @@ def test_datasets_mix_by_weight_and_hold_out_whole_clips(tmp_path):
     many = {"path": write_clips(tmp_path / "many", waves(10))}
     few = {"path": write_clips(tmp_path / "few", waves(3, 1)), "weight": 3}
     clips = clips_of(tmp_path, {"many": many, "few": few})
-    assert clips.train.chance == pytest.approx([0.375] * 2 + [0.25 / 8] * 8)
+    assert clips.train.probs == pytest.approx([0.375] * 2 + [0.25 / 8] * 8)
     assert clips.held_out_names == ["few/0", "many/0", "many/5"]
     np.testing.assert_allclose(clips.held_out.qpos[60:], waves(10)[5], 1e-6)
     assert not np.isin(clips.held_out.qpos, clips.train.qpos).any()

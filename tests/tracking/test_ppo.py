@@ -17,7 +17,7 @@ from tests.support.hosts import run_two
 from tests.support.training import metric
 from trackway import TrackwayError
 from trackway.config import merged, parse
-from trackway.policies.layers import Normal
+from trackway.policies.networks.layers import Normal
 from train import evaluate, ppo
 from train.tracking.moments import Moments
 
@@ -98,7 +98,7 @@ def trained(settings, tmp_path_factory):
 
 
 @pytest.mark.long
-def test_it_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(trained, settings):
+def test_ppo_tracks_held_out_clips_and_the_loaded_policy_does_so_in_plain_mujoco(trained, settings):
     folder, _ = trained
     result = evaluation(folder)
     assert (
@@ -146,7 +146,7 @@ def test_the_loss_meets_the_intentions_and_statistics_that_were_acted_on(trained
 
 
 @pytest.mark.long
-def test_it_resumes_exactly_and_counts_past_32_bits(trained, settings, tmp_path):
+def test_ppo_resumes_exactly_and_counts_past_32_bits(trained, settings, tmp_path):
     folder, whole = shutil.copytree(trained[0], tmp_path / "run"), trained[1]
     shutil.rmtree(folder / "checkpoints/40960")
     late = 2**31 - 2_048

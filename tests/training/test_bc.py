@@ -53,7 +53,7 @@ def test_the_schedule_warms_up_then_follows_a_cosine_and_only_kernels_decay():
     )
     optimizer = Optimizer(config, 109)
     state = optimizer.init({"kernel": np.ones((1, 1)), "bias": np.ones(1)})
-    params = optimizer.descend(state, lambda _: (0.0, {}))[0].params
+    params = optimizer.apply_loss(state, lambda _: (0.0, {}))[0].params
     assert (params["kernel"].item(), params["bias"].item()) == (pytest.approx(0.95), 1)
 
 
@@ -62,7 +62,7 @@ def test_a_constant_schedule_still_decays_weights():
     optimizer = Optimizer(config, 2)
     state = optimizer.init({"kernel": np.ones((1, 1))})
     for _ in range(3):
-        state, _ = optimizer.descend(state, lambda _: (0.0, {}))
+        state, _ = optimizer.apply_loss(state, lambda _: (0.0, {}))
     assert state.params["kernel"].item() == pytest.approx(0.9**3)
 
 
@@ -70,7 +70,9 @@ def test_muon_steps_a_dense_layer_equally_in_every_direction():
     config = OptimizerConfig("muon", 1.0, "constant", warmup_steps=0, weight_decay=0)
     optimizer, slopes = Optimizer(config, 10), np.diag([10.0, 3, 1, 1]) + 0.3
     state = optimizer.init({"kernel": np.zeros((4, 4)), "bias": np.zeros(1)})
-    state, _ = optimizer.descend(state, lambda p: ((slopes * p["kernel"]).sum() + p["bias"][0], {}))
+    state, _ = optimizer.apply_loss(
+        state, lambda p: ((slopes * p["kernel"]).sum() + p["bias"][0], {})
+    )
     sizes = np.linalg.eigvalsh(-state.params["kernel"])
     assert 0.25 < sizes.min() < sizes.max() < 0.5  # about 0.2 √4
     assert -1.5 < state.params["bias"] < -1  # Adam's, with Nesterov's momentum
@@ -84,14 +86,14 @@ def test_clipping_and_weight_averaging_by_hand():
     state, averages = optimizer.init({"bias": np.zeros(1)}), []
     # Both gradients are clipped to 2, so Adam takes two equal steps.
     for slope in (1000.0, 5.0):
-        state, metrics = optimizer.descend(state, lambda p, s=slope: (s * p["bias"].sum(), {}))
-        averages.append(state.acting_params["bias"].item())
+        state, metrics = optimizer.apply_loss(state, lambda p, s=slope: (s * p["bias"].sum(), {}))
+        averages.append(state.inference_params["bias"].item())
     assert (state.params["bias"].item(), metrics["gradient_norm"]) == pytest.approx((-2, 5), 1e-4)
     assert averages == pytest.approx([-0.9, 0.15 * -0.9 + 0.85 * -2], 1e-4)
 
 
 @pytest.mark.long
-def test_l1_a_run_stopped_twice_equals_one_that_never_stopped(folder, tmp_path):
+def test_a_run_stopped_twice_equals_one_that_never_stopped(folder, tmp_path):
     data = {
         "n_obs": 2,
         "n_action": 4,
@@ -271,7 +273,9 @@ run_trainer("bc", bc.BCConfig, bc.train)
     "data", [{"feed": "stream"}, {"augment": {"scale_range": [0.7, 1], "on_device": True}}]
 )
 @pytest.mark.long
-def test_it_learns_from_pixels_through_the_stream_feed_and_with_device_augmentation(tmp_path, data):
+def test_cloning_learns_from_pixels_through_the_stream_feed_and_with_device_augmentation(
+    tmp_path, data
+):
     shades = np.linspace(0, 255, 8)
     episodes = [
         {"obs": {"cam": solid((s, 0, 0), 4, (16, 16))}, "actions": np.full((4, 1), s)}

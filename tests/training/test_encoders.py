@@ -6,7 +6,7 @@ import trackway
 from tests.support import assert_same, demo, make_dataset, read_episodes, smooth_frames
 from tests.support.training import outputs, train
 from trackway import TrackwayError
-from trackway.policies.encoders import EncoderConfig, ImageEncoder, spatial_softmax
+from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder, spatial_softmax
 
 
 def shapes(**settings):

@@ -7,8 +7,8 @@ import trackway
 from tests.support import demo, make_dataset
 from tests.support.training import outputs, train
 from trackway import TrackwayError
-from trackway.data.schema import Field
-from trackway.data.slots import Slot
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.storage.schema import Field
 
 DATA = {"n_action": 3, "normalize": "none", "action": {"action": {"relative_to": "place"}}}
 EPISODE = demo(6, state=4)
@@ -51,10 +51,10 @@ def test_ensembling_averages_absolute_commands_and_favours_the_oldest(trained):
 
 
 def test_angles_and_rotations_are_averaged_the_short_way():
-    yaw = Slot("action", Field((1,), "float32", "none"), kind="angle")
+    yaw = FieldSpec("action", Field((1,), "float32", "none"), kind="angle")
     mean = yaw.average(np.radians([[178.0], [-176]]), np.array([0.5, 0.5]))
     assert np.degrees(mean) % 360 == pytest.approx([181])
-    turn = Slot("action", Field((4,), "float32", "none"), kind="quaternion")
+    turn = FieldSpec("action", Field((4,), "float32", "none"), kind="quaternion")
     quaternions = np.array([[0, 0, 0, -1], [0, 0, np.sin(0.4), np.cos(0.4)]])
     mean = turn.average(quaternions, np.array([0.5, 0.5]))
     assert np.abs(mean) == pytest.approx([0, 0, np.sin(0.2), np.cos(0.2)])

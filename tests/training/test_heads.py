@@ -11,8 +11,8 @@ from tests.support import assert_same, demo, make_dataset
 from tests.support.training import train
 from trackway import TrackwayError
 from trackway.config import parse
-from trackway.policies.cloning import CloningNetwork, NetworkConfig
-from trackway.policies.heads import HEADS, HeadConfig, bin_edges, cosine_betas
+from trackway.policies.networks.cloning import CloningNetwork, NetworkConfig
+from trackway.policies.networks.heads import HEADS, HeadConfig, bin_edges, cosine_betas
 
 MLP = {"width": 32, "blocks": 2, "expansion": 2}
 UNET = {"kind": "unet", "channels": [16, 16]}
@@ -53,16 +53,16 @@ def test_regression_losses_by_hand(kind, expected):
 
 
 def test_both_ends_of_the_range_fall_in_a_bin_and_bins_decode_to_their_centres():
-    chances = np.array([0.1, 0.2, 0.3, 0.4])
+    probs = np.array([0.1, 0.2, 0.3, 0.4])
     actions = np.array([-1, -0.4, 0.2, 1.0]).reshape(4, 1, 1)
-    head = with_bias("discrete", (1, 1), np.log(chances), bins=4, temperature=0)
+    head = with_bias("discrete", (1, 1), np.log(probs), bins=4, temperature=0)
     losses = head.losses(np.zeros((4, 1)), actions, True, None)
-    np.testing.assert_allclose(losses.ravel(), -np.log(chances), 1e-6)
+    np.testing.assert_allclose(losses.ravel(), -np.log(probs), 1e-6)
     assert head(np.zeros((1, 1)), KEYS[:1]).item() == 0.75
-    cool = with_bias("discrete", (1, 1), np.log(chances), bins=4, temperature=0.5)
+    cool = with_bias("discrete", (1, 1), np.log(probs), bins=4, temperature=0.5)
     values, counts = np.unique(cool(np.zeros((600, 1)), KEYS), return_counts=True)
     assert values.tolist() == [-0.75, -0.25, 0.25, 0.75]
-    assert stats.chisquare(counts, 600 * chances**2 / (chances**2).sum()).pvalue > 0.01
+    assert stats.chisquare(counts, 600 * probs**2 / (probs**2).sum()).pvalue > 0.01
 
 
 def test_gaussian_bins_and_the_cosine_schedule():
@@ -100,7 +100,7 @@ def test_each_head_learns_a_known_target_and_generative_ones_keep_both_modes(kin
 
 
 @pytest.mark.parametrize("kind", ["l2", "discrete", "ddpm", "flow"])
-def test_l6_padding_changes_no_loss_or_gradient(kind):
+def test_padding_changes_no_loss_or_gradient(kind):
     model, variables = network(kind, (4, 2))
     rng = np.random.default_rng(0)
     mask = (np.arange(4) < np.array([[1], [3], [4]]))[..., None] & [

@@ -59,7 +59,7 @@ def test_the_curves_hold_the_values_of_the_csv_from_before_a_resumption_too(
     datasets, tmp_path, monkeypatch
 ):
     drawn = []
-    monkeypatch.setattr("train.common.figures.save_figure", lambda figure, _: drawn.append(figure))
+    monkeypatch.setattr("train.runs.figures.save_figure", lambda figure, _: drawn.append(figure))
     for steps in (3, 5):
         train(tmp_path / "run", datasets, steps=steps, curves=True)
     (line,) = next(axes for axes in drawn[-1].axes if axes.get_title() == "loss").lines

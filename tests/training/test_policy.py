@@ -21,7 +21,7 @@ def linear(scale, seed):
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    """S6: one checkpoint of a run on scales 1 and 100, copied away. The data and the run are gone."""
+    """One checkpoint of a run on scales 1 and 100, copied away. The data and the run are gone."""
     root, elsewhere = tmp_path_factory.mktemp("policy"), tmp_path_factory.mktemp("elsewhere")
     datasets = {
         name: make_dataset(root / name, [linear(s, s)])
@@ -41,7 +41,7 @@ def other_run(tmp_path_factory):
     return root / "run/checkpoints/2"
 
 
-def test_s6_each_robot_gets_its_own_units_and_an_ambiguous_choice_raises(mixture):
+def test_each_robot_gets_its_own_units_and_an_ambiguous_choice_raises(mixture):
     for name, scale in {"small": 1, "large": 100}.items():
         action = trackway.load_policy(mixture, dataset=name).act(
             {"state": np.array([0.5, 1.0]) * scale}
@@ -52,7 +52,7 @@ def test_s6_each_robot_gets_its_own_units_and_an_ambiguous_choice_raises(mixture
             trackway.load_policy(mixture, name)
 
 
-def test_it_acts_the_same_where_tensorflow_cannot_be_imported(mixture):
+def test_a_policy_acts_the_same_where_tensorflow_cannot_be_imported(mixture):
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys(["tensorflow", "tensorflow_datasets", "apache_beam", "pipelines", "train"]))
@@ -90,13 +90,13 @@ def replace(folder, other, name):
 
 STATISTICS = "dataset_statistics.json"
 TAMPERING = {
-    "s7 renamed key": (lambda folder, _: edit(folder / STATISTICS, rename_key), STATISTICS),
-    "s7 deleted file": (
+    "renamed key": (lambda folder, _: edit(folder / STATISTICS, rename_key), STATISTICS),
+    "deleted file": (
         lambda folder, _: (folder / STATISTICS).unlink(),
         f"{STATISTICS} is missing",
     ),
-    "s7 another run's": (lambda folder, other: shutil.copy(other / STATISTICS, folder), STATISTICS),
-    "s7 nan": (lambda folder, _: edit(folder / STATISTICS, insert_nan), STATISTICS),
+    "another run's": (lambda folder, other: shutil.copy(other / STATISTICS, folder), STATISTICS),
+    "nan": (lambda folder, _: edit(folder / STATISTICS, insert_nan), STATISTICS),
     "another run's weights": (
         lambda folder, other: replace(folder, other, "params"),
         "no longer gives the action",
@@ -124,7 +124,9 @@ def test_a_damaged_checkpoint_fails_at_load(mixture, other_run, tmp_path, case):
 
 
 def test_loading_notices_preprocessing_that_has_drifted(mixture, monkeypatch):
-    monkeypatch.setattr("trackway.data.slots.Slot.encode", lambda self, plain, xp: plain * 1.1)
+    monkeypatch.setattr(
+        "trackway.data.fields.field_spec.FieldSpec.encode", lambda self, plain, xp: plain * 1.1
+    )
     with pytest.raises(TrackwayError, match="preprocessing"):
         trackway.load_policy(mixture, "small")
 
@@ -173,7 +175,7 @@ def test_history_chunks_and_relative_actions_follow_the_loader(tmp_path):
 
 
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
-def test_c9_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_input(tmp_path, order):
+def test_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_input(tmp_path, order):
     frames = solid((128, 128, 128), 3, (48, 48))
     frames[:, 16:32, 16:32] = (255, 0, 0)
     write_aloha(tmp_path / "episode_0.hdf5", frames, order)
@@ -195,7 +197,7 @@ def test_c9_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_inp
     np.testing.assert_allclose(thumbnail[24, 24], (255, 0, 0), atol=15)  # JPEG a second time
 
 
-def test_s10_a_raw_frame_gives_the_network_what_the_loader_gave(tmp_path):
+def test_a_raw_frame_gives_the_network_what_the_loader_gave(tmp_path):
     frames = smooth_frames(2, (480, 640))
     folder = make_dataset(
         tmp_path / "d",

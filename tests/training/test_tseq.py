@@ -12,7 +12,7 @@ import trackway
 from tests.support import assert_same, demo, make_dataset
 from tests.support.training import configure, metric, outputs
 from trackway import TrackwayError
-from trackway.policies.planner import MIN_LOG_STD, PlannerConfig, PlannerNetwork
+from trackway.policies.networks.planner import MIN_LOG_STD, PlannerConfig, PlannerNetwork
 from train import tseq
 from train.common.cli import parse_command
 from train.envs import maze_plots
@@ -99,7 +99,9 @@ def test_a_constant_dimension_cannot_drive_the_loss_down_for_ever():
 
 
 @pytest.mark.long
-def test_it_plans_in_world_units_and_learns_to_act_from_a_few_labelled_episodes(folder, tmp_path):
+def test_the_planner_plans_in_world_units_and_learns_to_act_from_a_few_labelled_episodes(
+    folder, tmp_path
+):
     silent = make_dataset(tmp_path / "silent", [drift(seed, False) for seed in range(100, 160)])
     datasets = {
         "silent": silent,
@@ -146,7 +148,7 @@ def test_actions_outside_the_fraction_reach_neither_weights_nor_statistics(tmp_p
     assert (measured["action"]["count"], measured["observation/state"]["count"]) == (36, 96)
 
 
-def test_it_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(
+def test_the_planner_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(
     folder, tmp_path, caplog
 ):
     def run():

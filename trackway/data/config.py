@@ -16,9 +16,10 @@ from pydantic import (
 from pydantic import Field as Limits
 
 from trackway.config import Config, as_list
-from trackway.data.normalization import Mode
 from trackway.errors import TrackwayError
+from trackway.registry import GOAL_SAMPLERS
 
+Mode = Literal["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"]
 Rotation = Literal["euler", "quaternion", "quaternion_wxyz", "axis_angle", "rot6d"]
 Kind = Literal["vector", "angle", Rotation]
 Encoding = Literal["sincos", Rotation]
@@ -54,7 +55,7 @@ class Source(Config):
 
 
 @dataclass(frozen=True)
-class Declared(Config):
+class FieldConfig(Config):
     """How the model sees a field, whichever dataset it comes from."""
 
     encoding: Encoding | None = None
@@ -67,7 +68,7 @@ Sources = dict[
     str, Annotated[Source, BeforeValidator(lambda v: {"key": v} if isinstance(v, str) else v)]
 ]
 Declarations = Annotated[
-    dict[str, Declared],
+    dict[str, FieldConfig],
     BeforeValidator(
         lambda v: {name: {} for name in as_list(v)} if isinstance(v, list | str) else v
     ),
@@ -80,6 +81,8 @@ Exclusions = Annotated[
 
 @dataclass(frozen=True)
 class DatasetConfig(Config):
+    """One dataset of a mixture: where it lies, which episodes count, and where it keeps each field."""
+
     path: str
     weight: NonNegativeFloat = 1.0
     split: str = "train"
@@ -96,6 +99,8 @@ class DatasetConfig(Config):
     exclude: Exclusions = ()
     filter: Callable[[dict[str, Any]], Any] | None = None
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    # The user's name for what `filter` and `transform` do. Only with one are their results kept.
+    cache_key: str | None = None
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
         """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
@@ -105,7 +110,9 @@ class DatasetConfig(Config):
 
 @dataclass(frozen=True)
 class GoalConfig(Config):
-    source: Literal["future", "final", "recorded"] = "future"
+    """How each sample gets its goal, and what the goal holds."""
+
+    source: str = "future"  # or "final", "recorded", or a registered goal sampler
     fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
     horizon: PositiveInt | None = None
     images: bool = True
@@ -118,6 +125,8 @@ class GoalConfig(Config):
 
 @dataclass(frozen=True)
 class AugmentConfig(Config):
+    """The random crop and colour change of each sample's frames."""
+
     scale_range: ScaleRange = (1.0, 1.0)
     aspect_ratio_range: RatioRange = (1.0, 1.0)
     brightness: Annotated[float, Limits(ge=0, le=1)] = 0.0
@@ -138,6 +147,32 @@ class AugmentConfig(Config):
 
 @dataclass(frozen=True)
 class DataConfig(Config):
+    """A mixture and its batches. `trackway.load` takes one, or a dict of the same keys.
+
+    Attributes:
+        datasets: Each dataset's name, and its `DatasetConfig`.
+        weight_by_size: Multiply each weight by its dataset's number of samples.
+        batch_size: Samples in a batch, over all processes.
+        seed: Fixes the order, the goals and the augmentation.
+        n_obs: Steps of history in an observation.
+        n_action: Steps in an action chunk.
+        scales: The numbers of steps over which state deltas are taken.
+        state: The state's fields and their encodings. By default every numeric observation.
+        action: The action's, likewise.
+        delta_fields: The state fields that have deltas.
+        normalize: One mode, or a mode for each field or group.
+        goal: A `GoalConfig`, for goal-conditioned samples.
+        language: Add each sample's instruction.
+        transitions: Add the reward, the next observation and how the episode ended.
+        sequences: Draw whole chunks alone, with the states that they pass through.
+        images: Each camera to load, and its height and width in pixels.
+        augment: An `AugmentConfig` for those cameras.
+        image_cache_bytes: How much memory decoded frames may keep.
+        feed: `indexed` reads by offset, `device` holds all on the accelerator, `stream` reads in order.
+        shuffle_bytes: The size of the `stream` feed's shuffle buffer.
+        extra: Further stored numeric fields, delivered as they are under `batch["extra"]`.
+    """
+
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
     weight_by_size: bool = False
     batch_size: PositiveInt = 256
@@ -149,20 +184,28 @@ class DataConfig(Config):
     action: Declarations | None = None
     delta_fields: tuple[str, ...] | None = None
     normalize: Mode | dict[str, Mode] = "gaussian"
-    goal: GoalConfig | None = None
+    goal: Annotated[GoalConfig, GOAL_SAMPLERS] | None = None
     language: bool = False
     transitions: bool = False
-    sequences: bool = False  # whole chunks alone, with the states that they pass through
+    sequences: bool = False
     images: dict[str, tuple[PositiveInt, PositiveInt]] = field(default_factory=dict)
     augment: AugmentConfig = AugmentConfig()
     image_cache_bytes: NonNegativeInt = 0
     feed: Feed = "indexed"
     shuffle_bytes: PositiveInt = 256 << 20
+    extra: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):
             raise TrackwayError(f"`scales` repeats a value: {list(self.scales)}. Give each once.")
+        keyed: dict[str, tuple[Any, Any]] = {}
         for name, dataset in self.datasets.items():
+            functions = dataset.filter, dataset.transform
+            if dataset.cache_key and keyed.setdefault(dataset.cache_key, functions) != functions:
+                raise TrackwayError(
+                    f"Dataset '{name}' has the `cache_key` of a dataset with other functions. "
+                    "Give each its own."
+                )
             other = self.datasets.get(dataset.statistics_of or "")
             if dataset.statistics_of and not (other and other.weight and not other.statistics_of):
                 raise TrackwayError(

@@ -11,14 +11,14 @@ from trackway.errors import TrackwayError
 
 
 def with_data(
-    config: Mapping[str, Any], given: Sequence[str] | None, overrides: Mapping[str, Any]
+    config: Mapping[str, Any], paths: Sequence[str] | None, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A trainer's config with the datasets `given` in place of its own, and then `overrides`."""
+    """A trainer's config with the datasets at `paths` in place of its own, and then `overrides`."""
     values = dict(config)
     if not isinstance(data := values.setdefault("data", {}), dict):
         raise TrackwayError(f"Config key 'data' cannot be {data!r}. Give the loader's settings.")
-    if given:
-        values["data"] = data | {"datasets": _datasets(given, data.get("datasets", {}))}
+    if paths:
+        values["data"] = data | {"datasets": _datasets(paths, data.get("datasets", {}))}
         values.pop("record", None)
     known = values["data"].get("datasets", {})
     values = flags.override(values, overrides)
@@ -39,17 +39,20 @@ def dataset_name(path: str) -> str:
     return parents[-1] if parents and re.fullmatch(r"\d+\.\d+\.\d+", name) else name
 
 
-def _datasets(given: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
+def _datasets(paths: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:
     """Each keeps the settings of the preset's dataset of that name, or else of its only one."""
-    if len(given) == 1 < len(preset) and len({own.get("path") for own in preset.values()}) == 1:
+    if (
+        len(paths) == 1 < len(preset)
+        and len({dataset.get("path") for dataset in preset.values()}) == 1
+    ):
         # The preset's datasets are views of one, such as it and its mirror image.
-        (replacement,) = _datasets(given, {}).values()
-        return {name: own | replacement for name, own in preset.items()}
+        (replacement,) = _datasets(paths, {}).values()
+        return {name: dataset | replacement for name, dataset in preset.items()}
     only = next(iter(preset.values())) if len(preset) == 1 else {}
     datasets: dict[str, Any] = {}
-    for text in given:
+    for text in paths:
         name, equals, path = text.partition("=")
-        if not equals or "/" in name:
+        if not equals or "/" in name or (os.path.exists(text) and not os.path.exists(path)):
             name, path = dataset_name(text), text
         if name in datasets:
             raise TrackwayError(f"Two datasets are named '{name}'. Name them: --data NAME=DATASET.")

@@ -7,80 +7,57 @@ import logging
 import operator
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 
-from trackway.buckets import is_remote
-from trackway.data import direct, images, mixing, mixture, samples
-from trackway.data.cameras import Cameras, Request
+from trackway.buckets import as_path, is_remote
 from trackway.data.config import DataConfig
-from trackway.data.episodes import Episodes, check_exclusions
-from trackway.data.measure import find_statistics
-from trackway.data.resolve import resolve
-from trackway.data.samples import Batch, Drawn
-from trackway.data.scan import CannotIndex
-from trackway.data.schema import find_dataset, read_splits
-from trackway.data.shards import StoredSplit
-from trackway.data.statistics import Statistics
+from trackway.data.fields.resolve import resolve
+from trackway.data.images import frames
+from trackway.data.images.cameras import Cameras, Request
+from trackway.data.processor import SavesProcessor
+from trackway.data.sampling import direct, mixing, mixture, samples
+from trackway.data.sampling.episodes import Episodes, check_exclusions, warn_of_lost_terminals
+from trackway.data.sampling.features import Batch
+from trackway.data.sampling.goals import with_goals
+from trackway.data.sampling.measure import find_statistics
+from trackway.data.sampling.sample_index import SampleIndex
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.scan import CannotIndex
+from trackway.data.storage.schema import find_dataset, read_splits
+from trackway.data.storage.shards import StoredSplit
+from trackway.data.storage.stores import OpenStore, default_store
 from trackway.errors import TrackwayError
 from trackway.trees import map_leaves
 
 log = logging.getLogger(__name__)
 
-_MEASURE_BLOCK = 8192
 
+class IndexedData(SavesProcessor):
+    """The `Loader` of the `indexed` and `device` feeds."""
 
-class Samples:
-    """Numbers the samples of some episodes from 0, with one table entry for each episode."""
-
-    def __init__(self, config: DataConfig, source: Episodes) -> None:
-        self.source = source
-        self.last = source.lengths - 1
-        self.last_action = self.last - source.has_filler
-        self.terminal = source.terminal() if config.transitions else np.zeros(len(self.last), bool)
-        flags = source.has_filler.astype(int), self.terminal.astype(int)
-        counts = samples.sample_counts(config, source.schema, source.lengths, *flags)
-        self.ends = np.cumsum(counts)
-        self.starts = self.ends - counts
-        self.size = int(counts.sum())
-
-    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _locate(self.starts, numbers)
-
-    def drawn(self, episodes: np.ndarray, steps: np.ndarray, goal_draw: np.ndarray | None) -> Drawn:
-        def read(key: str, at: np.ndarray) -> np.ndarray:
-            return self.source.numbers(key, episodes, at)
-
-        bounds = self.last[episodes], self.last_action[episodes], self.terminal[episodes]
-        return Drawn(read, steps, *bounds, goal_draw)
-
-    def every_step(self) -> Iterator[tuple[Drawn, np.ndarray]]:
-        """Each step once, the final observations too, some at a time and with episode ids."""
-        ends = np.cumsum(self.source.lengths)
-        for first in range(0, int(ends[-1]), _MEASURE_BLOCK):
-            numbers = np.arange(first, min(first + _MEASURE_BLOCK, ends[-1]))
-            episodes = ends.searchsorted(numbers, side="right")
-            steps = numbers - (ends - self.source.lengths)[episodes]
-            yield self.drawn(episodes, steps, None), self.source.ids[episodes]
-
-
-class IndexedData(mixture.Mixture):
-    def __init__(self, config: DataConfig, statistics: dict[str, Statistics] | None = None) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        statistics: dict[str, Statistics] | None = None,
+        open_store: OpenStore | None = None,
+    ) -> None:
         """`statistics` replaces the datasets' own, as when a run resumes."""
         datasets = config.active_datasets()
-        if remote := [dataset.path for dataset in datasets.values() if is_remote(dataset.path)]:
+        remote = [dataset.path for dataset in datasets.values() if is_remote(dataset.path)]
+        if remote and not open_store:
             raise CannotIndex(f"{remote[0]} is not on a local disk")
-        self._folders = {n: find_dataset(Path(d.path).expanduser()) for n, d in datasets.items()}
+        self._folders = {n: find_dataset(as_path(d.path)) for n, d in datasets.items()}
+        self._open_store = open_store
+        self._stores = {n: (open_store or default_store)(f) for n, f in self._folders.items()}
         self._splits = {
             name: mixture.choose_splits(name, datasets[name], read_splits(folder))
             for name, folder in self._folders.items()
         }
         self.config = config
         self.train = {name: self._open(name, "train") for name in datasets}
-        self._val: dict[str, Samples] = {}
+        self._val: dict[str, SampleIndex] = {}
         for name, train in self.train.items():
             mixture.refuse_empty(name, train.size)
             check_exclusions(name, datasets[name], self._folders[name])
@@ -106,12 +83,11 @@ class IndexedData(mixture.Mixture):
         sizes = {name: train.size for name, train in self.train.items()}
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
         self.cameras = Cameras(config, structure)
-        self._dataset_ids = {name: config.dataset_id(name) for name in datasets}
         windows = [
             direct.plan_windows(config, self.codecs[name], train.source, train.last_action)
             for name, train in self.train.items()
         ]
-        self._windows = [own for own in windows if own] if all(windows) else []
+        self._windows = [pair for pair in windows if pair] if all(windows) else []
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
         """One process's rows of the global batch for `step`. Every step costs the same."""
@@ -126,7 +102,8 @@ class IndexedData(mixture.Mixture):
             raise TrackwayError(f"There is no batch for step {step}. Steps count from 0.")
         rows = self.process_rows(process_index, process_count)
         steps = range(step, step + count)
-        datasets, numbers = np.concatenate([self.mixer.draw(at, size)[:, rows] for at in steps], 1)
+        draws = [self.mixer.draw(at, size)[:, rows] for at in steps]
+        datasets, numbers = draws[0] if count == 1 else np.concatenate(draws, axis=1)
         if self._windows:
             return self._assemble_directly(datasets, numbers)
         keys = None
@@ -161,10 +138,7 @@ class IndexedData(mixture.Mixture):
         whose masks are empty. A dataset with no validation split gives no batches.
         """
         rows = self.process_rows(process_index, process_count)
-        if dataset not in self.names:
-            raise TrackwayError(
-                f"There is no dataset '{dataset}'. Choose from: {', '.join(self.names)}."
-            )
+        self.check_name(dataset)
         held_out = self._held_out(dataset)
         size, batch_size = held_out.size if held_out else 0, self.config.batch_size
         for first in range(0, size, batch_size):
@@ -178,29 +152,30 @@ class IndexedData(mixture.Mixture):
         self, dataset: str, key: str, validation: bool = False
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each selected episode's id, and the whole of one stored field [T, D] in raw units."""
-        if chosen := self._held_out(dataset) if validation else self.train[dataset]:
-            source = chosen.source
+        if index := self._held_out(dataset) if validation else self.train[dataset]:
+            source = index.source
             for episode, length in enumerate(source.lengths):
                 values = source.numbers(key, np.array([episode]), np.arange(length)[None])
                 yield int(source.ids[episode]), values[0]
 
     def sample(self, dataset: str, episode_id: int, step_id: int) -> Batch:
         """A batch of one training sample, with centre crops: where a row's ids lead."""
+        self.check_name(dataset)
         train = self.train[dataset]
         for episode in np.flatnonzero(train.source.ids == episode_id):
             numbers = np.arange(train.starts[episode], train.ends[episode])
-            found = numbers[train.source.stored_steps(*train.locate(numbers)) == step_id][:1]
-            if len(found):
+            matches = numbers[train.source.stored_steps(*train.locate(numbers)) == step_id][:1]
+            if len(matches):
                 datasets = np.array([self.names.index(dataset)])
                 keys = mixing.row_keys(mixing.make_key(episode_id, step_id), 1)
-                return self._assemble(self.train, datasets, found, keys, augmented=False)
+                return self._assemble(self.train, datasets, matches, keys, augmented=False)
         raise TrackwayError(
             f"Dataset '{dataset}' has no training sample at episode {episode_id}, step {step_id}. "
             "Take the ids from a batch."
         )
 
     def trace(self, batch: Batch, row: int) -> dict[str, Any]:
-        """Where a row came from: its dataset, shard and frame, and its episode's metadata."""
+        """Where a row came from. `metadata` is its episode's own, whatever names that uses."""
         name = sorted(self.config.datasets)[int(batch["dataset_id"][row])]
         episode_id = int(batch["episode_id"][row])
         for split in (self.train, self._val):
@@ -212,7 +187,17 @@ class IndexedData(mixture.Mixture):
 
     def __reduce__(self) -> tuple:
         """Another process opens the shards for itself: mapped addresses mean nothing there."""
-        return type(self), (self.config, self.statistics)
+        arguments = self.config, self.statistics, self._open_store
+        return type(self), arguments, self.fingerprints
+
+    def __setstate__(self, fingerprints: dict[str, str]) -> None:
+        if changed := [
+            name for name in self.names if fingerprints[name] != self.fingerprints[name]
+        ]:
+            raise TrackwayError(
+                f"Dataset '{changed[0]}' is not what the process that loaded it saw: it has changed, or its "
+                "`filter` or `transform` is random. Load it again, and seed them or set `cache_key`."
+            )
 
     def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
         """The first training step: its stored fields by key, and the batch of one that it makes."""
@@ -227,47 +212,49 @@ class IndexedData(mixture.Mixture):
             for s in layout.state.values()
         }
         for camera in layout.cameras.values():
-            raw[camera.key] = images.decode(source.frames(camera.key, episodes, steps)[0])
+            raw[camera.key] = frames.decode(source.frames(camera.key, episodes, steps)[0])
         return raw, batch
 
-    def _held_out(self, name: str) -> Samples | None:
+    def _held_out(self, name: str) -> SampleIndex | None:
         if name not in self._val and "val" in self._splits[name]:
             self._val[name] = self._open(name, "val")
         return self._val.get(name)
 
-    def _open(self, name: str, role: str) -> Samples:
-        stored = StoredSplit(self._folders[name], self._splits[name][role])
-        chosen = Episodes(stored, self.config.datasets[name])
-        if len(chosen.ids) < (total := len(stored.lengths)):
+    def _open(self, name: str, role: str) -> SampleIndex:
+        stored = StoredSplit(self._folders[name], self._splits[name][role], self._stores[name])
+        episodes = Episodes(stored, self.config.datasets[name])
+        if len(episodes.ids) < (total := len(stored.lengths)):
             split = self._splits[name][role]
             log.info(
                 "Dataset '%s': %d of %d episodes of %s are left out.",
                 name,
-                total - len(chosen.ids),
+                total - len(episodes.ids),
                 total,
                 split,
             )
-        return Samples(self.config, chosen)
+        if self.config.transitions and role == "train":
+            warn_of_lost_terminals(name, episodes.lost_terminals())
+        return SampleIndex(self.config, episodes, self.config.dataset_id(name))
 
     def _assemble_directly(self, datasets: np.ndarray, numbers: np.ndarray) -> Batch:
         config, count, structure = self.config, len(numbers), self.structure
         state = np.empty((count, config.n_obs, sum(structure.state.values())), np.float32)
         action = np.empty((count, config.n_action, sum(structure.action.values())), np.float32)
-        ids, left = np.empty((3, count), np.int64), np.empty(count, np.int64)
-        for number, (name, train) in enumerate(self.train.items()):
-            own: Any = (datasets == number).nonzero()[0] if len(self.train) > 1 else slice(None)
-            rows, (episodes, steps) = np.arange(count)[own], train.locate(numbers[own])
+        ids = np.empty((4, count), np.int64)
+        for number, train in enumerate(self.train.values()):
+            rows = (datasets == number).nonzero()[0]
+            episodes, steps = train.locate(numbers if len(rows) == count else numbers[rows])
             for window, out in zip(self._windows[number], (state, action), strict=True):
                 window.fill(out, rows, episodes, steps)
-            ids[0, own], ids[2, own] = self._dataset_ids[name], steps
-            ids[1, own], left[own] = train.source.ids[episodes], train.last_action[episodes] - steps
-        mask = samples.chunk_masks(config, self.codecs[name], np.minimum(left, config.n_action - 1))
+            tables = train.dataset_id, train.source.ids, train.last_action, config.n_action
+            direct.fill_ids(*tables, episodes, steps, rows, ids)
+        mask = samples.chunk_masks(config, self.codecs[self.names[0]], ids[3])
         batch = {"observation": {"state": state}, "action": action, "action_mask": mask}
-        return batch | dict(zip(("dataset_id", "episode_id", "step_id"), ids, strict=True))
+        return batch | {"dataset_id": ids[0], "episode_id": ids[1], "step_id": ids[2]}
 
     def _assemble(
         self,
-        split: dict[str, Samples],
+        split: dict[str, SampleIndex],
         datasets: np.ndarray,
         numbers: np.ndarray,
         keys: np.ndarray | None,
@@ -278,24 +265,18 @@ class IndexedData(mixture.Mixture):
             rows = np.flatnonzero(datasets == number)
             if not len(rows):
                 continue
-            source = split[name].source
-            episodes, steps = split[name].locate(numbers[rows])
-            goal_draw = (
-                mixing.uniform(keys[rows], [0]) if config.goal and keys is not None else None
-            )
-            drawn = split[name].drawn(episodes, steps, goal_draw)
-            part, frames = samples.build(config, self.codecs[name], drawn)
-            part["dataset_id"] = np.full(len(rows), self._dataset_ids[name])
-            part["episode_id"] = source.ids[episodes]
-            part["step_id"] = source.stored_steps(episodes, steps)
-            if config.goal:
-                part["goal"]["step_id"] = source.stored_steps(episodes, part["goal"]["step_id"])
-            if config.language:
-                key = self.structure.layouts[name].language
-                blank = np.full(len(rows), "", object)
-                part["language_instruction"] = source.texts(key, episodes, steps) if key else blank
+            index = split[name]
+            sample_rows = index.rows(*index.locate(numbers[rows]))
+            if config.goal and keys is not None:
+                draw = index.uniform(keys[rows], 0)
+                sample_rows = sample_rows._replace(keys=keys[rows], goal_draw=draw)
+                sample_rows = with_goals(config.goal, sample_rows, np)
+            part, steps = samples.build(config, self.codecs[name], sample_rows)
             parts.append(part)
-            requests.append(Request(name, source, rows, episodes, frames))
+            goal_episodes = sample_rows.goal.episode if config.goal else None
+            requests.append(
+                Request(name, index.source, rows, sample_rows.episode, steps, goal_episodes)
+            )
         batch = parts[0]
         if len(parts) > 1:
             order = np.concatenate([request.rows for request in requests]).argsort()
@@ -303,15 +284,3 @@ class IndexedData(mixture.Mixture):
         if config.images:
             self.cameras.fill(batch, requests, keys if augmented else None)
         return batch
-
-
-@numba.njit(cache=True, nogil=True)
-def _locate(starts: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A binary search of all rows in step, which has no branch to mispredict."""
-    episodes, span = np.zeros(len(numbers), np.int64), len(starts)
-    while span > 1:
-        half = span // 2
-        for row in range(len(numbers)):
-            episodes[row] += half * (starts[episodes[row] + half] <= numbers[row])
-        span -= half
-    return episodes, numbers - starts[episodes]

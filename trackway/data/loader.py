@@ -1,43 +1,160 @@
-"""Opens a mixture by index, or leaves it to the `stream` feed."""
+"""What every feed offers, and the choice between reading by index and streaming."""
 
 import dataclasses
+import functools
 import logging
-from typing import Any
+import operator
+import os
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Protocol, runtime_checkable
+
+import numpy as np
 
 from trackway.data.config import DataConfig
+from trackway.data.fields.codec import Codec
+from trackway.data.fields.structure import BatchSpec
+from trackway.data.idle import idle_settings
 from trackway.data.indexed import IndexedData
-from trackway.data.scan import CannotIndex
-from trackway.data.statistics import Statistics
+from trackway.data.sampling.features import Batch
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.scan import CannotIndex
+from trackway.data.storage.schema import Schema
+from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
 
+# The one reference from `trackway` up to `pipelines`, which is where TensorFlow may be imported.
+STREAM_FEED = "pipelines.stream.data:StreamData"
+
+
+@runtime_checkable
+class Loader(Protocol):
+    """A mixture of datasets, as `trackway.load` returns it for any feed.
+
+    What a feed cannot do raises a `TrackwayError` with the reason. A batch is nested dicts of NumPy
+    arrays, in normalised units; docs/loading.md has its keys and shapes.
+    """
+
+    @property
+    def config(self) -> DataConfig:
+        """The settings, with every default filled in."""
+
+    @property
+    def names(self) -> list[str]:
+        """The datasets that have a positive weight, sorted."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of training samples in each dataset."""
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each dataset's share of the samples drawn. They sum to 1."""
+
+    @property
+    def structure(self) -> BatchSpec:
+        """The width of each field of the state, the action, the deltas and the goal."""
+
+    @property
+    def statistics(self) -> dict[str, Statistics]:
+        """For each dataset and field: count, mean, std, min, max and quantiles, as JSON data."""
+
+    @property
+    def schemas(self) -> Mapping[str, Schema]:
+        """Each dataset's stored fields, after its `transform`."""
+
+    @property
+    def codecs(self) -> dict[str, Codec]:
+        """Each dataset's map from stored values to model vectors, and back."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """A digest of each dataset's selected training episodes, which a resumed run compares."""
+
+    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
+        """One process's rows of the global batch for `step`. The `stream` feed raises."""
+
+    def batches(
+        self, start_step: int = 0, process_index: int = 0, process_count: int = 1
+    ) -> Iterator[Batch]:
+        """Endless batches, made ahead. On `stream`, `start_step` gives another order, not a place."""
+
+    def validation(
+        self, dataset: str, process_index: int = 0, process_count: int = 1
+    ) -> Iterator[Batch]:
+        """Each sample of a dataset's validation split once. Rows that fill up have `valid` false."""
+
+    def sample(self, dataset: str, episode_id: int, step_id: int) -> Batch:
+        """A batch of the one training sample with these ids. The `stream` feed raises."""
+
+    def trace(self, batch: Batch, row: int) -> dict[str, Any]:
+        """A row's `dataset`, `episode_id`, `frame`, `shard` and `metadata`. `stream` raises."""
+
+    def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
+        """The first training step: its stored fields by key, and the batch of one that it makes."""
+
+    def save_processor(self, folder: str | os.PathLike[str]) -> None:
+        """Write `folder/processor.json`, from which `trackway.load_processor` repeats the transforms."""
+
+
+def _from_stream(name: str) -> Any:
+    return property(operator.attrgetter(f"stream.{name}"), doc=f"As `Loader.{name}`.")
+
 
 @dataclasses.dataclass(frozen=True)
 class StreamOnly:
-    """A mixture that only TensorFlow can read, in order. `pipelines.feed` takes it."""
+    """A `Loader` that only TensorFlow can read, in order. It opens the data when first asked."""
 
     config: DataConfig
     reason: str
+    saved_statistics: dict[str, Statistics] | None = None
 
-    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Any:
-        raise TrackwayError(
-            f"Batches cannot be made by step, because {self.reason}. "
-            "Iterate over `pipelines.feed(data)`."
-        )
+    @functools.cached_property
+    def stream(self) -> Any:
+        return pkgutil.resolve_name(STREAM_FEED)(self.config, self.saved_statistics)
+
+    names, sizes, shares = map(_from_stream, ("names", "sizes", "shares"))
+    structure, statistics, schemas = map(_from_stream, ("structure", "statistics", "schemas"))
+    codecs, fingerprints = map(_from_stream, ("codecs", "fingerprints"))
+    batches, validation, episodes = map(_from_stream, ("batches", "validation", "episodes"))
+    example, save_processor = map(_from_stream, ("example", "save_processor"))
+
+    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
+        raise needs_index("Batches cannot be made by step", self.reason)
+
+    def sample(self, dataset: str, episode_id: int, step_id: int) -> NoReturn:
+        raise needs_index("A sample cannot be fetched by its ids", self.reason)
+
+    def trace(self, batch: Batch, row: int) -> NoReturn:
+        raise needs_index("A row cannot be traced to its shard", self.reason)
+
+
+def needs_index(what: str, reason: str) -> TrackwayError:
+    return TrackwayError(
+        f"{what}, because {reason}. Iterate over `data.batches()` or `pipelines.feed(data)`, "
+        "or use the `indexed` feed on a local copy."
+    )
 
 
 def open_mixture(
-    config: DataConfig, statistics: dict[str, Statistics] | None = None
-) -> IndexedData | StreamOnly:
+    config: DataConfig,
+    statistics: dict[str, Statistics] | None = None,
+    open_store: OpenStore | None = None,
+) -> Loader:
+    for key, reason in idle_settings(config, has_store=open_store is not None).items():
+        log.warning("`%s` does nothing %s.", key, reason)
     if config.feed == "stream":
-        return StreamOnly(config, "the config asks for the `stream` feed")
+        if open_store:
+            raise TrackwayError("The `stream` feed reads through TensorFlow. Drop `open_store`.")
+        return StreamOnly(config, "the config asks for the `stream` feed", statistics)
     try:
-        return IndexedData(config, statistics)
+        return IndexedData(config, statistics, open_store)
     except CannotIndex as error:
-        if config.feed == "device":
+        if config.feed == "device" or open_store:
             raise TrackwayError(
-                f"The `device` feed needs an index, but {error}. Use `stream`."
+                f"The `{config.feed}` feed needs an index, but {error}. Use `stream`."
             ) from None
         log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", error)
-        return StreamOnly(dataclasses.replace(config, feed="stream"), str(error))
+        return StreamOnly(dataclasses.replace(config, feed="stream"), str(error), statistics)

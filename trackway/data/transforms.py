@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.episodes import METADATA
+from trackway.data.sampling.episodes import METADATA
 
 RETURN_TO_GO = "return_to_go"
 

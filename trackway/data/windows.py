@@ -18,9 +18,9 @@ def history(step: Any, length: int, xp: Any = np) -> Any:
 
 def ahead(step: Any, offsets: Sequence[int] | np.ndarray, last: Any, xp: Any = np) -> Any:
     """Steps t+offset clamped to `last`, and a mask that is false where they were clamped."""
-    wanted = step[:, None] + xp.asarray(offsets)
-    steps = xp.minimum(wanted, last[:, None])
-    return steps, steps == wanted
+    target_steps = step[:, None] + xp.asarray(offsets)
+    steps = xp.minimum(target_steps, last[:, None])
+    return steps, steps == target_steps
 
 
 def future_goal(step: Any, last: Any, horizon: int | None, draw: Any, xp: Any = np) -> Any:

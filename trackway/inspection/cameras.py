@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import cv2
 import numpy as np
 
-from trackway.data import images
-from trackway.data.schema import Field
+from trackway.data.images.frames import decode
+from trackway.data.storage.schema import Field
 from trackway.inspection.findings import Sighting
 
 _FRAMES_DECODED = 5
@@ -25,7 +25,7 @@ def check_camera(
     if field.dtype == "uint8":  # Depth has no black, and no 8-bit levels to compare.
         # A black frame compresses best, so the smallest finds even a single one.
         steps = sorted({*evenly(len(frames), _FRAMES_DECODED), int(sizes.argmin())})
-        decoded = {step: images.decode(frames[step]) for step in steps}
+        decoded = {step: decode(frames[step]) for step in steps}
         small = {at: _shrunk(frame) for at, frame in decoded.items() if frame is not None}
         if broken := decoded.keys() - small.keys():
             yield Sighting("bad_frame", key, min(broken), f"{sizes[min(broken)]} bytes")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trackway.data.schema import LANGUAGE_KEYS, TEXT, Schema
-from trackway.data.statistics import Statistics, degenerate_columns
+from trackway.data.stats.statistics import Statistics, degenerate_columns
+from trackway.data.storage.schema import LANGUAGE_KEYS, TEXT, Schema
 from trackway.inspection import cameras, motion
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges
 from trackway.inspection.reading import Episode, Unread
@@ -18,7 +18,7 @@ _SHORT_SHARE = 0.1
 
 
 def language_key(schema: Schema) -> str | None:
-    texts = [key for key, field in (schema.steps | schema.episode).items() if field == TEXT]
+    texts = [key for key, field in schema.fields.items() if field == TEXT]
     likely = [key for key in sorted(texts) if "instruction" in key]
     return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)
 
@@ -101,10 +101,10 @@ class Checks:
 
     def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
         """By observations and actions alone: a copy often has another name or instruction."""
-        texts = {k: repr(own).encode() for k, own in episode.texts.items() if k != self._language}
+        texts = {k: repr(text).encode() for k, text in episode.texts.items() if k != self._language}
         parts = [
-            np.ascontiguousarray(own)
-            for key, own in (episode.numbers | texts | episode.undecoded).items()
+            np.ascontiguousarray(column)
+            for key, column in (episode.numbers | texts | episode.undecoded).items()
             if key.split("/")[0] in ("observation", "action")
         ]
         for frames in episode.frames.values():

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trackway.config import plain
-from trackway.data.index import index_name
-from trackway.data.statistics import MAX_QUANTILE_WIDTH, Accumulator, Statistics
+from trackway.config import to_json_data
+from trackway.data.stats.statistics import MAX_QUANTILE_WIDTH, Accumulator, Statistics
+from trackway.data.storage.index import index_name
 from trackway.inspection.checks import Checks
 from trackway.inspection.findings import Finding
 from trackway.inspection.overview import Overview
@@ -60,7 +60,7 @@ class Report:
             "path": str(self.overview.folder),
             "name": self.overview.name,
             "splits": self.splits(),
-            "schema": plain(self.overview.schema),
+            "schema": to_json_data(self.overview.schema),
             "statistics_split": self.measured_split,
             "statistics": self.statistics,
             "findings": [finding.as_json() for finding in self.findings],
@@ -82,8 +82,8 @@ def examine(
     flagged: dict[int, tuple[str, int]] = {}
     passed: collections.Counter[str] = collections.Counter()
     with _progress("Examining", places) as bar:
-        for split, own in places.items():
-            for place, episode in reader.read(split, own):
+        for split, split_places in places.items():
+            for place, episode in reader.read(split, split_places):
                 bar.update()
                 if isinstance(episode, Unread):
                     checks.add_unread(episode)
@@ -101,7 +101,9 @@ def examine(
         passed[part] += not fault
     statistics = accumulator.result()
     findings = checks.findings(measured, statistics)
-    findings = [own for own in findings if own.kind == "damaged" or not own.matches(ignore)]
+    findings = [
+        finding for finding in findings if finding.kind == "damaged" or not finding.matches(ignore)
+    ]
     verified = {part: passed[part] for part in ("records", "indexes")} if verify else None
     return Report(overview, lengths, measured, statistics, findings, flagged, verified)
 
@@ -127,10 +129,13 @@ def _calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
     lengths = []
     for episode in sample_episodes(overview):
         lengths.append(episode.length)
-        for signals, own in seen.items():
+        for signals, summaries in seen.items():
             with np.errstate(invalid="ignore", over="ignore"):
-                own.append(Usual.of_episode(signals.of(episode)))
-    usual = {signals: Usual.of_episodes(own, len(signals.names)) for signals, own in seen.items()}
+                summaries.append(Usual.of_episode(signals.of(episode)))
+    usual = {
+        signals: Usual.of_episodes(summaries, len(signals.names))
+        for signals, summaries in seen.items()
+    }
     return Checks(overview.schema, usual, float(np.median(lengths or [0])))
 
 

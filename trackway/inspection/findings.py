@@ -114,13 +114,17 @@ class Finding:
 
 def is_named(field: str, patterns: Iterable[str]) -> bool:
     """With or without its group, as in `observation/wrist` and `wrist`."""
-    return any(fnmatch.filter([field, field.split("/", 1)[-1]], pattern) for pattern in patterns)
+    names = [field, field.split("/", 1)[-1]]
+    return any(pattern in names or fnmatch.filter(names, pattern) for pattern in patterns)
 
 
 def exclusion_list(findings: Sequence[Finding]) -> list[int]:
     """Of several duplicates, the first that nothing else is wrong with stays."""
     listed = {
-        number for own in findings if own.excludes and not own.copies for number in own.episodes
+        number
+        for finding in findings
+        if finding.excludes and not finding.copies
+        for number in finding.episodes
     }
     for finding in findings:
         for original, copies in finding.copies.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.schema import Schema
+from trackway.data.storage.schema import Schema
 from trackway.inspection.findings import Sighting
 from trackway.inspection.reading import Episode
 from trackway.inspection.signals import Signals, Usual, column_names

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trackway import buckets
-from trackway.data import schema as stored
-from trackway.data.schema import Schema, Shard
+from trackway.data.storage import schema as stored
+from trackway.data.storage.schema import Schema, Shard
 from trackway.files import AnyPath, read_json
 
 
@@ -35,4 +35,6 @@ class Overview:
 
     @property
     def episodes(self) -> dict[str, int]:
-        return {name: sum(shard.episodes for shard in own) for name, own in self.shards.items()}
+        return {
+            name: sum(shard.episodes for shard in shards) for name, shards in self.shards.items()
+        }

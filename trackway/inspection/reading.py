@@ -8,11 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from trackway import buckets
-from trackway.data import examples, records
-from trackway.data.examples import MalformedRecord
-from trackway.data.index import EpisodeLocator, index_name, indexed_lists, read_index, string_keys
-from trackway.data.scan import miscounted_shard, missing_shard
-from trackway.data.schema import HAS_FILLER, TEXT, first_episode_ids
+from trackway.data.storage import examples, records
+from trackway.data.storage.examples import MalformedRecord
+from trackway.data.storage.index import (
+    EpisodeLocator,
+    index_name,
+    indexed_lists,
+    read_index,
+    string_keys,
+)
+from trackway.data.storage.scan import miscounted_shard, missing_shard
+from trackway.data.storage.schema import TEXT, first_episode_ids
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.inspection.overview import Overview
@@ -38,7 +44,7 @@ class Episode:
         file, name, path = (self.texts.get(f"episode_metadata/{k}", [""])[0] for k in _SOURCE_KEYS)
         is_alone = name == "0" and file != "."  # as readers name the one episode of a file
         text = ":".join(
-            own for own in (path or file, "" if is_alone else name) if own not in ("", ".")
+            part for part in (path or file, "" if is_alone else name) if part not in ("", ".")
         )
         return text if len(text) <= _LONGEST_SOURCE else f"...{text[-_LONGEST_SOURCE:]}"
 
@@ -60,8 +66,8 @@ def spread(overview: Overview, count: int | None) -> dict[str, np.ndarray]:
     total = max(1, sum(overview.episodes.values()))
     places = {}
     for split, size in overview.episodes.items():
-        own = size if count is None else min(size, max(1, round(count * size / total)))
-        places[split] = np.arange(own) * size // max(1, own)
+        sample_size = size if count is None else min(size, max(1, round(count * size / total)))
+        places[split] = np.arange(sample_size) * size // max(1, sample_size)
     return places
 
 
@@ -87,23 +93,23 @@ class EpisodeReader:
     def records(
         self, split: str, places: Sequence[int] | np.ndarray
     ) -> Iterator[tuple[int, bytes | Unread]]:
-        shards, wanted = self._overview.shards[split], np.sort(places)
+        shards, targets = self._overview.shards[split], np.sort(places)
         firsts = itertools.accumulate((shard.episodes for shard in shards), initial=0)
         for shard, first in zip(shards, firsts, strict=False):
-            low, high = wanted.searchsorted([first, first + shard.episodes])
+            low, high = targets.searchsorted([first, first + shard.episodes])
             if low < high:
                 path = self._overview.folder / shard.name
                 span = range(first, first + shard.episodes)
-                yield from self._shard(split, path, span, set(wanted[low:high].tolist()))
+                yield from self._shard(split, path, span, set(targets[low:high].tolist()))
 
     def _shard(
-        self, split: str, path: AnyPath, span: range, wanted: set[int]
+        self, split: str, path: AnyPath, span: range, targets: set[int]
     ) -> Iterator[tuple[int, bytes | Unread]]:
         place = span.start
         try:
             with path.open("rb") as file:
                 for offset, length in records.find_records(file, path):
-                    if place in wanted:
+                    if place in targets:
                         try:
                             yield place, records.read_record(file, path, offset, length)[0]
                         except TrackwayError as error:
@@ -116,21 +122,23 @@ class EpisodeReader:
             yield place, Unread(split, self._ids(split, range(place, span.stop)), str(reason), True)
 
     def _parse(self, split: str, place: int, record: bytes) -> Episode:
-        found = self._locator.locate(record, self._first_ids[split] + place)
-        episode = Episode(split, found.episode_id, found.length, found.has_filler, {}, {}, {}, {})
+        located = self._locator.locate(record, self._first_ids[split] + place)
+        episode = Episode(
+            split, located.episode_id, located.length, located.has_filler, {}, {}, {}, {}
+        )
         for name, field in self._lists.items():
             if field.is_numeric or field == TEXT:
-                column = examples.decode_column(record, found.spans[name], field)
+                column = examples.decode_column(record, located.spans[name], field)
                 key = name.removeprefix("steps/")
                 if isinstance(column, np.ndarray):
                     episode.numbers[key] = column.reshape(len(column), field.size)
                 else:
                     episode.texts[key] = [text.decode(errors="replace") for text in column]
-        for name, span in sorted(found.spans.items()):
+        for name, span in sorted(located.spans.items()):
             if name.startswith("steps/") and name not in self._lists:
                 episode.undecoded[name.removeprefix("steps/")] = record[span.start : span.stop]
         data, schema = np.frombuffer(record, np.uint8), self._overview.schema
-        for key, table in zip(string_keys(schema), found.strings.swapaxes(0, 1), strict=True):
+        for key, table in zip(string_keys(schema), located.strings.swapaxes(0, 1), strict=True):
             if schema.steps[key].is_image:
                 episode.frames[key] = [data[at : at + size] for at, size in table.tolist()]
         return episode
@@ -138,7 +146,7 @@ class EpisodeReader:
     def _ids(self, split: str, places: Sequence[int]) -> list[int]:
         """Of episodes that cannot be read. Our own carry their ids, which only the index repeats."""
         overview = self._overview
-        if HAS_FILLER not in overview.schema.episode:
+        if not overview.schema.is_converted:
             return [self._first_ids[split] + place for place in places]
         is_local = not buckets.is_remote(overview.folder)
         index = read_index(overview.folder / index_name(split)) if is_local else None

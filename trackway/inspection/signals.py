@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackway.data.schema import Schema
+from trackway.data.storage.schema import Schema
 from trackway.inspection.findings import is_named
 from trackway.inspection.reading import Episode
 
@@ -20,7 +20,7 @@ def is_measurable(values: np.ndarray) -> np.ndarray:
 
 
 def column_names(schema: Schema, key: str) -> list[str]:
-    size = (schema.steps | schema.episode)[key].size
+    size = schema.fields[key].size
     return [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
 
 
@@ -75,7 +75,9 @@ class Usual(NamedTuple):
     def of_episodes(cls, episodes: Sequence["Usual"], width: int) -> "Usual":
         parts = np.array(episodes).reshape(len(episodes), len(cls._fields), width).swapaxes(0, 1)
         shares = 0.25, 0.75, 0.75, 0.75
-        return cls(*(_quantile(own, at, "nearest") for own, at in zip(parts, shares, strict=True)))
+        return cls(
+            *(_quantile(part, at, "nearest") for part, at in zip(parts, shares, strict=True))
+        )
 
     @property
     def span(self) -> np.ndarray:

@@ -44,8 +44,11 @@ def describe_overview(overview: Overview) -> str:
 
 def describe_report(report: Report) -> str:
     lengths = [
-        (split, *(f"{n:,}" for n in (own["examined"], own["steps"], *own["lengths"].values())))
-        for split, own in report.splits().items()
+        (
+            split,
+            *(f"{n:,}" for n in (totals["examined"], totals["steps"], *totals["lengths"].values())),
+        )
+        for split, totals in report.splits().items()
     ]
     heading = f"statistics of {report.measured_split}", "mean", "deviation", "min", "max"
     parts = [

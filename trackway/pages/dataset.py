@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data import images, windows
-from trackway.data.schema import OBSERVATION, Schema, default_delta_fields
+from trackway.data import windows
+from trackway.data.images import frames
+from trackway.data.storage.schema import OBSERVATION, Schema, default_delta_fields
 from trackway.inspection.cameras import evenly
 from trackway.inspection.checks import language_key
 from trackway.inspection.examine import Report, sample_episodes
@@ -34,19 +35,21 @@ def write_dataset_page(path: Path, report: Report, scales: Sequence[int] = ()) -
         | {"episodes": name_episodes(finding), "summary": shortened(finding.summary)}
         for finding in report.findings[:_FINDINGS]
     ]
-    fields = sorted((schema.steps | schema.episode).items())
+    fields = sorted(schema.fields.items())
     content = {
         "title": str(overview.folder),
         "name": overview.name,
         "splits": [
-            own | {"name": split, "size": in_bytes(own["bytes"])}
-            for split, own in report.splits().items()
+            totals | {"name": split, "size": in_bytes(totals["bytes"])}
+            for split, totals in report.splits().items()
         ],
         "fields": [[key, str(field), field.encoding] for key, field in fields[:_FIELDS]],
         "findings": findings,
         "more_findings": len(report.findings) - len(findings),
         "lengths": [
-            [split, histogram(np.array(own))] for split, own in report.lengths.items() if own
+            [split, histogram(np.array(lengths))]
+            for split, lengths in report.lengths.items()
+            if lengths
         ],
         **_distributions(report, scales),
         "episodes": [_for_viewer(report, episode) for episode in _viewed(report)],
@@ -100,7 +103,7 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
     def named(key: str, rows: Any) -> list[tuple[str, Any]]:
         return list(zip(column_names(schema, key), rows, strict=False))
 
-    of_values, of_deltas = (own if sampled else {} for own in (of_values, of_deltas))
+    of_values, of_deltas = (histograms if sampled else {} for histograms in (of_values, of_deltas))
     return {
         "sampled": sampled,
         "values": [pair for key in of_values for pair in named(key, histograms(key, 0))],
@@ -116,7 +119,9 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
 
 def _viewed(report: Report) -> Iterator[Episode]:
     """A case of each finding in turn, and then ordinary episodes."""
-    turns = itertools.zip_longest(*(own.cases[:_CASES] for own in report.findings if own.excludes))
+    turns = itertools.zip_longest(
+        *(finding.cases[:_CASES] for finding in report.findings if finding.excludes)
+    )
     ids = (case.episode_id for cases in turns for case in cases if case)
     flagged = list(dict.fromkeys(report.places[n] for n in ids if n in report.places))
     flagged = flagged[:_FLAGGED_EPISODES]
@@ -144,11 +149,11 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         for step in (max(0, mark["step"] - 1), mark["step"])
     }
     cameras = sorted(key for key in episode.frames if schema.steps[key].dtype == "uint8")[:_CAMERAS]
-    filmed = sorted(
+    render = sorted(
         {*evenly(episode.length, _FRAMES_PER_EPISODE // len(cameras) if cameras else 1), *marked}
     )
-    steps = sorted({*evenly(episode.length, _PLOTTED_STEPS), *filmed})
-    stops = filmed if cameras else steps  # The cursor rests only where it has frames to show.
+    steps = sorted({*evenly(episode.length, _PLOTTED_STEPS), *render})
+    stops = render if cameras else steps  # The cursor rests only where it has frames to show.
     plots = []
     for key, width in _shown_columns(schema, _signal_keys(schema), _PLOTTED_COLUMNS).items():
         values = episode.real(key)
@@ -176,9 +181,9 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
 
 
 def _thumbnail(encoded: np.ndarray) -> str | None:
-    if (frame := images.decode(encoded)) is None:
+    if (frame := frames.decode(encoded)) is None:
         return None
     shrink = min(1, _FRAME_SIDE / max(frame.shape[:2]))
     return data_url(
-        images.resize(frame, [max(1, round(shrink * side)) for side in frame.shape[:2]])
+        frames.resize(frame, [max(1, round(shrink * side)) for side in frame.shape[:2]])
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.mixture import Mixture
-from trackway.data.samples import Batch
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
 from trackway.trees import flatten
 
@@ -16,7 +16,7 @@ _IDS = ("dataset_id", "episode_id", "step_id")
 
 
 def write_mixture_page(
-    path: Path, title: str, data: Mixture, shares: Sequence[Sequence[str]], batch: Batch, step: int
+    path: Path, title: str, data: Loader, shares: Sequence[Sequence[str]], batch: Batch, step: int
 ) -> None:
     """`shares` is a table with a heading. Values are float32 in full, and frames are lossless."""
     flat = {key: np.asarray(values) for key, values in flatten(batch).items()}
@@ -29,8 +29,8 @@ def write_mixture_page(
         "step": step,
         "size": size,
         "arrays": [
-            [key, "text" if own.dtype == object else f"{own.dtype}{list(own.shape)}"]
-            for key, own in flat.items()
+            [key, "text" if leaf.dtype == object else f"{leaf.dtype}{list(leaf.shape)}"]
+            for key, leaf in flat.items()
         ],
         "fields": _fields(data),
         "histograms": _histograms(data, flat),
@@ -39,7 +39,7 @@ def write_mixture_page(
     write_page(path, f"Trackway: {title}", "mixture.js", content)
 
 
-def _columns(data: Mixture, key: str) -> list[str] | None:
+def _columns(data: Loader, key: str) -> list[str] | None:
     """The declared name of each column of one of a batch's arrays."""
     structure = data.structure
     widths = {
@@ -62,38 +62,42 @@ def _mask(flat: Mapping[str, np.ndarray], key: str) -> np.ndarray:
         return (
             mask & flat["delta_mask"][..., None] & flat.get("delta_state_mask", mask[:, 0])[:, None]
         )
-    own = flat.get("observation/state_mask" if key == "state_sequence" else f"{key}_mask", mask)
-    return mask & (own if own.ndim == mask.ndim else own[:, None])
+    leaf_mask = flat.get(
+        "observation/state_mask" if key == "state_sequence" else f"{key}_mask", mask
+    )
+    return mask & (leaf_mask if leaf_mask.ndim == mask.ndim else leaf_mask[:, None])
 
 
-def _fields(data: Mixture) -> list[list[str]]:
+def _fields(data: Loader) -> list[list[str]]:
     return [
         [
             dataset,
             f"{group}/{name}",
-            slot.key + (str(list(slot.columns)) if slot.columns else ""),
-            slot.mode,
+            spec.key + (str(list(spec.columns)) if spec.columns else ""),
+            spec.mode,
         ]
         for dataset, layout in data.structure.layouts.items()
-        for group, slots in (("state", layout.state), ("action", layout.action))
-        for name, slot in slots.items()
+        for group, specs in (("state", layout.state), ("action", layout.action))
+        for name, spec in specs.items()
     ]
 
 
-def _histograms(data: Mixture, flat: Mapping[str, np.ndarray]) -> list[tuple[str, Any]]:
-    found = []
+def _histograms(data: Loader, flat: Mapping[str, np.ndarray]) -> list[tuple[str, Any]]:
+    histograms = []
     for key in [key for key in ("action", "observation/state") if key in flat]:
         values, mask = flat[key], _mask(flat, key)
         for at, name in enumerate((_columns(data, key) or [])[: _HISTOGRAMS // 2]):
-            found.append((f"{key}: {name}", histogram(values[..., at][mask[..., at]])))
-    return found
+            histograms.append((f"{key}: {name}", histogram(values[..., at][mask[..., at]])))
+    return histograms
 
 
-def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
+def _rows(data: Loader, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
     """As many as the budgets allow, taking the datasets in turn so that each is seen."""
     cameras = [key for key in flat if "/image/" in key]
     tables = {key: names for key in flat if (names := _columns(data, key))}
-    scalars = [k for k, own in flat.items() if own.ndim == 1 and k not in _IDS and "_mask" not in k]
+    scalars = [
+        k for k, leaf in flat.items() if leaf.ndim == 1 and k not in _IDS and "_mask" not in k
+    ]
     masks = {key: _mask(flat, key) for key in tables}
     everywhere = np.ones(len(owners), bool)
     is_present = {k: flat.get(k.replace("/image/", "/image_mask/"), everywhere) for k in cameras}
@@ -112,7 +116,7 @@ def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> 
             ]
             for key in cameras
         }
-        image_bytes += sum(len(url) for own in frames.values() for url in own)
+        image_bytes += sum(len(url) for urls in frames.values() for url in urls)
         rows.append(
             {
                 "row": row,
@@ -120,12 +124,14 @@ def _rows(data: Mixture, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> 
                 "episode": int(flat["episode_id"][row]),
                 "step": int(flat["step_id"][row]),
                 "scalars": [[key, _as_text(flat[key][row])] for key in scalars],
-                "cameras": [[key, own, bool(is_present[key][row])] for key, own in frames.items()],
+                "cameras": [
+                    [key, urls, bool(is_present[key][row])] for key, urls in frames.items()
+                ],
                 "values": [numbers(np.atleast_2d(flat[key][row]), digits=9) for key in tables],
                 "masked": [np.flatnonzero(~masks[key][row]).tolist() for key in tables],
             }
         )
-    return {"tables": list(tables.items()), "shown": sorted(rows, key=lambda own: own["row"])}
+    return {"tables": list(tables.items()), "shown": sorted(rows, key=lambda shown: shown["row"])}
 
 
 def _as_text(value: Any) -> str:

@@ -63,7 +63,9 @@ def numbers(values: Any, digits: int = 7) -> Any:
     values = np.asarray(values, np.float64)
     if values.ndim > 1:
         return [numbers(row, digits) for row in values]
-    return [float(f"{own:.{digits}g}") if abs(own) < np.inf else None for own in values.tolist()]
+    return [
+        float(f"{value:.{digits}g}") if abs(value) < np.inf else None for value in values.tolist()
+    ]
 
 
 def shortened(text: str) -> str:

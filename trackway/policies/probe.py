@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.samples import Batch
-from trackway.data.schema import OBSERVATION
-from trackway.data.structure import columns_of
+from trackway.checkpoints import PROBE_FILE
+from trackway.data.fields.structure import columns_of
+from trackway.data.sampling.features import Batch
+from trackway.data.storage.schema import OBSERVATION
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy, predict
 from trackway.policies.spec import PolicySpec
-
-PROBE_FILE = "probe.npz"
 
 # In normalised units: above rounding between machines and decoders, below any real fault.
 _STATE_TOLERANCE, _IMAGE_TOLERANCE = 1e-3, 2e-2

@@ -1,31 +1,28 @@
 """All that rebuilds a policy besides its weights and statistics, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field
 
 from trackway.config import Config
 from trackway.data.config import GoalConfig
-from trackway.data.mixture import Mixture
-from trackway.data.structure import Structure
-from trackway.policies.cloning import CloningNetwork, NetworkConfig
+from trackway.data.fields.structure import BatchSpec
+from trackway.data.loader import Loader
+from trackway.data.observations import ProcessorSpec
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.hierarchy import Hierarchy, HierarchyConfig
-from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig, IntentionNetwork
-from trackway.policies.planner import PlannerConfig, PlannerNetwork, actor_columns
+from trackway.registry import NETWORKS
 
-AnyNetwork = NetworkConfig | PlannerConfig | HierarchyConfig | IntentionConfig
+AnyNetwork = Any  # the settings of a registered kind
 
 
 @dataclass(frozen=True)
 class PolicySpec(Config):
-    network: Annotated[AnyNetwork, Field(discriminator="kind")]
+    network: Annotated[AnyNetwork, NETWORKS]
     execution: ExecutionConfig
-    structure: Structure
+    structure: BatchSpec
     n_obs: int
     n_action: int
     scales: tuple[int, ...]
@@ -38,41 +35,26 @@ class PolicySpec(Config):
 
     @classmethod
     def for_data(
-        cls, data: Mixture, network: AnyNetwork, execution: ExecutionConfig | None = None
+        cls, data: Loader, network: AnyNetwork, execution: ExecutionConfig | None = None
     ) -> "PolicySpec":
-        config = data.config
-        acting = [name for name in data.names if data.structure.layouts[name].action]
-        robots = [name for name in acting if config.datasets[name].statistics_of not in acting]
-        return cls(
-            network,
-            execution or ExecutionConfig(),
-            data.structure,
-            config.n_obs,
-            config.n_action,
-            config.scales,
-            config.goal,
-            config.images,
-            config.augment.centre_scale,
-            tuple(name for name in data.names if config.datasets[name].transform),
-            robots[0] if len(robots) == 1 else None,
-        )
+        processor = ProcessorSpec.for_data(data.config, data.structure)
+        return cls(network, execution or ExecutionConfig(), **_processor_fields(processor))
+
+    @property
+    def processor(self) -> ProcessorSpec:
+        return ProcessorSpec(**_processor_fields(self))
 
     @property
     def has_goal_images(self) -> bool:
-        return bool(self.images and self.goal and self.goal.is_relabelled and self.goal.images)
+        return self.processor.has_goal_images
+
+    @property
+    def action_shape(self) -> tuple[int, int]:
+        return self.n_action, sum(self.structure.action.values())
 
     def build_network(self, dtype: Any = jnp.float32) -> Any:
         """Every network maps (inputs, a key for each row) to a dict with `action` [B, T, A]."""
-        config, structure = self.network, self.structure
-        shape = (self.n_action, sum(structure.action.values()))
-        if isinstance(config, PlannerConfig):
-            width, columns = sum(structure.delta.values()), actor_columns(config, structure)
-            return PlannerNetwork(config, self.scales, width, shape, columns, dtype)
-        if isinstance(config, HierarchyConfig):
-            return Hierarchy(config, shape, dtype)
-        if isinstance(config, IntentionConfig):
-            return IntentionNetwork(config, structure.state[PROPRIOCEPTION], shape[1])
-        return CloningNetwork(config, shape, dtype)
+        return NETWORKS[self.network.kind](self.network, self, dtype)
 
     def initial_params(self, key: jax.Array) -> Any:
         width = sum(self.structure.state.values())
@@ -88,3 +70,7 @@ class PolicySpec(Config):
             inputs["goal"] = {"state": np.zeros((1, sum(self.structure.goal.values())), np.float32)}
             inputs["goal"] |= {"image": frames} if self.has_goal_images else {}
         return self.build_network().init(key, inputs, np.zeros(1, np.uint32))["params"]
+
+
+def _processor_fields(spec: ProcessorSpec | PolicySpec) -> dict[str, Any]:
+    return {field.name: getattr(spec, field.name) for field in fields(ProcessorSpec)}

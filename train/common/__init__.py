@@ -1,1 +1,1 @@
-"""What every trainer shares: flags, the run folder, metrics, checkpoints, sharding, the loop."""
+"""What every trainer shares: the loop, its settings and its feeds."""

@@ -28,7 +28,7 @@ def parse_flags(
     presets = sorted(path.name for path in (shipped_folder("configs") / name).glob("*.py"))
     parser = flags.Parser(
         prog=f"python -m train.{name}",
-        description=description,
+        description=description and description.split("\n\n")[0],
         hint="Settings are given as in --config.steps=200",
         epilog=f"{flags.OVERRIDES_HELP} Repeat a command to resume it. "
         f"The presets in configs/{name}/ are {', '.join(presets)}.",

@@ -13,9 +13,9 @@ from trackway.data.flags import with_data
 from trackway.errors import run_command
 from trackway.extras import check_installed
 from trackway.files import AnyPath, cache_folder
-from train.common import hosts
 from train.common.arguments import parse_flags
 from train.common.config import TrainConfig
+from train.distributed import hosts
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -48,4 +48,6 @@ def cache_compiled_code() -> None:
 def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[str, Any]) -> C:
     values = flags.read_config(parsed.config)
     values |= {key: getattr(parsed, key) for key in ("project", "debug") if getattr(parsed, key)}
+    # After the config file has run, because it may register kinds with settings of their own.
+    overrides = flags.typed(overrides, config_class)
     return parse(config_class, with_data(values, parsed.data, overrides))

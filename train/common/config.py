@@ -1,5 +1,7 @@
 """The settings that every trainer has."""
 
+import fnmatch
+import glob
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -33,24 +35,37 @@ class TrainConfig(Config):
 
     # What a resumed run may change. Only `steps` affects learning: it stretches any schedule.
     free_to_change: ClassVar[tuple[str, ...]] = (
-        *("steps", "*_freq", "val_steps", "scan_steps", "keep_checkpoints", "tensorboard"),
+        *("steps", "log_freq", "val_freq", "eval_freq", "save_freq"),
+        *("val_steps", "scan_steps", "keep_checkpoints", "tensorboard"),
         *("curves", "project", "notes", "eval.*", "record.*", "execution.*"),
-        *("data.datasets.*.path", "data.image_cache_bytes"),
+        *("data.datasets.*.path", "data.datasets.*.cache_key"),
+        *("data.image_cache_bytes", "data.feed"),
     )
 
     @property
     def total_steps(self) -> int:
         return self.steps
 
+    def may_change(self, key: str) -> bool:
+        """Whether `free_to_change` covers a dotted key."""
+        # A `*` for a dataset stands for its name alone, or a camera called `path` would pass too.
+        names = [glob.escape(name) for name in self.data.datasets] or ["*"]
+        patterns = (
+            pattern.replace("datasets.*.", f"datasets.{name}.")
+            for pattern in self.free_to_change
+            for name in names
+        )
+        return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Where a trainer's defaults for shared settings, such as `data`, differ from the usual."""
         return {}
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _with_defaults(cls, given: Any) -> Any:
-        return merged(cls.defaults(given), given) if isinstance(given, dict) else given
+    def _with_defaults(cls, values: Any) -> Any:
+        return merged(cls.defaults(values), values) if isinstance(values, dict) else values
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,17 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from trackway.config import differences, plain
+from trackway.config import differences, to_json_data
 from trackway.data.config import DataConfig
-from trackway.data.schema import INFO_FILE
-from trackway.data.statistics import Statistics
+from trackway.data.indexed import IndexedData
+from trackway.data.loader import Loader
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.schema import INFO_FILE
 from trackway.errors import TrackwayError
-from trackway.extras import require
-from trackway.files import read_json, write_json
-from train.common import hosts
+from trackway.extras import needs_extra
+from trackway.files import fingerprint, read_json, write_json
+from train.distributed import hosts
 from train.envs.config import RecordConfig
 
 log = logging.getLogger("trackway.train")
@@ -22,7 +23,7 @@ def open_training_data(
     config: DataConfig,
     recordings: Mapping[str, RecordConfig],
     statistics: dict[str, Statistics] | None,
-) -> Any:
+) -> Loader:
     from pipelines import open_data
 
     if not config.datasets:
@@ -32,13 +33,22 @@ def open_training_data(
             if name in recordings:
                 _make_if_missing(recordings[name], dataset.path)
         data = open_data(config, statistics)
+    if isinstance(
+        data, IndexedData
+    ):  # Its fingerprints are of the content, and so alike on any host.
+        digests = hosts.gather(int(fingerprint(data.fingerprints)[:7], 16))
+        if len(set(digests.tolist())) > 1:
+            raise TrackwayError(
+                "The processes see different data. Give each the same copy, and seed any random "
+                "`filter` or `transform`."
+            )
     for name in data.names:
         share = 100 * data.shares[name]
         log.info("%s: %s samples, %.1f%% of each batch.", name, f"{data.sizes[name]:,}", share)
     return data
 
 
-def require_actions(data: Any) -> None:
+def require_actions(data: Loader) -> None:
     for name, layout in data.structure.layouts.items():
         if not layout.action:
             raise TrackwayError(
@@ -46,7 +56,7 @@ def require_actions(data: Any) -> None:
             )
 
 
-def require_state_alone(data: Any, trainer: str) -> None:
+def require_state_alone(data: Loader, trainer: str) -> None:
     if data.config.images:
         raise TrackwayError(f"train.{trainer} reads state, not cameras. Drop `data.images`.")
     for name, layout in data.structure.layouts.items():
@@ -61,7 +71,7 @@ def _make_if_missing(recording: RecordConfig, path: str) -> None:
     raw, note = Path(f"{path}.hdf5"), Path(f"{path}.recorded.json")
     is_converted = (Path(path) / INFO_FILE).exists()
     if note.exists() and (is_converted or raw.exists()):
-        for key, old, new in differences(read_json(note), plain(recording)):
+        for key, old, new in differences(read_json(note), to_json_data(recording)):
             raise TrackwayError(
                 f"{path} was recorded with {key}={old}, and this asks for {key}={new}. "
                 f"Restore the setting, or delete {path} and {raw.name}."
@@ -69,7 +79,11 @@ def _make_if_missing(recording: RecordConfig, path: str) -> None:
     if is_converted:
         return
     if not raw.exists():
-        require("train.envs.recording", "sim").record(recording, raw)
-        write_json(note, plain(recording))
+        with needs_extra("sim"):
+            from train.envs.recording import record
+        record(recording, raw)
+        write_json(note, to_json_data(recording))
     settings = {"val_fraction": recording.val_fraction}
-    require("pipelines.conversion", "convert").convert(raw, path, settings)
+    with needs_extra("convert"):
+        from pipelines.conversion import convert
+    convert(raw, path, settings)

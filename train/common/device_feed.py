@@ -1,27 +1,40 @@
 """The `device` feed: columns live on the accelerator, and many updates run in one compiled call."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data import mixing, samples
 from trackway.data.indexed import IndexedData
-from trackway.data.samples import Batch, Drawn
+from trackway.data.loader import Loader
+from trackway.data.sampling import mixing, samples
+from trackway.data.sampling.features import Batch
+from trackway.data.sampling.measure import lost_in_float32
+from trackway.data.sampling.rows import SampleRows
 from trackway.errors import TrackwayError
-from train.common.sharding import Placement
+from train.common.precision import in_32_bits, is_resolved
+from train.distributed.sharding import Placement
 
 # (state, batch) -> (state, metrics)
 Update = Callable[[Any, Batch], tuple[Any, Any]]
+Columns = dict[str, np.ndarray]
 
 
 class DeviceFeed:
-    """Gives the batches of `data.batch`, row for row, computed in float32 and int32."""
+    """Gives the batches of `data.batch`, row for row, computed on the devices in 32 bits.
 
-    def __init__(self, data: IndexedData, placement: Placement | None = None) -> None:
+    Data that float32 cannot resolve, such as small steps on a large offset, is refused.
+
+    Args:
+        data: What `trackway.load` returned, with no cameras and no language.
+        placement: The devices to use. By default all of them.
+    """
+
+    def __init__(self, data: Loader, placement: Placement | None = None) -> None:
+        if not isinstance(data, IndexedData):
+            raise TrackwayError('The `device` feed needs an index. Load with "feed": "device".')
         if data.config.images or data.config.language:
             raise TrackwayError(
                 "The `device` feed holds numbers only. Drop `images` and `language`."
@@ -42,28 +55,20 @@ class DeviceFeed:
         return jax.tree.map(lambda leaf: leaf[0], self.scan(_emit_batch, None, step, 1)[1])
 
     def _table(self, name: str) -> dict[str, Any]:
-        train, layout = self._data.train[name], self._data.structure.layouts[name]
+        data = self._data
+        train, layout = data.train[name], data.structure.layouts[name]
         lengths = train.source.lengths
         if lengths.sum() >= 1 << 30:
             raise TrackwayError(
                 f"Dataset '{name}' is too large for the `device` feed. Use `indexed`."
             )
-        keys = {slot.key for slot in (*layout.state.values(), *layout.action.values())}
-        keys |= {"reward"} if self._data.config.transitions else set()
-        keys |= {layout.action_mask} if layout.action_mask else set()
+        keys = {key for part in samples.features(data.config) for key in part.columns(layout)}
         episodes = np.repeat(np.arange(len(lengths)), lengths)
         firsts = np.cumsum(lengths) - lengths
         steps = np.arange(len(episodes)) - firsts[episodes]
-        columns = {
-            key: train.source.numbers(key, episodes, steps[:, None])[:, 0] for key in sorted(keys)
-        }
-        for key, values in columns.items():
-            rounding, spread = np.abs(values - values.astype(np.float32)).max(0), np.ptp(values, 0)
-            if ((spread > 0) & (rounding > 0.01 * spread)).any():
-                raise TrackwayError(
-                    f"Dataset '{name}': float32 cannot resolve how {key} varies around its large "
-                    "offset. Use the `indexed` feed, or remove the offset with `transform`."
-                )
+        stored = {key: train.values(key, episodes, steps) for key in sorted(keys)}
+        columns = {key: in_32_bits(values) for key, values in stored.items()}
+        self._check_precision(name, stored, columns)
         integers = {
             "firsts": firsts,
             "starts": train.starts,
@@ -74,8 +79,22 @@ class DeviceFeed:
             "stored_steps": train.source.stored_steps(episodes, steps),
         }
         table = {key: values.astype(np.int32) for key, values in integers.items()}
-        floats = {key: values.astype(np.float32) for key, values in columns.items()}
-        return table | {"terminal": train.terminal, "columns": floats}
+        return table | {"terminal": train.terminal, "columns": columns}
+
+    def _check_precision(self, name: str, stored: Columns, narrowed: Columns) -> None:
+        data = self._data
+        lost = [key for key in data.config.extra if not is_resolved(stored[key], narrowed[key])]
+        if not lost and any(
+            (values.astype(np.float32) != values).any() for values in stored.values()
+        ):
+            blocks = data.train[name].every_step
+            lost = lost_in_float32(data.config, data.structure, name, data.statistics[name], blocks)
+        if lost:
+            raise TrackwayError(
+                f"Dataset '{name}': float32 cannot resolve how {lost[0]} varies around its large "
+                "offset, and the `device` feed has no wider type. Set `feed` to `indexed`, or "
+                "remove the offset with `transform`."
+            )
 
     def _cursors(self, start_step: int, count: int) -> dict[str, np.ndarray]:
         """Where each step stands in each dataset. Sample counts outgrow the devices' 32 bits."""
@@ -120,32 +139,53 @@ class DeviceFeed:
     def _assemble(self, tables: Any, datasets: Any, numbers: Any, keys: Any) -> Batch:
         data, parts = self._data, []
         for number, (name, table) in enumerate(zip(data.names, tables, strict=True)):
-            own = jnp.where(datasets == number, numbers, 0)
-            episodes = jnp.searchsorted(table["ends"], own, side="right", method="scan_unrolled")
-            steps, firsts = own - table["starts"][episodes], table["firsts"][episodes]
-            drawn = Drawn(
-                functools.partial(_read, table["columns"], firsts),
-                steps,
-                table["last"][episodes],
-                table["last_action"][episodes],
-                table["terminal"][episodes],
-                mixing.uniform(keys, [0], jnp),
-            )
-            part, _ = samples.build(data.config, data.codecs[name], drawn, jnp)
-            part["dataset_id"] = jnp.full_like(steps, data.config.dataset_id(name))
-            part["episode_id"] = table["ids"][episodes]
-            part["step_id"] = table["stored_steps"][firsts + steps]
-            if data.config.goal:
-                part["goal"]["step_id"] = table["stored_steps"][firsts + part["goal"]["step_id"]]
-            parts.append(part)
+            source = _DeviceSource(table, data.sizes[name], data.config.dataset_id(name))
+            rows = source.rows(*source.locate(jnp.where(datasets == number, numbers, 0)))
+            rows = rows._replace(keys=keys, goal_draw=source.uniform(keys, 0))
+            parts.append(samples.build(data.config, data.codecs[name], rows, jnp)[0])
         if len(parts) == 1:
             return parts[0]
-        rows = jnp.arange(len(datasets))
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves)[datasets, rows], *parts)
+        places = jnp.arange(len(datasets))
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves)[datasets, places], *parts)
 
 
-def _read(columns: Any, firsts: Any, key: str, steps: Any) -> Any:
-    return columns[key][firsts[:, None] + steps]
+class _DeviceSource(NamedTuple):
+    """One dataset's table as a `RowSource`."""
+
+    table: dict[str, Any]
+    size: int
+    dataset_id: int
+
+    def locate(self, numbers: Any) -> tuple[Any, Any]:
+        episodes = jnp.searchsorted(self.table["ends"], numbers, "right", method="scan_unrolled")
+        return episodes, numbers - self.table["starts"][episodes]
+
+    def rows(self, episodes: Any, steps: Any) -> SampleRows:
+        firsts = self.table["firsts"][episodes]
+
+        def read(key: str, at: Any) -> Any:
+            values = self.table["columns"][key][firsts[:, None] + at]
+            return values.reshape(*at.shape, -1).astype(jnp.float32)
+
+        last, last_action, terminal = (
+            self.table[key][episodes] for key in ("last", "last_action", "terminal")
+        )
+        return SampleRows(read, steps, last, last_action, terminal, None, episodes, self)
+
+    def uniform(self, keys: Any, draw: int) -> Any:
+        return mixing.uniform(keys, [draw], jnp)
+
+    def anywhere(self, keys: Any) -> tuple[Any, Any]:
+        return self.locate(mixing.below(keys, self.size, jnp).astype(jnp.int32))
+
+    def episode_ids(self, episodes: Any) -> Any:
+        return self.table["ids"][episodes]
+
+    def stored_steps(self, episodes: Any, steps: Any) -> Any:
+        return self.table["stored_steps"][self.table["firsts"][episodes] + steps]
+
+    def values(self, key: str, episodes: Any, steps: Any) -> Any:
+        return self.table["columns"][key][self.table["firsts"][episodes] + steps]
 
 
 def _permute(values: Any, size: Any, half: Any, key: Any) -> Any:

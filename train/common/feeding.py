@@ -7,17 +7,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from trackway.data.samples import Batch
-from train.common import hosts
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
+from trackway.errors import TrackwayError
 from train.common.device_feed import DeviceFeed, Update
 from train.common.loop import Advance
-from train.common.sharding import Placement
+from train.common.precision import in_32_bits, is_resolved
+from train.distributed import hosts
+from train.distributed.sharding import Placement
 
 _EPISODES_NAMED = 256  # for each dataset
 
 
 class HostFeeding:
-    def __init__(self, data: Any, update: Update, placement: Placement) -> None:
+    def __init__(self, data: Loader, update: Update, placement: Placement) -> None:
         self._data, self._placement = data, placement
         self._batches: Iterator[Batch] | None = None
         self.update = jax.jit(update, donate_argnums=0, out_shardings=placement.replicated)
@@ -41,7 +44,7 @@ class HostFeeding:
 
 
 class ScannedFeeding:
-    def __init__(self, data: Any, update: Update, feed: DeviceFeed, most: int) -> None:
+    def __init__(self, data: Loader, update: Update, feed: DeviceFeed, most: int) -> None:
         self._data, self._update, self._feed, self._most = data, update, feed, most
 
     def advance(self, state: Any, step: int, until: int) -> Advance:
@@ -58,15 +61,21 @@ class ScannedFeeding:
 
 
 def on_devices(batch: Batch, placement: Placement) -> Batch:
+    for key, values in batch.get("extra", {}).items():
+        if not is_resolved(values, in_32_bits(values)):
+            raise TrackwayError(
+                f"32 bits cannot hold the `extra` field {key}, and training has no wider type. "
+                "Remove its offset with `transform`."
+            )
     return placement.shard(
         {key: part for key, part in batch.items() if key != "language_instruction"}
     )
 
 
-def _episodes(data: Any, dataset_ids: np.ndarray, episode_ids: np.ndarray) -> str:
+def _episodes(data: Loader, dataset_ids: np.ndarray, episode_ids: np.ndarray) -> str:
     parts = []
     for name in data.names:
-        own = np.unique(episode_ids[dataset_ids == data.config.dataset_id(name)]).tolist()
-        more = f" and {len(own) - _EPISODES_NAMED} more" if len(own) > _EPISODES_NAMED else ""
-        parts += [f"episodes {own[:_EPISODES_NAMED]}{more} of '{name}'"] if own else []
+        ids = np.unique(episode_ids[dataset_ids == data.config.dataset_id(name)]).tolist()
+        more = f" and {len(ids) - _EPISODES_NAMED} more" if len(ids) > _EPISODES_NAMED else ""
+        parts += [f"episodes {ids[:_EPISODES_NAMED]}{more} of '{name}'"] if ids else []
     return ", ".join(parts)

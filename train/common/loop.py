@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from trackway.data.statistics import Statistics
+from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import make_policy, save_policy
 from trackway.policies.probe import Examples
 from trackway.policies.spec import PolicySpec
 from trackway.progress import progress_bar
-from train.common import hosts
-from train.common.run import Run
-from train.common.signals import StopSignals
+from train.distributed import hosts
+from train.distributed.signals import StopSignals
 from train.envs import evaluation
+from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -51,7 +51,7 @@ class Learner:
         """Learn for a moment, stopping at step `until` or as soon after it as possible."""
         raise NotImplementedError
 
-    def acting_params(self, state: Any) -> Any:
+    def inference_params(self, state: Any) -> Any:
         raise NotImplementedError
 
     def validate(self, state: Any, step: int) -> Mapping[str, float]:
@@ -79,11 +79,11 @@ class Learner:
 
     def policy(self, state: Any, dataset: str) -> Any:
         return make_policy(
-            self.spec, self.acting_params(state), dataset, self.statistics_of(state)[dataset]
+            self.spec, self.inference_params(state), dataset, self.statistics_of(state)[dataset]
         )
 
     def save_policy(self, state: Any, step: int, folder: Path) -> None:
-        params = jax.device_get(self.acting_params(state))
+        params = jax.device_get(self.inference_params(state))
         spec = dataclasses.replace(self.spec, can_act=self.can_act(step))
         save_policy(folder, spec, params, self.statistics_of(state), self.examples_of(state))
 
@@ -162,7 +162,9 @@ def _checked_metrics(advance: Advance | None) -> dict[str, float]:
     """The last update's metrics, provided that those of every update are finite."""
     if advance is None or not advance.metrics:
         return {}
-    metrics = {name: np.atleast_1d(own) for name, own in jax.device_get(advance.metrics).items()}
+    metrics = {
+        name: np.atleast_1d(value) for name, value in jax.device_get(advance.metrics).items()
+    }
     faults = [
         (int(np.isfinite(values).argmin()) - len(values), not name.endswith("loss"), name)
         for name, values in metrics.items()

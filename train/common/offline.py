@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data.samples import Batch
+from trackway.data.indexed import IndexedData
+from trackway.data.loader import Loader
+from trackway.data.sampling.features import Batch
 from trackway.files import AnyPath
 from trackway.policies.spec import PolicySpec
 from train.common.config import OfflineConfig
 from train.common.device_feed import DeviceFeed, Update
 from train.common.feeding import HostFeeding, ScannedFeeding, on_devices
 from train.common.loop import Advance, Learner, fit
-from train.common.run import Run
-from train.common.sharding import Placement
+from train.distributed.sharding import Placement
+from train.runs.run import Run
 
 # (acting weights, batch, key) -> name -> (a sum, how many values it covers)
 Sums = Callable[[Any, Batch, jax.Array], dict[str, tuple[Any, Any]]]
@@ -27,7 +29,7 @@ ACTION_ERROR = "action_error"
 class Stage(NamedTuple):
     """`config.steps` updates of one kind."""
 
-    data: Any
+    data: Loader
     update: Update
     validation_sums: Sums
 
@@ -35,7 +37,7 @@ class Stage(NamedTuple):
 class OfflineLearner(Learner):
     stages: list[Stage]
 
-    def __init__(self, config: OfflineConfig, data: Any, spec: PolicySpec) -> None:
+    def __init__(self, config: OfflineConfig, data: Loader, spec: PolicySpec) -> None:
         self.config, self.spec, self.statistics = config, spec, data.statistics
         self.examples = {name: data.example(name) for name in data.names}
         self.placement, self.stage_steps = Placement(), config.steps
@@ -72,7 +74,7 @@ class OfflineLearner(Learner):
                 lambda params, batch, number: sums(params, batch, jax.random.key(number)),
                 out_shardings=self.placement.replicated,
             )
-        params = self.acting_params(state)
+        params = self.inference_params(state)
         metrics: dict[str, float] = {}
         for name in data.names:
             batches = data.validation(name, jax.process_index(), jax.process_count())
@@ -92,6 +94,7 @@ class OfflineLearner(Learner):
     def _feed(self, stage: Stage) -> HostFeeding | ScannedFeeding:
         if stage.data.config.feed != "device":
             return HostFeeding(stage.data, stage.update, self.placement)
+        assert isinstance(stage.data, IndexedData)
         if id(stage.data) not in self._device_feeds:  # Only one mixture is kept on the devices.
             self._device_feeds = {id(stage.data): DeviceFeed(stage.data, self.placement)}
         feed = self._device_feeds[id(stage.data)]
@@ -120,5 +123,7 @@ def _means(totals: dict[str, Any], units: Mapping[str, tuple[slice, Any]]) -> di
         means["action_mse"] = np.concatenate(list(fields.values())).mean()
         means["action_rmse"] = np.sqrt(means["action_mse"])
         if len(fields) > 1:  # Their units may differ.
-            means |= {f"action_rmse/{name}": np.sqrt(own.mean()) for name, own in fields.items()}
+            means |= {
+                f"action_rmse/{name}": np.sqrt(errors.mean()) for name, errors in fields.items()
+            }
     return means

@@ -31,7 +31,7 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, final)
 
 
-class Learning(NamedTuple):
+class TrainState(NamedTuple):
     """Weights, and all that training them needs."""
 
     step: Any
@@ -40,7 +40,7 @@ class Learning(NamedTuple):
     average: Any  # None without weight averaging
 
     @property
-    def acting_params(self) -> Any:
+    def inference_params(self) -> Any:
         return self.params if self.average is None else self.average
 
 
@@ -63,16 +63,16 @@ class Optimizer:
         )
         return cls(plain, steps=1)
 
-    def init(self, params: Any) -> Learning:
+    def init(self, params: Any) -> TrainState:
         average = jax.tree.map(jnp.copy, params) if self._decay else None
-        return Learning(jnp.int32(0), params, self._transform.init(params), average)
+        return TrainState(jnp.int32(0), params, self._transform.init(params), average)
 
-    def descend(
+    def apply_loss(
         self,
-        state: Learning,
+        state: TrainState,
         loss: Callable[[Any], tuple[jax.Array, dict[str, Any]]],
         name: str = "",
-    ) -> tuple[Learning, dict[str, Any]]:
+    ) -> tuple[TrainState, dict[str, Any]]:
         """One update. `loss(params)` gives the loss and any further metrics.
 
         Where a trainer has several losses, `name` tells their metrics apart.
@@ -84,12 +84,12 @@ class Optimizer:
             # The memory starts short, or the random initial weights would linger in a brief run.
             decay = jnp.minimum(self._decay, (1 + state.step) / (10 + state.step))
             average = optax.incremental_update(params, state.average, 1 - decay)
-        own = {"loss": value, "gradient_norm": optax.tree.norm(gradients)}
+        summary = {"loss": value, "gradient_norm": optax.tree.norm(gradients)}
         if name:
-            own = {f"{name}_{key}": item for key, item in own.items()}
+            summary = {f"{name}_{key}": item for key, item in summary.items()}
         else:
-            own["learning_rate"] = self._schedule(state.step)
-        return Learning(state.step + 1, params, optimizer, average), own | metrics
+            summary["learning_rate"] = self._schedule(state.step)
+        return TrainState(state.step + 1, params, optimizer, average), summary | metrics
 
 
 def _direction(kind: str) -> optax.GradientTransformation:

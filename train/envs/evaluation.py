@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from trackway.errors import TrackwayError
-from trackway.extras import require
-from trackway.files import read_json, write_json
+from trackway.extras import needs_extra
+from trackway.files import read_log, write_json
 from trackway.trees import flatten
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.scores import score
@@ -64,7 +64,9 @@ class Evaluator:
 
     def _simulator(self, dataset: str, policy: Any) -> Any:
         if dataset not in self.simulators:
-            self.simulators[dataset] = require("train.envs.rollouts", "sim").Simulator(
+            with needs_extra("sim"):
+                from train.envs.rollouts import Simulator
+            self.simulators[dataset] = Simulator(
                 self._envs[dataset], self._config, policy.observation_fields
             )
         return self.simulators[dataset]
@@ -76,18 +78,22 @@ def write_result(folder: Path, step: int | None, result: Mapping[str, Any]) -> d
 
 
 def latest_step(folder: Path) -> int | None:
-    return read_json(folder / EVAL_FILE).get("step") if (folder / EVAL_FILE).exists() else None
+    return read_log(folder / EVAL_FILE).get("step")
 
 
 def as_metrics(result: Mapping[str, Any]) -> dict[str, float]:
-    parts = {"eval": result} | {f"eval/{n}": own for n, own in result.get("datasets", {}).items()}
-    chosen = {p: {key: own[key] for key in _LOGGED if key in own} for p, own in parts.items()}
-    return flatten(chosen)
+    parts = {"eval": result} | {
+        f"eval/{n}": scores for n, scores in result.get("datasets", {}).items()
+    }
+    logged = {
+        p: {key: scores[key] for key in _LOGGED if key in scores} for p, scores in parts.items()
+    }
+    return flatten(logged)
 
 
 def summary(result: Mapping[str, Any]) -> str:
     if "datasets" in result:
-        return "; ".join(summary(own) for own in result["datasets"].values())
+        return "; ".join(summary(scores) for scores in result["datasets"].values())
     figures = [
         "{} {:{form}} ({:{form}} to {:{form}})".format(
             name.replace("_", " "), result[name], *result[f"{name}_interval"], form=form
@@ -101,8 +107,8 @@ def summary(result: Mapping[str, Any]) -> str:
 def _combined(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     shared = [key for key in ("return", "success") if all(key in r for r in results.values())]
     return {
-        "episodes": sum(own["episodes"] for own in results.values()),
-        **{key: float(np.mean([own[key] for own in results.values()])) for key in shared},
+        "episodes": sum(scores["episodes"] for scores in results.values()),
+        **{key: float(np.mean([scores[key] for scores in results.values()])) for key in shared},
         "datasets": results,
     }
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from train.common.figures import grid_of_axes, save_figure
 from train.envs.maze import GoalMaze
+from train.runs.figures import grid_of_axes, save_figure
 
 
 def maze_panels(env: GoalMaze, count: int, title: str) -> tuple[Figure, list[Any]]:
@@ -30,17 +30,17 @@ def draw_rollouts(env: GoalMaze, rollouts: Sequence[Any], title: str, path: Path
     tasks = sorted({rollout.task for rollout in rollouts})
     figure, panels = maze_panels(env, len(tasks), title)
     for axes, task in zip(panels, tasks, strict=True):
-        own = [rollout for rollout in rollouts if rollout.task == task]
-        for rollout in own:
+        of_task = [rollout for rollout in rollouts if rollout.task == task]
+        for rollout in of_task:
             colour = "tab:blue" if rollout.success else "tab:red"
             axes.plot(*np.transpose(rollout.positions), color=colour, alpha=0.6, linewidth=1)
-        for number, plan in enumerate(own[0].plans):
+        for number, plan in enumerate(of_task[0].plans):
             label = None if number else "plan"
             axes.plot(*plan.T, ".-", color="tab:green", markersize=4, linewidth=1, label=label)
-        starts, goals = np.array([(r.positions[0], r.goal) for r in own]).transpose(1, 2, 0)
+        starts, goals = np.array([(r.positions[0], r.goal) for r in of_task]).transpose(1, 2, 0)
         axes.plot(starts[0], starts[1], "k.", label="start")
         axes.plot(goals[0], goals[1], "*", color="tab:orange", label="goal")
-        reached = f"{sum(bool(r.success) for r in own)} of {len(own)} reached"
+        reached = f"{sum(bool(r.success) for r in of_task)} of {len(of_task)} reached"
         axes.set_title(f"Task {task}: {reached}" if task else reached)
     handles = panels[-1].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
@@ -66,7 +66,9 @@ def draw_exploration(
     whither.set_title(f"{data_name}: mean displacement")
     bins = np.unique((2 * env.to_cells(starts)).astype(int), axis=0, return_inverse=True)[1].ravel()
     columns = np.hstack([starts, ends - starts]).T
-    whither.quiver(*(np.bincount(bins, own) / np.bincount(bins) for own in columns), angles="xy")
+    whither.quiver(
+        *(np.bincount(bins, column) / np.bincount(bins) for column in columns), angles="xy"
+    )
     for axes, (name, values) in zip(others, maps.items(), strict=True):
         axes.set_title(name)
         figure.colorbar(axes.scatter(*starts.T, c=values, s=5), ax=axes, shrink=0.7)

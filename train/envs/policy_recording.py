@@ -19,7 +19,7 @@ from train.envs.recording import check_new_hdf5
 from train.envs.rollouts import Rollout, Simulator
 
 
-def record_policy(run: AnyPath, env: EvalConfig, config: RolloutConfig) -> None:
+def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) -> None:
     path = buckets.as_path(config.path or "")
     check_new_hdf5(path)
     if not env.env:

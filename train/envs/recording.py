@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from trackway.errors import TrackwayError
-from trackway.extras import require
+from trackway.extras import needs_extra
 from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig
@@ -20,7 +20,9 @@ def record(config: RecordConfig, path: Path) -> int:
     """Each episode starts in a random cell and heads for random goals. Return the number of steps."""
     check_new_hdf5(path)
     if config.env == "quadruped":
-        return require("train.tracking.gaits", "sim").record(config, path)
+        with needs_extra("sim"):
+            from train.tracking import gaits
+        return gaits.record(config, path)
     env = make_env(config.env)
     if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
         raise TrackwayError(

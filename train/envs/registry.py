@@ -17,7 +17,7 @@ from train.envs.maze import GoalMaze
 
 
 def make_env(
-    env_id: str, options: Mapping[str, Any] | None = None, filmed: bool = False
+    env_id: str, options: Mapping[str, Any] | None = None, render: bool = False
 ) -> gymnasium.Env:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -29,7 +29,7 @@ def make_env(
         env = make(**(options or {}))
         is_maze = hasattr(env.unwrapped, "maze_map")
         can_film = "rgb_array" in env.metadata.get("render_modes", ())
-        if filmed and can_film and not is_maze and env.render_mode != "rgb_array":
+        if render and can_film and not is_maze and env.render_mode != "rgb_array":
             env.close()
             env = make(**{**(options or {}), "render_mode": "rgb_array"})
     except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
@@ -126,5 +126,8 @@ class Named(gymnasium.Wrapper):
             self._added[RETURN_TO_GO] = np.array((target - self._collected) / remaining)
         return self._renamed({self._lone: observation} if self._lone else observation) | self._added
 
-    def _renamed(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        return {**own, **{name: own[source] for name, source in self._config.fields.items()}}
+    def _renamed(self, observed: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            **observed,
+            **{name: observed[source] for name, source in self._config.fields.items()},
+        }

@@ -86,8 +86,8 @@ class Recorded(gymnasium.Wrapper):
         return observation
 
 
-def make_recorded(config: EnvConfig, needed: Sequence[str], filmed: bool) -> Recorded:
-    return Recorded(Named(make_env(config.env or "", config.env_options, filmed), config, needed))
+def make_recorded(config: EnvConfig, needed: Sequence[str], render: bool) -> Recorded:
+    return Recorded(Named(make_env(config.env or "", config.env_options, render), config, needed))
 
 
 class Simulator:
@@ -111,8 +111,10 @@ class Simulator:
             if space.shape is not None and (
                 isinstance(action, dict) or np.size(action) != np.prod(space.shape)
             ):
-                given = list(action) if isinstance(action, dict) else f"{np.size(action)} values"
-                raise TrackwayError(f"The policy gives {given}, and the environment takes {space}.")
+                output = list(action) if isinstance(action, dict) else f"{np.size(action)} values"
+                raise TrackwayError(
+                    f"The policy gives {output}, and the environment takes {space}."
+                )
         except TrackwayError as error:
             raise TrackwayError(f"'{self._name}' does not fit the policy. {error}") from None
 

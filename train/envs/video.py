@@ -26,8 +26,8 @@ mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8).render()
 @functools.cache
 def mujoco_backend() -> str | None:
     """The first that works. Each is tried in a process of its own, since a failure can abort."""
-    chosen = os.environ.get("MUJOCO_GL")
-    for backend in [chosen] if chosen else ["egl", "osmesa", "glfw"]:
+    preferred = os.environ.get("MUJOCO_GL")
+    for backend in [preferred] if preferred else ["egl", "osmesa", "glfw"]:
         command, env = [sys.executable, "-c", _TRY_RENDERING], os.environ | {"MUJOCO_GL": backend}
         if subprocess.run(command, env=env, capture_output=True).returncode == 0:
             os.environ["MUJOCO_GL"] = backend

@@ -6,10 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
+from trackway.config import ParsedLaterAs
 from trackway.errors import TrackwayError
 from train.common.config import TrainConfig
 from train.envs.config import EnvConfig
 from train.online.sac import SACConfig
+from train.skills import SkillsConfig
 
 
 def _id_alone(value: Any) -> Any:
@@ -24,7 +26,8 @@ class OnlineConfig(TrainConfig):
     num_envs: PositiveInt = 4
     subprocesses: bool = False  # a process for each environment
     skills: str | None = None  # a run or a checkpoint; by default NAME-skills, trained if missing
-    pretrain: dict[str, Any] = field(default_factory=dict)  # settings of train.skills, for that
+    # Settings of train.skills, for that.
+    pretrain: Annotated[dict[str, Any], ParsedLaterAs(SkillsConfig)] = field(default_factory=dict)
     sac: SACConfig = field(default_factory=SACConfig)
     batch_size: PositiveInt = 256
     updates_per_skill: PositiveFloat = 1.0
@@ -37,8 +40,8 @@ class OnlineConfig(TrainConfig):
     free_to_change: ClassVar = (*TrainConfig.free_to_change, "subprocesses")
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        env = _id_alone(given.get("env", {}))
+    def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        env = _id_alone(values.get("env", {}))
         frequencies = {"log_freq": 1_000, "val_freq": 0, "eval_freq": 10_000, "save_freq": 50_000}
         evaluation = {"episodes": 10, **(env if isinstance(env, dict) else {})}
         return {"steps": 100_000, "eval": evaluation, **frequencies}

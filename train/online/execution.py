@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data import mixing
+from trackway.data.sampling import mixing
 from trackway.errors import TrackwayError
-from trackway.extras import require
+from trackway.extras import needs_extra
 from trackway.policies.policy import Policy
 from train.envs.config import EnvConfig, EvalConfig
 from train.online.replay import Transitions
@@ -29,12 +29,12 @@ class Windows(NamedTuple):
     terminated: Any  # [B]; a time limit is no termination
 
     def as_transitions(
-        self, choice: Any, discount: float, scale: float, shift: float
+        self, skill: Any, discount: float, scale: float, shift: float
     ) -> Transitions:
         steps = jnp.arange(self.rewards.shape[1])
         earned = jnp.where(steps < self.length[:, None], scale * self.rewards + shift, 0)
         reward, mask = (earned * discount**steps).sum(axis=1), 1.0 - self.terminated
-        return Transitions(self.states[:, 0], choice, reward, mask, self.states[:, -1])
+        return Transitions(self.states[:, 0], skill, reward, mask, self.states[:, -1])
 
 
 class SkillExecution:
@@ -49,7 +49,7 @@ class SkillExecution:
     def run(
         self, choose: Callable[[np.ndarray], Any], seeds: Sequence[int]
     ) -> tuple[Windows, np.ndarray, np.ndarray]:
-        """One skill in each. Return the windows, the choices, and any maze positions [B, H, 2].
+        """One skill in each. Return the windows, the skills, and any maze positions [B, H, 2].
 
         `seeds` fix the decoder's noise, and the episodes that begin now.
         """
@@ -60,11 +60,11 @@ class SkillExecution:
         policy.reset_batch(seeds)
         inputs = policy.observe_batch(self._observations)
         states, actions, steps = [inputs["observation"]["state"]], [], []
-        choice = np.asarray(choose(states[0][:, 0]))
+        skill = np.asarray(choose(states[0][:, 0]))
         for age in range(self._horizon):
             keys = mixing.scramble(keys + np.uint32(1))
             action = np.asarray(
-                policy.predict(inputs | {"choice": choice, "age": age}, keys)["action"]
+                policy.predict(inputs | {"skill": skill, "age": age}, keys)["action"]
             )
             self._observations, reward, *_, info = self._envs.step(policy.commands(action))
             inputs = policy.observe_batch(self._observations)
@@ -87,7 +87,7 @@ class SkillExecution:
             has_moved.sum(axis=1),
             info["terminated"],
         )
-        return windows, choice, positions
+        return windows, skill, positions
 
     def recent_results(self) -> dict[str, float]:
         """Means over the last few episodes, with the environment's own rewards."""
@@ -106,15 +106,19 @@ class SkillExecution:
 def open_execution(
     env: EnvConfig, count: int, subprocesses: bool, policy: Policy
 ) -> Iterator[SkillExecution]:
-    make_recorded = require("train.envs.rollouts", "sim").make_recorded
+    with needs_extra("sim"):
+        from train.envs.registry import vectorised
+        from train.envs.rollouts import make_recorded
     make = functools.partial(make_recorded, env, list(policy.observation_fields), False)
-    with require("train.envs.registry", "sim").vectorised(make, count, subprocesses) as envs:
+    with vectorised(make, count, subprocesses) as envs:
         yield SkillExecution(envs, policy)
 
 
 def open_simulator(env: EnvConfig, needed: Iterable[str] = ()) -> Any:
     """One environment, provided that skills can act in it."""
-    simulator = require("train.envs.rollouts", "sim").Simulator(env, EvalConfig(videos=0), needed)
+    with needs_extra("sim"):
+        from train.envs.rollouts import Simulator
+    simulator = Simulator(env, EvalConfig(videos=0), needed)
     if not np.issubdtype(simulator.action_space.dtype or object, np.floating):
         raise TrackwayError(
             f"'{env.env}' takes {simulator.action_space}, and skills need continuous actions. "

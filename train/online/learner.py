@@ -11,19 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data import mixing
+from trackway.data.loader import Loader
+from trackway.data.sampling import mixing
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import make_policy
-from trackway.policies.layers import Normal
+from trackway.policies.networks.layers import Normal
 from trackway.policies.spec import PolicySpec
 from train.common.loop import Advance, Learner, fit
-from train.common.run import Run
-from train.common.sharding import Placement
+from train.distributed.sharding import Placement
 from train.online.config import OnlineConfig
 from train.online.execution import Windows, open_execution, open_simulator
 from train.online.pretrained import Pretrained
 from train.online.replay import Replay, Transitions
 from train.online.sac import SAC, Agent, Metrics
+from train.runs.run import Run
 
 _PLOTTED_ROWS = 4_000
 
@@ -31,7 +32,7 @@ _PLOTTED_ROWS = 4_000
 class State(NamedTuple):
     agent: Agent
     replay: Replay
-    own: Any  # the algorithm's
+    algorithm: Any  # whatever else the algorithm keeps
     frozen: Any  # the skills
     skills_run: Any
     visited: Any  # the cells of a maze
@@ -43,17 +44,17 @@ class OnlineLearner(Learner):
     reward_discount = 1.0  # within a skill
     offline: Any = None  # a `Replay` of the offline data
 
-    def __init__(self, config: OnlineConfig, found: Pretrained, spec: PolicySpec) -> None:
+    def __init__(self, config: OnlineConfig, pretrained: Pretrained, spec: PolicySpec) -> None:
         if jax.process_count() > 1:
             raise TrackwayError("Online learning runs in one process. Raise `num_envs` instead.")
-        self.spec, self.statistics, self.examples = spec, found.statistics, found.examples
-        self._online, self._found = config, found
+        self.spec, self.statistics, self.examples = spec, pretrained.statistics, pretrained.examples
+        self._online, self._pretrained = config, pretrained
         self.network, self.sac = spec.build_network(), SAC(config.sac)
         self.placement = Placement()
         self.placement.check_batch_size(config.batch_size, "batch_size")
-        # Given its choices, this needs no actor.
+        # Given its skills, this needs no actor.
         self._decoder = make_policy(
-            spec, found.weights, found.dataset, found.statistics[found.dataset]
+            spec, pretrained.weights, pretrained.dataset, pretrained.statistics[pretrained.dataset]
         )
         self.rounds = round(config.updates_per_skill * config.num_envs)
         self._jitted_choose = jax.jit(self._choose, static_argnums=0)
@@ -80,17 +81,19 @@ class OnlineLearner(Learner):
 
     def maps(self, state: State, rows: Transitions) -> dict[str, Any]:
         """Values to draw on a maze."""
-        choice = self.network.squash(self.proposal(state.agent.actor.params, rows.state).mean)
-        return {"Q": self.sac.values(state.agent.critic.params, rows.state, choice).mean(axis=0)}
+        skill = self.network.squash(
+            self.actor_distribution(state.agent.actor.params, rows.state).mean
+        )
+        return {"Q": self.sac.values(state.agent.critic.params, rows.state, skill).mean(axis=0)}
 
     def train(self, run: Run) -> State:
         config = self._online
-        state = jax.jit(self._initial_state)(self._found.weights)
+        state = jax.jit(self._initial_state)(self._pretrained.weights)
         simulator = open_simulator(config.env, self._decoder.observation_fields)
         try:
-            simulator.check_fits(self.policy(state, self._found.dataset))
+            simulator.check_fits(self.policy(state, self._pretrained.dataset))
         except TrackwayError as error:
-            raise TrackwayError(f"With the skills in {self._found.origin}: {error}") from None
+            raise TrackwayError(f"With the skills in {self._pretrained.origin}: {error}") from None
         self._maze = simulator.maze
         cells = self._maze.maze.maze_map.shape if self._maze else (1, 1)
         state = run.restore(state._replace(visited=np.zeros(cells, bool)))
@@ -107,10 +110,10 @@ class OnlineLearner(Learner):
             int(mixing.make_key(self._online.seed, self._skills_run + n)) for n in range(count)
         ]
         began = self._envs.is_fresh
-        weights = self.acting_params(state)
+        weights = self.inference_params(state)
         choose = functools.partial(self._jitted_choose, is_warm, weights, state.skills_run)
-        windows, choice, positions = self._envs.run(choose, seeds)
-        state, new = self._jitted_store(state, windows, choice, began)
+        windows, skill, positions = self._envs.run(choose, seeds)
+        state, new = self._jitted_store(state, windows, skill, began)
         step, self._skills_run = step + int(windows.length.sum()), self._skills_run + count
         metrics: dict[str, Any] = {}
         if is_warm:
@@ -121,7 +124,7 @@ class OnlineLearner(Learner):
             metrics = metrics | self._envs.recent_results() | self._coverage("train/coverage")
         return Advance(state, step, metrics, int(windows.length.sum()))
 
-    def acting_params(self, state: State) -> Any:
+    def inference_params(self, state: State) -> Any:
         return state.frozen | {"actor": state.agent.actor.params}
 
     def to_save(self, state: State) -> State:
@@ -135,22 +138,25 @@ class OnlineLearner(Learner):
         source = self.offline or state.replay
         rows = source.sample(jax.random.key(0), (_PLOTTED_ROWS,))
         fields = (
-            self._decoder.codec.unnormalize_state(own) for own in (rows.state, rows.next_state)
+            self._decoder.codec.unnormalize_state(states)
+            for states in (rows.state, rows.next_state)
         )
-        starts, ends = (own.get("state", next(iter(own.values())))[:, :2] for own in fields)
+        starts, ends = (
+            by_name.get("state", next(iter(by_name.values())))[:, :2] for by_name in fields
+        )
         paths = [episode.positions for episode in self._envs.finished]
         maps = jax.jit(self.maps)(state, rows)
         name = "Offline data" if self.offline else "Replay"
         draw_exploration(self._maze, paths, name, starts, ends, maps, folder / "exploration.png")
         return self._coverage("training_coverage")
 
-    def proposal(self, actor: Any, state: jax.Array) -> Normal:
-        return self.apply({"actor": actor}, "propose", state)
+    def actor_distribution(self, actor: Any, state: jax.Array) -> Normal:
+        return self.apply({"actor": actor}, "skill_distribution", state)
 
-    def transitions(self, windows: Windows, choice: Any) -> Transitions:
+    def transitions(self, windows: Windows, skill: Any) -> Transitions:
         config = self._online
         return windows.as_transitions(
-            choice, self.reward_discount, config.reward_scale, config.reward_shift
+            skill, self.reward_discount, config.reward_scale, config.reward_shift
         )
 
     def sharded(self, batch: Transitions) -> Transitions:
@@ -158,10 +164,10 @@ class OnlineLearner(Learner):
 
     def label(self, frozen: Any, windows: Windows) -> Transitions:
         """Name each window by the skill that best explains it."""
-        choice = self.apply(frozen, "encode", windows.states[:, :-1], windows.actions)
-        return self.transitions(windows, choice)
+        skill = self.apply(frozen, "encode", windows.states[:, :-1], windows.actions)
+        return self.transitions(windows, skill)
 
-    def labelled(self, data: Any, most: int) -> Replay:
+    def labelled(self, data: Loader, most: int) -> Replay:
         """As many windows as the data has, by the mixture's weights, less any with a masked action."""
         from pipelines.feeds import batches
 
@@ -169,7 +175,7 @@ class OnlineLearner(Learner):
         for batch in itertools.islice(batches(data), math.ceil(count / data.config.batch_size)):
             steps = [batch[key] for key in ("state_sequence", "action", "reward_sequence")]
             ends = np.full(data.config.batch_size, self.spec.n_action), batch["sequence_terminated"]
-            rows = jax.device_get(label(self._found.weights, Windows._make([*steps, *ends])))
+            rows = jax.device_get(label(self._pretrained.weights, Windows._make([*steps, *ends])))
             parts.append(rows.take(batch["action_mask"].any(axis=2).all(axis=1)))
         rows = jax.tree.map(lambda *columns: jnp.asarray(np.concatenate(columns)[:count]), *parts)
         if not len(rows.state):
@@ -180,27 +186,29 @@ class OnlineLearner(Learner):
         return {name: self._maze.coverage(self._visited)} if self._maze else {}
 
     def _initial_state(self, frozen: Any) -> State:
-        sizes = sum(self.spec.structure.state.values()), self.network.choice_size
+        sizes = sum(self.spec.structure.state.values()), self.network.skill_size
         replay = Replay.empty(self._online.replay_capacity, *sizes)
         like = replay.rows.take(np.arange(1))
         keys = jax.random.split(jax.random.key(self._online.seed))
-        actor, own = self.initial_parts(keys[0], like)
-        return State(self.sac.init(keys[1], actor, like), replay, own, frozen, jnp.int32(0), None)
+        actor, algorithm = self.initial_parts(keys[0], like)
+        return State(
+            self.sac.init(keys[1], actor, like), replay, algorithm, frozen, jnp.int32(0), None
+        )
 
     def _key(self, skills_run: jax.Array, use: int) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(self._online.seed), skills_run)
         return jax.random.fold_in(key, use)
 
     def _choose(self, is_warm: bool, weights: Any, skills_run: Any, states: jax.Array) -> jax.Array:
-        proposal = self.apply(weights, "propose" if is_warm else "prior", states)
-        return self.network.squash(proposal.sample(self._key(skills_run, 0)))
+        distribution = self.apply(weights, "skill_distribution" if is_warm else "prior", states)
+        return self.network.squash(distribution.sample(self._key(skills_run, 0)))
 
     def _store(
-        self, state: State, windows: Windows, choice: Any, began: Any
+        self, state: State, windows: Windows, skill: Any, began: Any
     ) -> tuple[State, Transitions]:
-        new = self.transitions(windows, choice)
+        new = self.transitions(windows, skill)
         state = self.store(state, windows, new, began)
-        return state._replace(skills_run=state.skills_run + len(choice)), new
+        return state._replace(skills_run=state.skills_run + len(skill)), new
 
     def _learn(
         self, state: State, new: Transitions, offline: Any, step: Any

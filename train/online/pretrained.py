@@ -7,20 +7,22 @@ from typing import Any
 
 import jax
 
-from trackway.config import merged, parse, plain
-from trackway.data.slots import Slot
-from trackway.data.statistics import Statistics
+from trackway import checkpoints
+from trackway.config import merged, parse, to_json_data
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.loader import Loader
+from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.policies import checkpoint
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.hierarchy import HierarchyConfig
+from trackway.policies.networks.hierarchy import HierarchyConfig
 from trackway.policies.probe import Examples, read_example
 from trackway.policies.spec import PolicySpec
 from train import skills
 from train.common.data import open_training_data, require_actions, require_state_alone
-from train.common.run import Run
 from train.online.config import OnlineConfig
 from train.online.execution import open_simulator
+from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -48,14 +50,14 @@ class Pretrained:
 def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretrained:
     """A resumed run has its own copy. `usual` is how this algorithm pretrains by default."""
     place = run.latest or config.skills or _pretrain(run, config, usual)
-    with checkpoint.open_checkpoint(place) as folder:
+    with checkpoints.open_checkpoint(place) as folder:
         spec = checkpoint.read_spec(folder)
         network = spec.network
         if not (isinstance(network, HierarchyConfig) and network.skills):
             raise TrackwayError(f"{place} holds no skills. Give a run of train.skills.")
         policy = checkpoint.load_policy(folder, _whose_units(config, spec))
         name, example = policy.dataset, read_example(folder, policy)
-        statistics = {name: checkpoint.read_statistics(folder)[name]}
+        statistics = {name: checkpoints.read_statistics(folder)[name]}
     weights = {"vae": jax.device_get(policy.params["vae"])}
     return Pretrained(
         _narrowed(policy.spec, name), weights, statistics, {name: example}, str(place)
@@ -75,37 +77,41 @@ def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
     return Pretrained(_narrowed(spec, name), {}, statistics, {name: data.example(name)}, "the data")
 
 
-def open_windows(config: OnlineConfig, found: Pretrained) -> Any:
+def open_windows(config: OnlineConfig, pretrained: Pretrained) -> Loader:
     """Skill-long windows. They share critics with the environment, so all take its statistics."""
     if not config.data.datasets:
         raise TrackwayError("There is no offline data. Pass --data, or --config.offline_ratio=0.")
-    layout = found.spec.structure.layouts[found.dataset]
-    slots = {"observation": layout.state, "action": layout.action}
+    layout = pretrained.spec.structure.layouts[pretrained.dataset]
+    field_specs = {"observation": layout.state, "action": layout.action}
     declared = {
-        group: {name: _declaration(slot, layout.state) for name, slot in own.items()}
-        for group, own in slots.items()
+        group: {name: declaration(field_spec, layout.state) for name, field_spec in by_name.items()}
+        for group, by_name in field_specs.items()
     }
-    windows = plain(config.data) | {
+    windows = to_json_data(config.data) | {
         "state": declared["observation"],
         "action": declared["action"],
         "normalize": {
-            f"{g}/{name}": slot.mode for g, own in slots.items() for name, slot in own.items()
+            f"{g}/{name}": field_spec.mode
+            for g, by_name in field_specs.items()
+            for name, field_spec in by_name.items()
         },
-        "n_action": found.spec.n_action,
+        "n_action": pretrained.spec.n_action,
         "sequences": True,
         "transitions": True,
         "batch_size": 4096,
     }
-    statistics = dict.fromkeys(config.data.datasets, found.statistics[found.dataset])
+    statistics = dict.fromkeys(config.data.datasets, pretrained.statistics[pretrained.dataset])
     try:
         data = open_training_data(parse(type(config.data), windows), config.record, statistics)
     except TrackwayError as error:
-        raise TrackwayError(f"Opening the data for the skills in {found.origin}: {error}") from None
-    for name, own in data.structure.layouts.items():
-        if _widths(own) != _widths(layout):
+        raise TrackwayError(
+            f"Opening the data for the skills in {pretrained.origin}: {error}"
+        ) from None
+    for name, other in data.structure.layouts.items():
+        if _widths(other) != _widths(layout):
             raise TrackwayError(
-                f"The skills in {found.origin} do not fit dataset '{name}': they take "
-                f"{_widths(layout)}, and it has {_widths(own)}. Pretrain skills on this data."
+                f"The skills in {pretrained.origin} do not fit dataset '{name}': they take "
+                f"{_widths(layout)}, and it has {_widths(other)}. Pretrain skills on this data."
             )
     return data
 
@@ -117,12 +123,14 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
         )
     # Mistakes that would otherwise show only after pretraining.
     open_simulator(config.env)
-    robots = [name for name, own in config.data.active_datasets().items() if not own.statistics_of]
+    robots = [
+        name for name, dataset in config.data.active_datasets().items() if not dataset.statistics_of
+    ]
     if config.eval.dataset not in (robots if len(robots) > 1 else [None, *config.data.datasets]):
         raise _units_unclear(robots)
-    unset = plain(type(config.data)())
-    data = {key: value for key, value in plain(config.data).items() if value != unset[key]}
-    shared = {"seed": config.seed, "data": data, "record": plain(config.record)}
+    unset = to_json_data(type(config.data)())
+    data = {key: value for key, value in to_json_data(config.data).items() if value != unset[key]}
+    shared = {"seed": config.seed, "data": data, "record": to_json_data(config.record)}
     settings = merged(merged(usual, shared), config.pretrain)
     place = run.place.with_name(f"{run.place.name}-skills")
     if config.debug:
@@ -136,13 +144,13 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
     return place
 
 
-def _declaration(slot: Slot, state: Mapping[str, Slot]) -> dict[str, Any]:
-    def name_of(anchor: Slot | None) -> str | None:
+def declaration(field_spec: FieldSpec, state: Mapping[str, FieldSpec]) -> dict[str, Any]:
+    def name_of(anchor: FieldSpec | None) -> str | None:
         bare = {n: dataclasses.replace(s, origin=None, heading=None) for n, s in state.items()}
-        return next((name for name, own in bare.items() if own == anchor), None)
+        return next((name for name, field in bare.items() if field == anchor), None)
 
-    anchors = {"relative_to": name_of(slot.origin), "heading": name_of(slot.heading)}
-    return {"encoding": slot.encoding, **anchors}
+    anchors = {"relative_to": name_of(field_spec.origin), "heading": name_of(field_spec.heading)}
+    return {"encoding": field_spec.encoding, **anchors}
 
 
 def _whose_units(config: OnlineConfig, spec: PolicySpec) -> str:
@@ -170,5 +178,6 @@ def _narrowed(spec: PolicySpec, dataset: str) -> PolicySpec:
 def _widths(layout: Any) -> dict[str, dict[str, int]]:
     groups = {"state": layout.state, "action": layout.action}
     return {
-        group: {name: slot.width for name, slot in own.items()} for group, own in groups.items()
+        group: {name: field_spec.width for name, field_spec in by_name.items()}
+        for group, by_name in groups.items()
     }

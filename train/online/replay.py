@@ -10,7 +10,7 @@ class Transitions(NamedTuple):
     """Rows of whole skills, in normalised units."""
 
     state: Any
-    choice: Any
+    action: Any  # the skill, which is what SAC acts with
     reward: Any
     mask: Any  # 0 only where the episode truly terminated
     next_state: Any
@@ -25,8 +25,8 @@ class Replay(NamedTuple):
     cursor: Any
 
     @classmethod
-    def empty(cls, capacity: int, state_size: int, choice_size: int) -> "Replay":
-        shapes = (state_size,), (choice_size,), (), (), (state_size,)
+    def empty(cls, capacity: int, state_size: int, action_size: int) -> "Replay":
+        shapes = (state_size,), (action_size,), (), (), (state_size,)
         rows = Transitions(*(jnp.zeros((capacity, *shape)) for shape in shapes))
         return cls(rows, jnp.int32(0), jnp.int32(0))
 
@@ -34,12 +34,14 @@ class Replay(NamedTuple):
     def holding(cls, rows: Transitions) -> "Replay":
         return cls(rows, jnp.int32(len(rows.state)), jnp.int32(0))
 
-    def add(self, new: Transitions, wanted: Any = True) -> "Replay":
-        """Keep the rows of `new` that are `wanted`, in place of the oldest."""
-        capacity, wanted = len(self.rows.state), jnp.broadcast_to(wanted, new.reward.shape)
-        places = jnp.where(wanted, (self.cursor + wanted.cumsum() - 1) % capacity, capacity)
-        rows = jax.tree.map(lambda old, own: old.at[places].set(own, mode="drop"), self.rows, new)
-        count = wanted.sum()
+    def add(self, new: Transitions, keep: Any = True) -> "Replay":
+        """Add the rows of `new` where `keep` is true, in place of the oldest."""
+        capacity, keep = len(self.rows.state), jnp.broadcast_to(keep, new.reward.shape)
+        places = jnp.where(keep, (self.cursor + keep.cumsum() - 1) % capacity, capacity)
+        rows = jax.tree.map(
+            lambda old, added: old.at[places].set(added, mode="drop"), self.rows, new
+        )
+        count = keep.sum()
         return Replay(
             rows, jnp.minimum(self.size + count, capacity), (self.cursor + count) % capacity
         )

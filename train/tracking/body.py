@@ -70,8 +70,8 @@ class Body:
         reference, pose = jnp.broadcast_arrays(reference, pose)
         parts = [(reference - pose)[..., np.array(self._scalars, int)]]
         for at in self._quaternions:
-            wanted, actual = (rotation(own[..., at : at + 4]) for own in (reference, pose))
-            parts.append((actual.inv() * wanted).as_rotvec())
+            target, actual = (rotation(qpos[..., at : at + 4]) for qpos in (reference, pose))
+            parts.append((actual.inv() * target).as_rotvec())
         return jnp.concatenate(parts, axis=-1)
 
     def misfit(self, poses: np.ndarray) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from trackway.config import parse, plain
+from trackway.config import parse, to_json_data
 from trackway.data.config import DataConfig, DatasetConfig
 from trackway.data.indexed import IndexedData
 from trackway.errors import TrackwayError
@@ -27,7 +27,7 @@ class Clips(NamedTuple):
     xpos: Any  # [F, nbody, 3]
     first: Any  # [C]: each clip's first row
     last: Any  # [C]: its last frame, counted from its first
-    chance: Any  # [C]: that an episode takes it
+    probs: Any  # [C]: that an episode takes it
 
 
 class ClipSets(NamedTuple):
@@ -45,28 +45,32 @@ def load_clips(
 ) -> ClipSets:
     """A dataset's weight is its share of the episodes, within which its clips are equally likely."""
     poses = {"state": {config.pose_field: {}}, "action": {}, "normalize": "none", "feed": "indexed"}
-    data = open_training_data(parse(DataConfig, plain(data_config) | poses), recordings, None)
+    data = open_training_data(
+        parse(DataConfig, to_json_data(data_config) | poses), recordings, None
+    )
     if not isinstance(data, IndexedData):
         raise TrackwayError("Clips are held on the device. Copy the datasets to a local disk.")
     train: list[np.ndarray] = []
-    chances: list[float] = []
+    probs: list[float] = []
     held_out: dict[str, np.ndarray] = {}
     for name in data.names:
-        own, unseen = (_episodes(data, name, role, config, body) for role in ("train", "val"))
+        clips, unseen = (_episodes(data, name, role, config, body) for role in ("train", "val"))
         if not unseen:
-            ids = np.array(list(own))
-            chosen = DatasetConfig("", fraction=config.holdout).is_in_fraction(np.arange(len(ids)))
-            unseen = {int(number): own.pop(number) for number in ids[chosen]}
-        if not own:
+            ids = np.array(list(clips))
+            is_held_out = DatasetConfig("", fraction=config.holdout).is_in_fraction(
+                np.arange(len(ids))
+            )
+            unseen = {int(number): clips.pop(number) for number in ids[is_held_out]}
+        if not clips:
             raise TrackwayError(
                 f"Dataset '{name}' has no clip left once {len(unseen)} is held out. Add clips."
             )
-        log.info("%s: %d clips to learn from, and %d held out.", name, len(own), len(unseen))
-        train += own.values()
-        chances += [data.shares[name] / len(own)] * len(own)
+        log.info("%s: %d clips to learn from, and %d held out.", name, len(clips), len(unseen))
+        train += clips.values()
+        probs += [data.shares[name] / len(clips)] * len(clips)
         held_out |= {f"{name}/{number}": clip for number, clip in unseen.items()}
     return ClipSets(
-        make_clips(body, train, config.frame_rate, chances),
+        make_clips(body, train, config.frame_rate, probs),
         make_clips(body, list(held_out.values()), config.frame_rate),
         list(held_out),
         data.fingerprints,
@@ -77,7 +81,7 @@ def make_clips(
     body: Body,
     poses: Sequence[np.ndarray],
     frame_rate: float,
-    chances: Sequence[float] | None = None,
+    probs: Sequence[float] | None = None,
 ) -> Clips:
     model, data, rows = body.model, mujoco.MjData(body.model), []
     for clip in poses:
@@ -93,21 +97,21 @@ def make_clips(
             rows.append((data.qpos.copy(), data.qvel.copy(), data.xpos.copy()))
     qpos, qvel, xpos = (np.array(column, np.float32) for column in zip(*rows, strict=True))
     lengths = np.array([len(clip) for clip in poses], np.int32)
-    shares = np.array(chances or np.full(len(poses), 1 / len(poses)), np.float32)
+    shares = np.array(probs or np.full(len(poses), 1 / len(poses)), np.float32)
     return Clips(qpos, qvel, xpos, lengths.cumsum(dtype=np.int32) - lengths, lengths - 1, shares)
 
 
 def _episodes(
     data: IndexedData, name: str, role: str, config: TrackingConfig, body: Body
 ) -> dict[int, np.ndarray]:
-    slot = data.structure.layouts[name].state.get(config.pose_field)
-    if slot is None:
+    spec = data.structure.layouts[name].state.get(config.pose_field)
+    if spec is None:
         raise TrackwayError(
             f"Dataset '{name}' has no field '{config.pose_field}'. Map one in its `state`."
         )
     clips = {}
-    for number, stored in data.columns(name, slot.key, validation=role == "val"):
-        clips[number] = slot.select(stored)
+    for number, stored in data.columns(name, spec.key, validation=role == "val"):
+        clips[number] = spec.select(stored)
         reason = "it has a single frame" if len(stored) < 2 else body.misfit(clips[number])
         if reason:
             raise TrackwayError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from trackway.data import windows
 from trackway.errors import TrackwayError
-from trackway.policies.intention import PROPRIOCEPTION, REFERENCE
+from trackway.policies.networks.intention import PROPRIOCEPTION, REFERENCE
 from train.tracking.body import Body, rotation
 from train.tracking.clips import Clips
 from train.tracking.config import TrackingConfig
@@ -75,13 +75,13 @@ class TrackingEnv:
     def reset(self, clips: Clips, key: jax.Array, factors: dict[str, Any]) -> Episode:
         """A fresh clip and start frame."""
         config, keys = self.config, jax.random.split(key, 4)
-        clip = jax.random.choice(keys[0], len(clips.chance), p=clips.chance)
+        clip = jax.random.choice(keys[0], len(clips.probs), p=clips.probs)
         frames = jnp.minimum(clips.last[clip], config.start_frames or clips.last[clip])
         episode = self.start(clips, clip, jax.random.randint(keys[1], (), 0, frames))
         physics = dict(episode.physics)
-        for name, own in zip(("qpos", "qvel"), keys[2:], strict=True):
+        for name, noise_key in zip(("qpos", "qvel"), keys[2:], strict=True):
             physics[name] += config.reset_noise * jax.random.uniform(
-                own, physics[name].shape, minval=-1
+                noise_key, physics[name].shape, minval=-1
             )
         return episode._replace(physics=physics, factors=factors)
 
@@ -104,14 +104,19 @@ class TrackingEnv:
         body, qpos = self.body, episode.physics["qpos"]
         now, last = self.frame(clips, episode)[None], clips.last[episode.clip][None]
         rows = clips.first[episode.clip] + windows.ahead(now, self.config.scales, last, jnp)[0][0]
-        wanted = clips.qpos[rows]
+        target_qpos = clips.qpos[rows]
         offsets = (clips.xpos[rows] - self._positions(qpos))[:, body.bodies]
-        parts = [body.joint_errors(wanted, qpos), offsets]
+        parts = [body.joint_errors(target_qpos, qpos), offsets]
         if body.is_free:
             undo = rotation(qpos[3:7]).inv()
-            turns = (undo * rotation(wanted[:, 3:7])).as_quat()
+            turns = (undo * rotation(target_qpos[:, 3:7])).as_quat()
             turns = jnp.roll(jnp.where(turns[:, 3:] < 0, -turns, turns), 1, axis=1)
-            parts = [undo.apply(wanted[:, :3] - qpos[:3]), turns, parts[0], undo.apply(offsets)]
+            parts = [
+                undo.apply(target_qpos[:, :3] - qpos[:3]),
+                turns,
+                parts[0],
+                undo.apply(offsets),
+            ]
         return {
             PROPRIOCEPTION: jnp.concatenate([qpos, episode.physics["qvel"]]),
             REFERENCE: jnp.concatenate([part.ravel() for part in parts]),
@@ -124,7 +129,7 @@ class TrackingEnv:
             moved = episode._replace(
                 physics=self.simulate(episode, action), steps=episode.steps + 1
             )
-            outcome = self.judge(clips, moved, action)
+            outcome = self.reward_and_done(clips, moved, action)
             physics = jax.tree.map(
                 lambda old, new: jnp.where(outcome.causes["not_finite"], old, new),
                 episode.physics,
@@ -158,19 +163,19 @@ class TrackingEnv:
 
         return jax.lax.scan(substep, episode.physics, length=self.config.physics.substeps)[0]
 
-    def judge(self, clips: Clips, episode: Episode, action: jax.Array) -> Outcome:
+    def reward_and_done(self, clips: Clips, episode: Episode, action: jax.Array) -> Outcome:
         """Score the state that `action` led to. `episode.action` is still the one before it."""
         body, config, limits = self.body, self.config, self.config.termination
         qpos, qvel = episode.physics["qpos"], episode.physics["qvel"]
         frame = self.frame(clips, episode)
         row = clips.first[episode.clip] + frame
-        wanted, offsets = clips.qpos[row], clips.xpos[row] - self._positions(qpos)
-        errors = {"joints": body.joint_errors(wanted, qpos), "bodies": offsets[body.bodies]}
+        target_qpos, offsets = clips.qpos[row], clips.xpos[row] - self._positions(qpos)
+        errors = {"joints": body.joint_errors(target_qpos, qpos), "bodies": offsets[body.bodies]}
         errors |= {"end_effectors": offsets[body.end_effectors]} if len(body.end_effectors) else {}
         if body.is_free:
-            errors["root_position"] = wanted[:3] - qpos[:3]
+            errors["root_position"] = target_qpos[:3] - qpos[:3]
             errors["orientation"] = (
-                rotation(qpos[3:7]).inv() * rotation(wanted[3:7])
+                rotation(qpos[3:7]).inv() * rotation(target_qpos[3:7])
             ).magnitude() / 2
             errors["angular_velocity"] = clips.qvel[row, 3:6] - qvel[3:6]
         squares = {name: jnp.square(error).sum() for name, error in errors.items()}

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data import mixing
+from trackway.data.sampling import mixing
 from train.envs.evaluation import MakePolicy
 from train.envs.scores import with_interval
 from train.tracking import pictures
@@ -33,7 +33,7 @@ class TrackingEvaluator:
         self._chosen = np.arange(count, dtype=np.int32) * known // count  # spread over the datasets
         self._seconds = self._env.control_seconds * self._env.config.action_repeat
         frames = self._clips.last[self._chosen] / self._env.config.frame_rate
-        self._lengths = np.array([math.ceil(own / self._seconds - 1e-3) for own in frames])
+        self._lengths = np.array([math.ceil(seconds / self._seconds - 1e-3) for seconds in frames])
         self._play = jax.jit(self._play_clips, static_argnums=0)
 
     def check_fits(self, make_policy: MakePolicy) -> None:
@@ -67,13 +67,13 @@ class TrackingEvaluator:
             "joint_error_holding_still": float(per_clip(played["still_error"]).mean()),
             "reward": float(per_clip(outcome.reward).mean()),
             "reward_terms": {
-                name: float(per_clip(own).mean()) for name, own in outcome.terms.items()
+                name: float(per_clip(term).mean()) for name, term in outcome.terms.items()
             },
             # These three are as in training, where termination ends the episode.
             **with_interval("return", np.where(alive, outcome.reward, 0).sum(axis=0)),
             "length": float(alive.sum(axis=0).mean()),
             "terminations": {
-                n: float((own & alive).any(axis=0).mean()) for n, own in outcome.causes.items()
+                n: float((flags & alive).any(axis=0).mean()) for n, flags in outcome.causes.items()
             },
             "whole_length": float(self._lengths.mean()),
             "joint_error_by_clip": dict(
@@ -96,29 +96,34 @@ class TrackingEvaluator:
                 clips, episodes, actions["action"][:, 0]
             )
             rows = clips.first[episodes.clip] + jax.vmap(env.frame, (None, 0))(clips, episodes)
-            wanted, pose = clips.qpos[rows], episodes.physics["qpos"]
+            target_pose, pose = clips.qpos[rows], episodes.physics["qpos"]
             error, still = (
-                jnp.abs(env.body.joint_errors(wanted, own)).sum(axis=1)
-                for own in (pose, begun.physics["qpos"])
+                jnp.abs(env.body.joint_errors(target_pose, qpos)).sum(axis=1)
+                for qpos in (pose, begun.physics["qpos"])
             )
-            joints = max(1, env.body.joint_errors(wanted, pose).shape[1])
+            joints = max(1, env.body.joint_errors(target_pose, pose).shape[1])
             errors = {"error": error / joints, "still_error": still / joints}
-            return episodes, {"outcome": outcome, "pose": pose, "wanted": wanted, **errors}
+            return episodes, {
+                "outcome": outcome,
+                "pose": pose,
+                "target_pose": target_pose,
+                **errors,
+            }
 
         return jax.lax.scan(step, begun, jnp.arange(self._lengths.max(), dtype=jnp.uint32))[1]
 
     def _illustrate(self, played: Mapping[str, Any], folder: Path) -> list[str]:
         def of_episode(number: int) -> tuple[np.ndarray, np.ndarray]:
             steps = slice(self._lengths[number])
-            return played["pose"][steps, number], played["wanted"][steps, number]
+            return played["pose"][steps, number], played["target_pose"][steps, number]
 
         body, name = self._env.body, self._task.clips.held_out_names[self._chosen[0]]
         rewards = played["outcome"].reward[: self._lengths[0], 0]
         pictures.draw_joints(
             body, *of_episode(0), rewards, self._seconds, name, folder / "joints.png"
         )
-        filmed = [
+        rendered = [
             of_episode(number) for number in range(min(self._config.videos, len(self._chosen)))
         ]
-        has_video = filmed and pictures.film(body, filmed, self._seconds, folder / "video.mp4")
+        has_video = rendered and pictures.film(body, rendered, self._seconds, folder / "video.mp4")
         return ["joints.png", "video.mp4"] if has_video else ["joints.png"]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trackway.data.normalization import INPUT_LIMIT
+from trackway.data.stats.normalization import INPUT_LIMIT
 
 _LEAST_STD = 1e-6
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from train.common.figures import grid_of_axes, save_figure
 from train.envs import video
+from train.runs.figures import grid_of_axes, save_figure
 from train.tracking.body import Body
 
 _MOST_JOINTS = 35
@@ -21,7 +21,7 @@ _GHOST = (0.2, 0.5, 1.0, 0.35)
 def draw_joints(
     body: Body,
     poses: np.ndarray,
-    wanted: np.ndarray,
+    targets: np.ndarray,
     rewards: np.ndarray,
     seconds: float,
     clip: str,
@@ -34,7 +34,7 @@ def draw_joints(
     for axes, (name, at) in zip(panels, joints, strict=True):
         axes.set_title(name)
         axes.plot(
-            times, wanted[:, at], color="0.6", label="reference" if axes is panels[0] else None
+            times, targets[:, at], color="0.6", label="reference" if axes is panels[0] else None
         )
         axes.plot(times, poses[:, at], label="tracked" if axes is panels[0] else None)
     last.set_title("reward")
@@ -54,8 +54,8 @@ def film(
     every = math.ceil(max(len(poses) for poses, _ in episodes) / _MOST_FRAMES)
     pairs = [
         pair
-        for poses, wanted in episodes
-        for pair in zip(poses[::every], wanted[::every], strict=True)
+        for poses, targets in episodes
+        for pair in zip(poses[::every], targets[::every], strict=True)
     ]
     # MuJoCo chose its own backend when it was imported, before any had been tried.
     context = importlib.import_module(f"mujoco.{backend}").GLContext(_WIDTH, _HEIGHT)
@@ -77,7 +77,7 @@ def _frames(body: Body, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Itera
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, renderer)
     view, categories = mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT), mujoco.mjtCatBit
     camera.azimuth, camera.elevation, camera.distance = 150, -20, 0
-    for pose, wanted in pairs:
+    for pose, target in pairs:
         data.qpos = pose
         mujoco.mj_forward(model, data)
         moving = data.xpos[model.body_weldid > 0]
@@ -85,7 +85,7 @@ def _frames(body: Body, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Itera
         size = np.linalg.norm(np.ptp(moving, axis=0))
         camera.distance = camera.distance or 3 * max(size, model.stat.meansize)
         mujoco.mjv_updateScene(model, data, options, None, camera, categories.mjCAT_ALL, scene)
-        solid, data.qpos = scene.ngeom, wanted
+        solid, data.qpos = scene.ngeom, target
         mujoco.mj_forward(model, data)
         mujoco.mjv_addGeoms(
             model, data, options, mujoco.MjvPerturb(), categories.mjCAT_DYNAMIC, scene

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from trackway.data.codec import action_key, state_key
 from trackway.data.config import DataConfig
-from trackway.data.schema import Field
-from trackway.data.slots import Slot
-from trackway.data.statistics import Statistics
-from trackway.data.structure import Layout, Structure
+from trackway.data.fields.codec import action_key, state_key
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.structure import BatchSpec, Layout
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.schema import Field
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.intention import IntentionConfig
+from trackway.policies.networks.intention import IntentionConfig
 from trackway.policies.spec import PolicySpec
 from train.envs.config import RecordConfig
 from train.tracking.body import Body
@@ -39,13 +39,15 @@ class Task:
 
     def spec(self, network: IntentionConfig) -> PolicySpec:
         controls = len(self.env.body.control_range)
-        state = {n: Slot(state_key(n), Field((size,), "float32")) for n, size in self.sizes.items()}
-        action = {"action": Slot("action", Field((controls,), "float32"), mode="bounds")}
+        state = {
+            n: FieldSpec(state_key(n), Field((size,), "float32")) for n, size in self.sizes.items()
+        }
+        action = {"action": FieldSpec("action", Field((controls,), "float32"), mode="bounds")}
         layouts = {ENVIRONMENT: Layout(state, action, {}, None, None)}
         return PolicySpec(
             network,
             ExecutionConfig(),
-            Structure(self.sizes, {"action": controls}, {}, {}, layouts),
+            BatchSpec(self.sizes, {"action": controls}, {}, {}, layouts),
             n_obs=1,
             n_action=1,
             scales=(),
@@ -61,9 +63,9 @@ class Task:
         low, high = self.env.body.control_range.T
         bounds = {"mean": (low + high) / 2, "std": (high - low) / 2, "min": low, "max": high}
         action = {"count": 1} | {name: values.tolist() for name, values in bounds.items()}
-        observed = {state_key(name): own.as_statistics() for name, own in moments.items()}
+        observed = {state_key(name): running.as_statistics() for name, running in moments.items()}
         return {ENVIRONMENT: observed | {action_key("action"): action}}
 
     def moments(self, statistics: Mapping[str, Any]) -> dict[str, Moments]:
-        own = statistics[ENVIRONMENT]
-        return {name: Moments.from_statistics(own[state_key(name)]) for name in self.sizes}
+        entries = statistics[ENVIRONMENT]
+        return {name: Moments.from_statistics(entries[state_key(name)]) for name in self.sizes}

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trackway.config import plain
-from trackway.data.codec import state_key
+from trackway.config import to_json_data
+from trackway.data.fields.codec import state_key
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import load_policy
-from trackway.policies.intention import PROPRIOCEPTION, IntentionConfig
+from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
 from train.tracking.moments import Moments
 
 
@@ -30,7 +30,7 @@ def transferred(
     same = [name for name, size in sizes.items() if observed[name] == size]
     if not (fitting >= needed and PROPRIOCEPTION in same):
         raise TrackwayError(
-            f"{place} does not fit: it has {plain(old.spec.network)}, observes {observed} and has "
+            f"{place} does not fit: it has {to_json_data(old.spec.network)}, observes {observed} and has "
             f"{old.spec.structure.action['action']} actuators. Use its model and its `network`."
         )
     kept = fitting - {"encoder"} if decoder_is_frozen else fitting

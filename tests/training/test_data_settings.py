@@ -1,0 +1,264 @@
+"""Every trainer against every loader setting: it takes effect, or it is refused by name."""
+
+import dataclasses
+import importlib
+import json
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import make_dataset, smooth_frames
+from tests.support.arm import write_arm
+from tests.support.corridor import CORRIDOR
+from tests.support.training import CONFIG_CLASSES
+from trackway import TrackwayError
+from trackway.config import merged, parse, to_json_data
+from trackway.data.config import DataConfig, DatasetConfig
+from trackway.files import fingerprint
+
+CAMERA = {"images": {"top": [8, 8]}}
+STREAM = {"feed": "stream"}
+
+
+def halved(trajectory):
+    observation = {name: values / 2 for name, values in trajectory["observation"].items()}
+    return trajectory | {"observation": observation}
+
+
+# A value for each setting, and the other settings without which it would mean nothing.
+SETTINGS = {
+    "weight_by_size": (True, {}),
+    "batch_size": (4, {}),
+    "seed": (5, {}),
+    "n_obs": (2, {}),
+    "n_action": (3, {}),
+    "scales": ([2], {}),
+    "state": (["state"], {}),
+    "action": ({"action": {"relative_to": "state"}}, {}),
+    "delta_fields": (["qpos"], {"scales": [2]}),
+    "normalize": ("median", {}),
+    "goal": ({}, {}),
+    "language": (True, {}),
+    "transitions": (True, {}),
+    "sequences": (True, {"n_action": 4}),
+    "images": (CAMERA["images"], {}),
+    "augment": ({"brightness": 0.5}, CAMERA),
+    "image_cache_bytes": (1 << 20, CAMERA),
+    "feed": ("stream", {}),
+    "shuffle_bytes": (1, STREAM),
+    "extra": (["reward"], {}),
+    "datasets.a.path": ("b", {}),
+    "datasets.a.weight": (3, {}),
+    "datasets.a.split": ("val", {}),
+    "datasets.a.val_split": ("train", {}),
+    "datasets.a.state": ({"state": "reward", "qpos": "qpos[1,0]", "usable": "usable"}, {}),
+    "datasets.a.action": ({"action": "reward"}, {}),
+    "datasets.a.images": ({"top": "side"}, CAMERA),
+    "datasets.a.language": ("episode_metadata/source_file", {}),
+    "datasets.a.last_action": ("filler", {}),
+    "datasets.a.action_mask": ("usable", {"state": ["state", "qpos", "usable"]}),
+    "datasets.a.statistics_of": ("b", {}),
+    "datasets.a.fraction": (0.5, {}),
+    "datasets.a.min_length": (10, {}),
+    "datasets.a.exclude": ([0, 1], {}),
+    "datasets.a.filter": (lambda trajectory: trajectory["_len"][0] > 9, {}),
+    "datasets.a.transform": (halved, {}),
+    "datasets.a.cache_key": ("v1", {"datasets": {"a": {"transform": halved}}}),
+}
+# These change only the speed, so their effect is that the loader has them.
+OF_SPEED = {"image_cache_bytes", "datasets.a.cache_key"}
+
+NEVER = {"language", "transitions", "extra", "datasets.a.language"}
+CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
+SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
+FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
+PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
+PPO_TAKES |= {"filter", "transform", "cache_key"}
+REFUSED = {
+    "bc": NEVER | {"scales", "delta_fields"},
+    "tseq": NEVER | CAMERAS,
+    "skills": SKILLS | {"action"},
+    "supe": SKILLS | {"action"},
+    "spirl": SKILLS | {"action"},
+    "supe on given skills": FIXED_BY_SKILLS,
+    "supe without skills": FIXED_BY_SKILLS - {"state", "action"},
+    "ppo": set(SETTINGS)
+    - {"weight_by_size", "batch_size", *(f"datasets.a.{k}" for k in PPO_TAKES)},
+}
+WARNED_OF = {
+    (case, "batch_size") for case in ("supe on given skills", "supe without skills", "ppo")
+}
+# These trainers always draw whole sequences, and offline windows always take the skills' statistics.
+ALWAYS_SO = {(case, "sequences") for case in REFUSED if case not in ("bc", "tseq", "ppo")}
+ALWAYS_SO |= {("supe on given skills", "datasets.a.statistics_of")}
+
+OFFLINE = {"steps": 2, "val_steps": 1, "data": {"batch_size": 8}}
+VAE = {
+    "form": "spirl_closed",
+    "latent_size": 2,
+    "recurrent_size": 2,
+    "hidden_dims": [4],
+    "prior_dims": [4],
+}
+ONLINE = {
+    "env": {"env": CORRIDOR, "constants": {"qpos": [0, 0], "usable": 1}},
+    "eval": {"dataset": "a"},
+    "pretrain": {"steps": 2, "network": VAE, "tensorboard": False, "curves": False},
+}
+BASES = {
+    "bc": OFFLINE | {"network": {"hidden_dims": [4], "encoder": {"channels": [2]}}},
+    "tseq": merged(OFFLINE, {"network": {"hidden_dims": [4]}, "data": {"scales": [1]}}),
+    "skills": OFFLINE | {"network": VAE},
+    "supe": ONLINE,
+    "spirl": ONLINE,
+    "supe on given skills": ONLINE | {"skills": "skills"},
+    "supe without skills": ONLINE | {"use_skills": False},
+    "ppo": {"env": {"model": "arm.xml", "scales": [1]}},
+}
+
+
+class Stopped(Exception):
+    """Carries what an online trainer was about to learn from."""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("settings"), np.random.default_rng(0)
+
+    def episode(steps):
+        numbers = np.float32(rng.uniform(-1, 1, (steps, 5)))
+        observed = {
+            "state": numbers[:, :1],
+            "qpos": numbers[:, 1:3],
+            "usable": np.arange(steps) != 5,
+        }
+        observed |= {
+            "top": smooth_frames(steps, (16, 16)),
+            "side": smooth_frames(steps, (16, 16), 1),
+        }
+        return {"obs": observed, "actions": numbers[:, 3:4], "rewards": numbers[:, 4]}
+
+    make_dataset(root / "a", [episode(8 + n % 2 * 4) for n in range(12)], val_fraction=0.3)
+    make_dataset(root / "b", [episode(10) for _ in range(3)])
+    write_arm(root)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        start("skills", {}, root / "skills")
+    return root
+
+
+def start(case, data, run):
+    trainer = case.split()[0]
+    datasets = {"datasets": {"a": {"path": "a"}, "b": {"path": "b"}}}
+    values = merged(
+        BASES[case], {"data": merged(datasets, data), "tensorboard": False, "curves": False}
+    )
+    config = parse(CONFIG_CLASSES[trainer], values)
+    return importlib.import_module(f"train.{trainer}").train(config, run)
+
+
+def with_setting(key):
+    value, context = SETTINGS[key]
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return merged(context, value)
+
+
+def test_every_setting_and_trainer_is_listed():
+    keys = {field.name for field in dataclasses.fields(DataConfig)} - {"datasets"}
+    keys |= {f"datasets.a.{field.name}" for field in dataclasses.fields(DatasetConfig)}
+    assert set(SETTINGS) == keys and set(REFUSED) >= set(CONFIG_CLASSES)
+
+
+@pytest.mark.parametrize(("case", "key"), [(c, key) for c in REFUSED for key in sorted(REFUSED[c])])
+def test_a_setting_that_a_trainer_would_ignore_is_refused_by_name(
+    folder, tmp_path, monkeypatch, case, key
+):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("train.online.learner.OnlineLearner.train", None)  # It would take minutes.
+    # Alone, and not with its context, which may itself be refused first.
+    data = {name: value for name, value in with_setting(key).items() if name == key.split(".")[0]}
+    name = (
+        "relative_to" if key == "action" and case in ("skills", "supe", "spirl") else f"data.{key}"
+    )
+    with pytest.raises(TrackwayError, match=re.escape(f"`{name}`")):
+        start(case, data, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", REFUSED)
+def test_every_other_setting_changes_what_a_trainer_learns(
+    folder, tmp_path, monkeypatch, case, caplog
+):
+    import pipelines
+    from train import ppo
+    from train.online.learner import OnlineLearner
+    from train.tracking.clips import load_clips
+    from train.tracking.task import Body
+
+    def stop_online(learner, run):
+        raise Stopped([learner.statistics, learner._pretrained.weights, learner.offline.rows])
+
+    def stop_ppo(config):
+        raise Stopped(load_clips(config.data, {}, config.env, Body(config.env))[:3])
+
+    opened, open_data = [], pipelines.open_data
+    monkeypatch.setattr(pipelines, "open_data", lambda *a: opened.append(a[0]) or open_data(*a))
+    monkeypatch.setattr(OnlineLearner, "train", stop_online)
+    monkeypatch.setattr(ppo, "open_task", stop_ppo)
+    monkeypatch.chdir(folder)
+    outcomes = {}
+
+    def outcome(data):
+        if repr(data) not in outcomes:
+            run = tmp_path / str(len(outcomes)) / "run"
+            try:
+                learned = start(case, data, run)
+            except Stopped as stopped:
+                learned = stopped.args
+            logs = [path.read_text().splitlines() for path in run.parent.glob("*/metrics.csv")]
+            validated = [
+                cell
+                for lines in logs
+                for name, cell in zip(lines[0].split(","), lines[-1].split(","), strict=True)
+                if name.startswith("val/")
+            ]
+            outcomes[repr(data)] = fingerprint([to_json_data(jax.tree.leaves(learned)), validated])
+        return outcomes[repr(data)]
+
+    for key in sorted(set(SETTINGS) - REFUSED[case]):
+        data, context = with_setting(key), SETTINGS[key][1]
+        if (case, key) in ALWAYS_SO:
+            outcome({name: value for name, value in data.items() if name != "n_action"})
+            assert opened[-1].sequences
+        elif (case, key) in WARNED_OF:
+            outcome(data)
+            assert f"`data.{key}` does nothing" in caplog.text
+        elif key in OF_SPEED:
+            assert outcome(context) == outcome(data)
+            assert opened[-1].image_cache_bytes or opened[-1].datasets["a"].cache_key
+        else:
+            assert outcome(data) != outcome(context), key
+
+
+def test_a_setting_that_agrees_with_the_given_skills_is_accepted(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("train.online.learner.OnlineLearner.train", lambda learner, _: learner.spec)
+    data = {"n_action": 4, "normalize": {"action": "bounds"}, "state": ["state", "qpos", "usable"]}
+    assert start("supe on given skills", data, tmp_path / "run").n_action == 4
+
+
+def test_a_run_that_began_with_an_ignored_setting_still_resumes(tmp_path, monkeypatch, caplog):
+    from tests.stored.test_earlier_versions import VERSIONS
+    from train import bc
+
+    monkeypatch.chdir(shutil.copytree(VERSIONS[0], tmp_path / "stored"))
+    saved = json.loads((path := tmp_path / "stored/runs/bc/checkpoints/2/config.json").read_text())
+    saved["data"]["transitions"] = True
+    path.write_text(json.dumps(saved))
+    assert bc.train(parse(bc.BCConfig, saved), path.parents[2]).step == 4
+    assert "`data.transitions` is ignored" in caplog.text

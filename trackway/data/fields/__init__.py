@@ -1,0 +1,1 @@
+"""Maps stored values to model vectors, and back."""

@@ -1,0 +1,122 @@
+"""One declared field as one dataset stores it, with its invertible transforms.
+
+stored --select--> plain --(origin, heading)--> --encode--> what is normalised and shown to the model
+
+"Plain" values are in radians, with grippers running from 0 (open) to 1 (closed).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trackway.config import Config, changed_settings
+from trackway.data.config import Encoding, Kind, Mode
+from trackway.data.fields import rotations
+from trackway.data.storage.schema import Field
+
+_LEAVE_VALUES_ALONE = {"key", "stored", "columns", "kind", "mode", "delta_mode"}
+
+
+@dataclass(frozen=True)
+class FieldSpec(Config):
+    key: str
+    stored: Field
+    columns: tuple[int, ...] | None = None
+    kind: Kind = "vector"
+    degrees: bool = False
+    gripper: tuple[float, float] | None = None
+    encoding: Encoding | None = None
+    mode: Mode = "gaussian"
+    delta_mode: Mode = "gaussian"
+    # The state fields that `relative_to` and a declared `heading` name.
+    origin: "FieldSpec | None" = None
+    heading: "FieldSpec | None" = None
+
+    @property
+    def is_rotation(self) -> bool:
+        return self.kind in rotations.WIDTHS
+
+    @property
+    def is_untransformed(self) -> bool:
+        """Whether the stored columns are normalised as they are. A new setting makes this false."""
+        return set(changed_settings(self)) <= _LEAVE_VALUES_ALONE
+
+    @property
+    def stored_width(self) -> int:
+        return self.stored.size if self.columns is None else len(self.columns)
+
+    @property
+    def width(self) -> int:
+        if self.encoding == "sincos":
+            return 2 * self.stored_width
+        return rotations.WIDTHS[self.encoding] if self.encoding else self.stored_width
+
+    @property
+    def delta_width(self) -> int:
+        return 3 if self.is_rotation else self.stored_width
+
+    def select(self, stored: Any, xp: Any = np) -> Any:
+        """Stored floats [..., stored.size] to plain values."""
+        values = (
+            stored if self.columns is None else xp.take(stored, xp.asarray(self.columns), axis=-1)
+        )
+        if self.gripper:
+            return (values - self.gripper[0]) / (self.gripper[1] - self.gripper[0])
+        return values * (math.pi / 180) if self.degrees else values
+
+    def unselect(self, plain: np.ndarray) -> np.ndarray:
+        """Plain values back to the stored units of this spec's columns."""
+        if self.gripper:
+            return plain * (self.gripper[1] - self.gripper[0]) + self.gripper[0]
+        return np.degrees(plain) if self.degrees else plain
+
+    def encode(self, plain: Any, xp: Any = np) -> Any:
+        if self.encoding == "sincos":
+            return xp.concatenate([xp.sin(plain), xp.cos(plain)], axis=-1)
+        return _convert(plain, self.kind, self.encoding, xp) if self.encoding else plain
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        if self.encoding == "sincos":
+            return np.arctan2(*np.split(encoded, 2, axis=-1))
+        if self.is_rotation and (self.encoding or self.kind.startswith("quaternion")):
+            return _convert(encoded, self.encoding or self.kind, self.kind, np)
+        return encoded
+
+    def subtract(self, plain: Any, base: Any, base_kind: str, xp: Any = np, kind: str = "") -> Any:
+        """The shortest way from `base` to `plain`. A rotation comes as `kind`, or as its own."""
+        if not self.is_rotation:
+            return rotations.wrap(plain - base, xp) if self.kind == "angle" else plain - base
+        undo = rotations.inverse(rotations.to_quaternion(base, base_kind, xp))
+        turn = rotations.multiply(rotations.to_quaternion(plain, self.kind, xp), undo)
+        return rotations.from_quaternion(turn, kind or self.kind, xp)
+
+    def add(self, relative: np.ndarray, base: np.ndarray, base_kind: str) -> np.ndarray:
+        """The inverse of `subtract`."""
+        if not self.is_rotation:
+            return relative + base
+        turn = rotations.to_quaternion(relative, self.kind, np)
+        total = rotations.multiply(turn, rotations.to_quaternion(base, base_kind, np))
+        return rotations.from_quaternion(total, self.kind, np)
+
+    def delta(self, future: Any, present: Any, xp: Any = np) -> Any:
+        """Rotations give an axis-angle vector, which is zero when nothing turns."""
+        return self.subtract(future, present, self.kind, xp, "axis_angle")
+
+    def advance(self, present: np.ndarray, delta: np.ndarray) -> np.ndarray:
+        """The inverse of `delta`."""
+        if self.is_rotation:
+            delta = _convert(delta, "axis_angle", self.kind, np)
+        return self.add(delta, present, self.kind)
+
+    def average(self, plain: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The weighted mean over the first axis, which takes angles the short way round."""
+        if len(plain) == 1:
+            return plain[0]
+        deltas = self.delta(plain, np.broadcast_to(plain[-1], plain.shape))
+        return self.advance(plain[-1], np.tensordot(weights, deltas, 1))
+
+
+def _convert(values: Any, kind: str, target_kind: str, xp: Any) -> Any:
+    return rotations.from_quaternion(rotations.to_quaternion(values, kind, xp), target_kind, xp)

@@ -1,0 +1,319 @@
+"""Lines up every dataset's fields in the one structure that batches have."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Mapping
+
+from trackway.data.config import DataConfig, DatasetConfig, FieldConfig, Mode, Source
+from trackway.data.fields import rotations
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.structure import BatchSpec, Camera, Layout
+from trackway.data.storage.schema import (
+    LANGUAGE_KEYS,
+    OBSERVATION,
+    TEXT,
+    Schema,
+    default_delta_fields,
+)
+from trackway.errors import TrackwayError
+
+log = logging.getLogger(__name__)
+
+
+def resolve(
+    config: DataConfig, schemas: Mapping[str, Schema], stored_delta_fields: Iterable[str] = ()
+) -> BatchSpec:
+    layouts = {}
+    for name, schema in schemas.items():
+        try:
+            layouts[name] = _layout(config, config.datasets[name], schema)
+        except TrackwayError as error:
+            raise TrackwayError(f"Dataset '{name}': {error}") from None
+    state = _widths("state", {name: layout.state for name, layout in layouts.items()})
+    action = _widths("action", {name: layout.action for name, layout in layouts.items()})
+    _check_found(config, schemas, layouts, state, action)
+    _check_extra(config.extra, schemas)
+    for name, layout in layouts.items():
+        if gaps := _gaps(layout, state, action, config.images):
+            log.warning(
+                "Dataset '%s' lacks %s: padded with zeros and masked.", name, ", ".join(gaps)
+            )
+
+    goal_fields: Iterable[str] = ()
+    observed = state
+    if config.goal:
+        recorded = config.goal.source == "recorded"
+        usual_goal = ["goal"] if recorded else list(state)
+        goal_fields = usual_goal if config.goal.fields is None else config.goal.fields
+        if recorded:
+            observed = {name: width for name, width in state.items() if name not in goal_fields}
+    delta_fields: Iterable[str] = ()
+    if config.scales:
+        stored = list(stored_delta_fields)
+        usual = stored if stored and set(stored) <= set(observed) else None
+        delta_fields = config.delta_fields or usual or default_delta_fields(list(observed))
+        if not delta_fields:
+            raise TrackwayError("`scales` needs a numeric observation field, and there is none.")
+    if unknown := [name for name in (*goal_fields, *delta_fields) if name not in state]:
+        raise TrackwayError(
+            f"'{unknown[0]}' is named for goals or deltas but is no state field. "
+            f"Set `goal.fields` or `delta_fields` to some of: {', '.join(state)}."
+        )
+    for name in (*goal_fields, *delta_fields):
+        if (field := (config.state or {}).get(name)) and (field.relative_to or field.heading):
+            raise TrackwayError(
+                f"'{name}' is seen from another field, so it can be neither a goal nor a delta. "
+                "Name others in `goal.fields` or `delta_fields`."
+            )
+    delta = {
+        name: max(lay.state[name].delta_width for lay in layouts.values() if name in lay.state)
+        for name in sorted(delta_fields)
+    }
+    goal = {name: state[name] for name in sorted(goal_fields)}
+    return BatchSpec(observed, action, delta, goal, layouts)
+
+
+def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layout:
+    state = _field_specs(config, "observation", config.state, dataset.state, schema)
+    flag = _action_flag(dataset, schema)
+    if config.state is None and not dataset.state:  # The flag describes the data, not the robot.
+        state = {name: spec for name, spec in state.items() if spec.key != flag}
+    action = _field_specs(config, "action", config.action, dataset.action, schema)
+    state = _anchored(state, config.state or {}, state)
+    action = _anchored(action, config.action or {}, state)
+    cameras = {}
+    for name in config.images:
+        key = _find(dataset.images.get(name, name), "observation", schema)
+        if key and schema.steps.get(key, TEXT).is_image:
+            cameras[name] = Camera(key, schema.steps[key])
+            if schema.steps[key].dtype != "uint8":
+                raise TrackwayError(f"'{name}' is a depth image. Name 8-bit cameras in `images`.")
+        elif name in dataset.images:
+            known = ", ".join(schema.cameras) or "none"
+            raise TrackwayError(f"there is no camera '{dataset.images[name]}'. It has: {known}.")
+    if config.transitions and "reward" not in schema.steps:
+        raise TrackwayError("transitions need a `reward` field. Add one with `transform`.")
+    texts = [key for key, field in schema.fields.items() if field == TEXT]
+    candidates = (
+        [_find(dataset.language, "observation", schema)] if dataset.language else LANGUAGE_KEYS
+    )
+    language = next((key for key in candidates if key in texts), None)
+    if dataset.language and not language:
+        raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")
+    return Layout(state, action, cameras, language, flag)
+
+
+def _anchored(
+    specs: Mapping[str, FieldSpec],
+    declared: Mapping[str, FieldConfig],
+    state: Mapping[str, FieldSpec],
+) -> dict[str, FieldSpec]:
+    """Give each spec the state fields that it is seen from."""
+    anchored = {}
+    for name, spec in specs.items():
+        field = declared.get(name, FieldConfig())
+        origin, heading = state.get(field.relative_to or ""), state.get(field.heading or "")
+        form = spec.is_rotation, spec.delta_width
+        if field.relative_to and not (origin and (origin.is_rotation, origin.delta_width) == form):
+            raise TrackwayError(
+                f"'{name}' cannot be relative to '{field.relative_to}'. "
+                "Name a state field of the same kind and width."
+            )
+        is_angle = heading and (heading.kind, heading.stored_width) == ("angle", 1)
+        if field.heading and not (is_angle and (spec.kind, spec.width) == ("vector", 2)):
+            raise TrackwayError(
+                f"'{name}' cannot take the heading '{field.heading}'. "
+                "It must be an (x, y), and the heading one state value of the kind 'angle'."
+            )
+        anchored[name] = dataclasses.replace(spec, origin=origin, heading=heading)
+    return anchored
+
+
+def _action_flag(dataset: DatasetConfig, schema: Schema) -> str | None:
+    if dataset.action_mask is None:
+        return None
+    flags = [key for key, field in schema.steps.items() if field.is_numeric and field.size == 1]
+    key = _find(dataset.action_mask, "observation", schema)
+    if key not in flags:
+        raise TrackwayError(
+            f"`action_mask` needs one number for each step, and '{dataset.action_mask}' is none. "
+            f"Choose from: {', '.join(flags)}."
+        )
+    return key
+
+
+def _field_specs(
+    config: DataConfig,
+    group: str,
+    declared: Mapping[str, FieldConfig] | None,
+    sources: Mapping[str, Source],
+    schema: Schema,
+) -> dict[str, FieldSpec]:
+    stored = {
+        key.removeprefix(f"{group}/"): Source(key)
+        for key, field in schema.steps.items()
+        if field.is_numeric and (key == group or key.startswith(f"{group}/"))
+    }
+    available = sources or stored
+    if declared is None:
+        declared = dict.fromkeys(available, FieldConfig())
+    elif undeclared := sources.keys() - declared.keys():
+        raise TrackwayError(
+            f"it maps '{min(undeclared)}', which the structure does not declare. "
+            f"Declared: {', '.join(declared)}."
+        )
+    # In `normalize`, "state" means the field of that name, or else every state field.
+    group_keys = [group, "state"] if group == "observation" and "state" not in declared else [group]
+    specs = {}
+    for name in sorted(declared.keys() & available.keys()):
+        mode = _mode(config, [f"{group}/{name}", name, *group_keys])
+        delta_mode = _mode(config, [f"delta/{name}", "delta"], mode)
+        spec = _field_spec(name, available[name], declared[name], group, schema)
+        specs[name] = dataclasses.replace(spec, mode=mode, delta_mode=delta_mode)
+    return specs
+
+
+def _field_spec(
+    name: str, source: Source, declared: FieldConfig, group: str, schema: Schema
+) -> FieldSpec:
+    match = re.fullmatch(r"(.*?)\[([-\d:, ]+)\]", source.key)
+    if _find(source.key, group, schema):  # The brackets are part of a stored field's name.
+        match = None
+    stored_name = match[1] if match else source.key
+    fields = schema.fields
+    key = _find(stored_name, group, schema)
+    if key is None or not fields[key].is_numeric:
+        known = ", ".join(sorted(key for key, field in fields.items() if field.is_numeric))
+        raise TrackwayError(f"it has no fixed-size numeric field '{stored_name}'. It has: {known}.")
+    spec = FieldSpec(
+        key,
+        fields[key],
+        _columns(match[2], fields[key].size, source.key) if match else None,
+        source.kind,
+        source.degrees,
+        source.gripper,
+        declared.encoding,
+    )
+    if spec.is_rotation and spec.stored_width != rotations.WIDTHS[spec.kind]:
+        raise TrackwayError(
+            f"'{source.key}' has {spec.stored_width} values and a {spec.kind} has "
+            f"{rotations.WIDTHS[spec.kind]}. Select the rotation's columns."
+        )
+    if spec.encoding and not (
+        spec.kind == "angle" if spec.encoding == "sincos" else spec.is_rotation
+    ):
+        raise TrackwayError(
+            f"'{name}' is of kind '{spec.kind}', which cannot be encoded as {spec.encoding}. "
+            "Give its `kind` in the dataset's own `state` or `action`."
+        )
+    return spec
+
+
+def _find(name: str, group: str, schema: Schema) -> str | None:
+    keys = (f"{group}/{name}", name, OBSERVATION + name)
+    return next((key for key in keys if key in schema.steps or key in schema.episode), None)
+
+
+def _columns(text: str, size: int, source: str) -> tuple[int, ...]:
+    columns: list[int] = []
+    for part in text.split(","):
+        try:
+            bounds = [int(bound) if bound.strip() else None for bound in part.split(":")]
+            if any(abs(bound or 0) > size for bound in bounds):
+                raise IndexError
+            selected = range(size)[slice(*bounds)] if ":" in part else [range(size)[int(part)]]
+        except (IndexError, TypeError, ValueError):
+            selected = []
+        if not selected:
+            raise TrackwayError(
+                f"'{source}' selects '{part}' of {size} columns. Correct the range."
+            )
+        columns += selected
+    return tuple(columns)
+
+
+def _mode(config: DataConfig, keys: Iterable[str], fallback: Mode | None = None) -> Mode:
+    modes = config.normalize
+    if isinstance(modes, str):
+        return modes
+    default = fallback or modes.get("default", "gaussian")
+    return next((modes[key] for key in keys if key in modes), default)
+
+
+def _widths(group: str, specs: Mapping[str, Mapping[str, FieldSpec]]) -> dict[str, int]:
+    widths: dict[str, int] = {}
+    for name in sorted({name for by_name in specs.values() for name in by_name}):
+        variants = [by_name[name] for by_name in specs.values() if name in by_name]
+        forms = {spec.encoding or spec.kind for spec in variants}
+        if len(forms) > 1:
+            raise TrackwayError(
+                f"The datasets give {group} field '{name}' as {' and '.join(sorted(forms))}. "
+                "Give each its `kind`, and declare one `encoding`."
+            )
+        widths[name] = max(spec.width for spec in variants)
+    return widths
+
+
+def _gaps(
+    layout: Layout, state: Mapping[str, int], action: Mapping[str, int], cameras: Iterable[str]
+) -> list[str]:
+    gaps = [f"camera '{name}'" for name in cameras if name not in layout.cameras]
+    for group, widths, specs in (("state", state, layout.state), ("action", action, layout.action)):
+        for name, width in widths.items():
+            if name not in specs:
+                gaps.append(f"{group} field '{name}'")
+            elif specs[name].width < width:
+                gaps.append(f"{width - specs[name].width} columns of {group} field '{name}'")
+    return gaps
+
+
+def _check_found(
+    config: DataConfig,
+    schemas: Mapping[str, Schema],
+    layouts: Mapping[str, Layout],
+    state: Mapping[str, int],
+    action: Mapping[str, int],
+) -> None:
+    """A name that no dataset has is a typing mistake, not an absent field."""
+    cameras = {name for layout in layouts.values() for name in layout.cameras}
+    keys = {"default", "observation", "state", "action", "delta", *state, *action}
+    keys |= {f"{group}/{name}" for group in ("observation", "delta") for name in state}
+    keys |= {f"action/{name}" for name in action}
+    modes = () if isinstance(config.normalize, str) else config.normalize
+    stored = list(schemas.values())
+    checks: list[tuple[str, Iterable[str], Iterable[str], Iterable[str]]] = [
+        ("state", config.state or (), state, {n for s in stored for n in s.state_fields}),
+        (
+            "action",
+            config.action or (),
+            action,
+            {k for s in stored for k in s.steps if "action" in k},
+        ),
+        ("images", config.images, cameras, {n for s in stored for n in s.cameras}),
+        ("normalize", modes, keys, {*state, *action, "delta", "default"}),
+    ]
+    for setting, named, present, known in checks:
+        if missing := set(named) - set(present):
+            raise TrackwayError(
+                f"`{setting}` names '{min(missing)}', which no dataset has. "
+                f"They have: {', '.join(sorted(known)) or 'none'}."
+            )
+    if config.language and not any(layout.language for layout in layouts.values()):
+        raise TrackwayError("No dataset has language. Name its text field with `language`.")
+
+
+def _check_extra(keys: Iterable[str], schemas: Mapping[str, Schema]) -> None:
+    for key in keys:
+        for name, schema in schemas.items():
+            numeric = sorted(key for key, field in schema.fields.items() if field.is_numeric)
+            if key not in numeric:
+                raise TrackwayError(
+                    f"`extra` names '{key}', which is no numeric field of dataset '{name}'. "
+                    f"Add it with a `transform`, or choose from: {', '.join(numeric)}."
+                )
+        if len(forms := {str(schema.fields[key]) for schema in schemas.values()}) > 1:
+            raise TrackwayError(
+                f"`extra` names '{key}', which the datasets store as {' and '.join(sorted(forms))}. "
+                "Make them alike with a `transform`."
+            )

@@ -1,0 +1,59 @@
+"""The fields of a batch, and where each dataset keeps them."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from trackway.config import Config
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.storage.schema import (
+    Field,
+)
+
+
+@dataclass(frozen=True)
+class Camera(Config):
+    key: str
+    stored: Field
+
+
+@dataclass(frozen=True)
+class Layout(Config):
+    """One dataset's part of the structure, by declared name. Absent fields are left out."""
+
+    state: dict[str, FieldSpec]
+    action: dict[str, FieldSpec]
+    cameras: dict[str, Camera]
+    language: str | None
+    action_mask: str | None
+
+
+@dataclass(frozen=True)
+class BatchSpec(Config):
+    """The width of each declared field, in the order that batches concatenate them."""
+
+    state: dict[str, int]
+    action: dict[str, int]
+    delta: dict[str, int]
+    goal: dict[str, int]
+    layouts: dict[str, Layout]
+
+    @functools.cached_property
+    def is_padded(self) -> bool:
+        """Whether any dataset lacks a field or a camera, or has a narrower one than another."""
+        forms = [
+            [
+                {name: spec.width for name, spec in specs.items()}
+                for specs in (lay.state, lay.action)
+            ]
+            + [dict.fromkeys(lay.cameras, 0)]
+            for lay in self.layouts.values()
+        ]
+        return any(widths != forms[0] for widths in forms)
+
+
+def columns_of(widths: Mapping[str, int], names: Iterable[str] | None) -> tuple[int, ...]:
+    """Where some of a group's fields lie once all are concatenated. None takes them all."""
+    selected = set(widths if names is None else names)
+    owners = (name for name, width in widths.items() for _ in range(width))
+    return tuple(column for column, name in enumerate(owners) if name in selected)

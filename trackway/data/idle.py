@@ -1,0 +1,46 @@
+"""Settings of a loader config that would do nothing, because of what its other settings are."""
+
+from collections.abc import Iterator
+
+from trackway.buckets import is_remote
+from trackway.config import changed_settings, type_hints
+from trackway.data.config import DataConfig, GoalConfig
+
+
+def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]:
+    """Each one's dotted key, and why, in words that follow "does nothing"."""
+    changed = set(changed_settings(config))
+    changed |= {f"goal.{key}" for key in changed_settings(config.goal or GoalConfig())}
+    for name, dataset in config.datasets.items():
+        changed |= {f"datasets.{name}.{key}" for key in changed_settings(dataset)}
+    if isinstance(config.normalize, dict):
+        changed |= {f"normalize.{key}" for key in config.normalize}
+    return {key: reason for key, reason in _without_effect(config, has_store) if key in changed}
+
+
+def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, str]]:
+    if not config.images:
+        keys = ["augment", "image_cache_bytes", "goal.aligned"]
+        keys += [f"datasets.{name}.images" for name in config.datasets]
+        yield from ((key, "without `images`") for key in keys)
+    if not config.scales:
+        modes = config.normalize if isinstance(config.normalize, dict) else ()
+        keys = ["delta_fields", *(f"normalize.{k}" for k in modes if k.split("/")[0] == "delta")]
+        yield from ((key, "without `scales`") for key in keys)
+    if goal := config.goal:
+        # A user's sampler gets the shared settings too, but is written for those of its own class.
+        declared = GoalConfig if type(goal) is GoalConfig else type(goal).__bases__[0]
+        if goal.source in ("final", "recorded") or "horizon" not in type_hints(declared):
+            yield "goal.horizon", f"with {goal.source} goals"
+        if not (goal.is_relabelled and goal.images):
+            yield "goal.aligned", "without goal images"
+    for name, dataset in config.datasets.items():
+        if not config.language:
+            yield f"datasets.{name}.language", "without `language`"
+        if not (dataset.filter or dataset.transform):
+            yield f"datasets.{name}.cache_key", "without a `filter` or a `transform`"
+    is_far = any(is_remote(dataset.path) for dataset in config.datasets.values() if dataset.weight)
+    if config.feed == "stream" or (is_far and not has_store):
+        yield "image_cache_bytes", "on the `stream` feed"
+    else:
+        yield "shuffle_bytes", f"on the `{config.feed}` feed, which has no shuffle buffer"

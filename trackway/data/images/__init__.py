@@ -1,0 +1,1 @@
+"""Decodes, crops and colours pixels."""

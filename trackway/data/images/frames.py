@@ -1,0 +1,81 @@
+"""Decodes, crops and colours single frames. Each step releases the GIL, so threads scale."""
+
+import threading
+from collections.abc import Hashable, Sequence
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from trackway.data.images import augment
+from trackway.data.images.resample import crop_and_resize
+
+_JPEG_START = b"\xff\xd8"
+
+
+def decode(encoded: np.ndarray) -> np.ndarray | None:
+    """A JPEG or a PNG as RGB [H, W, 3], or None if it is neither."""
+    if encoded[:2].tobytes() != _JPEG_START:
+        return cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None
+    try:  # A quarter faster than OpenCV. Not strict, because cameras write harmless oddities.
+        return simplejpeg.decode_jpeg(encoded, strict=False)
+    except ValueError:
+        return None
+
+
+def decode_into(out: np.ndarray, encoded: np.ndarray) -> bool:
+    """Decode a JPEG of exactly the size of `out` in place. Return false for anything else."""
+    try:
+        return simplejpeg.decode_jpeg(encoded, buffer=out, strict=False).shape == out.shape
+    except ValueError:
+        return False
+
+
+def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """The resize that conversion applies: averaging when it shrinks, so nothing aliases."""
+    height, width = size
+    if frame.shape[:2] == (height, width):
+        return frame
+    shrinks = height <= frame.shape[0] and width <= frame.shape[1]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    return cv2.resize(frame, (width, height), interpolation=method)
+
+
+def crop_into(
+    out: np.ndarray, frame: np.ndarray, box: Sequence[int], colour: np.ndarray | None = None
+) -> None:
+    height, width, top, left = box
+    crop_and_resize(np.ascontiguousarray(frame), height, width, top, left, out)
+    if colour is not None:
+        cv2.transform(out, colour, dst=out)
+
+
+def centre_view(frame: np.ndarray, size: Sequence[int], scale: float) -> np.ndarray:
+    """What validation shows the model of a stored frame."""
+    out = np.empty((*size, 3), np.uint8)
+    box = augment.pixel_boxes(augment.centre_crops(scale, 1), frame.shape[:2])[0]
+    crop_into(out, frame, box.tolist())
+    return out
+
+
+class FrameCache:
+    """Keeps the first frames that fit. Every epoch visits every frame, so eviction gains nothing."""
+
+    # The key, the dict slot and the array object.
+    _OVERHEAD = 400
+
+    def __init__(self, budget: int) -> None:
+        self.free = budget
+        self._frames: dict[Hashable, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> np.ndarray | None:
+        return self._frames.get(key)
+
+    def offer(self, key: Hashable, frame: np.ndarray) -> None:
+        cost = frame.nbytes + self._OVERHEAD
+        if cost <= self.free:
+            with self._lock:
+                if cost <= self.free and key not in self._frames:
+                    self._frames[key] = frame
+                    self.free -= cost

@@ -1,0 +1,252 @@
+"""Checks raw observations, keeps their history, and builds a model's input as the loader does."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trackway.config import Config
+from trackway.data import windows
+from trackway.data.config import DataConfig, GoalConfig
+from trackway.data.fields.codec import Codec, Read
+from trackway.data.fields.structure import BatchSpec
+from trackway.data.images.frames import centre_view, resize
+from trackway.data.sampling.features import Batch, Feature, Goal, History
+from trackway.data.sampling.rows import SampleRows
+from trackway.data.sampling.samples import assemble
+from trackway.data.storage.schema import OBSERVATION, Field
+from trackway.errors import TrackwayError
+from trackway.trees import flatten
+
+# A stored key, or ("camera", its declared name), to a value for each of N episodes.
+Step = dict[Any, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessorSpec(Config):
+    """All that repeats a loader's transforms besides the statistics, as plain data."""
+
+    structure: BatchSpec
+    n_obs: int
+    n_action: int
+    scales: tuple[int, ...]
+    goal: GoalConfig | None
+    images: dict[str, tuple[int, int]]
+    crop_scale: float
+    transformed: tuple[str, ...]  # datasets that went through a trajectory transform
+    default_dataset: str | None  # None where a mixture leaves the units open
+
+    @classmethod
+    def for_data(cls, config: DataConfig, structure: BatchSpec) -> "ProcessorSpec":
+        names = list(structure.layouts)
+        acting = [name for name in names if structure.layouts[name].action] or names
+        robots = [name for name in acting if config.datasets[name].statistics_of not in acting]
+        # Without a goal sampler's own settings: acting needs neither them nor its code.
+        shared = [field.name for field in dataclasses.fields(GoalConfig)]
+        goal = config.goal and GoalConfig(**{name: getattr(config.goal, name) for name in shared})
+        return cls(
+            structure,
+            config.n_obs,
+            config.n_action,
+            config.scales,
+            goal,
+            config.images,
+            config.augment.centre_scale,
+            tuple(name for name in names if config.datasets[name].transform),
+            robots[0] if len(robots) == 1 else None,
+        )
+
+    @property
+    def has_goal_images(self) -> bool:
+        return bool(self.images and self.goal and self.goal.is_relabelled and self.goal.images)
+
+
+class ObservationHistory:
+    """Serves N episodes that advance together, so every array given has a leading axis of N."""
+
+    def __init__(self, spec: ProcessorSpec, codec: Codec) -> None:
+        self._spec, self._codec, self._layout = spec, codec, codec.layout
+        self._history: collections.deque[Step] = collections.deque(maxlen=spec.n_obs)
+        self._goal: Step | None = None
+        self._goal_was_passed, self._count = False, 0
+        self._takes_goal = bool(spec.goal and spec.goal.is_relabelled)
+        self._goal_names = [name for name in spec.structure.goal if name in self._layout.state]
+        self._features: list[Feature] = [History(spec.n_obs, tuple(spec.images))]
+        if spec.goal:
+            self._features.append(Goal(spec.has_goal_images, tuple(spec.images)))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._history
+
+    def stored_fields(self, of_goal: bool = False) -> dict[str, Field]:
+        if of_goal and not self._takes_goal:
+            return {}
+        names, cameras = self._parts(of_goal)
+        sources: list[Any] = [self._layout.state[name] for name in names]
+        sources += [self._layout.cameras[name] for name in cameras]
+        return {source.key.removeprefix(OBSERVATION): source.stored for source in sources}
+
+    def clear(self) -> None:
+        self._history.clear()
+        self._goal, self._goal_was_passed = None, False
+
+    def add(self, observation: Any, goal: Any, count: int) -> None:
+        """A goal holds until the next one. An observation's own `goal` entry also gives one."""
+        step = self._checked(observation, count, of_goal=False)
+        if goal is not None and not self._takes_goal:
+            raise TrackwayError(
+                "This policy was not trained on relabelled goals, so it takes no `goal` argument. "
+                f"Its observation has: {', '.join(self.stored_fields())}."
+            )
+        if self._takes_goal:
+            self._goal_was_passed |= goal is not None
+            # A dataset's own field of that name does not replace a goal that was passed.
+            is_a_field = self._goal_was_passed and "goal" in self.stored_fields()
+            if goal is None and isinstance(observation, Mapping) and not is_a_field:
+                goal = observation.get("goal")
+            if goal is not None:
+                self._goal = self._checked(goal, count, of_goal=True)
+            if self._goal is None:
+                raise TrackwayError(
+                    f"This policy needs a goal. Pass goal=, with: {', '.join(self.stored_fields(True))}."
+                )
+        self._history.append(step)
+        self._count = count
+
+    @property
+    def read(self) -> Read:
+        """Reads the history in float64, so that commands lose nothing to a large state."""
+        read = _reader(list(self._history))
+        return lambda key, steps: read(key, steps).astype(np.float64)
+
+    @property
+    def now(self) -> np.ndarray:
+        """[N, 1]: the newest step, as `read` numbers it."""
+        return np.full((self._count, 1), len(self._history) - 1)
+
+    def parts(self) -> Batch:
+        """The `observation`, and any `goal`, of a batch with a row for each episode."""
+        rows = goal = self._rows(list(self._history))
+        if self._goal is not None:
+            goal = self._rows([self._goal])
+        batch, frames = assemble(self._features, rows._replace(goal=goal), self._codec)
+        if "goal" in batch:
+            del batch["goal"]["step_id"]
+        if self._spec.images:
+            batch["observation"]["image"] = self._frames(rows.read, frames["observation"])
+        if "goal" in frames:
+            images = self._frames(goal.read, frames["goal"])
+            batch["goal"]["image"] = {name: one[:, 0] for name, one in images.items()}
+        return batch
+
+    def batch(self) -> Batch:
+        """As `parts`, with the masks by which a network knows a mixture's padding."""
+        is_padded = self._spec.structure.is_padded
+        return self.parts() | (padding_masks(self._codec, self._count) if is_padded else {})
+
+    def _rows(self, steps: list[Step]) -> SampleRows:
+        newest = np.full(self._count, len(steps) - 1)
+        return SampleRows(_reader(steps), newest, newest, newest, None, None)
+
+    def _frames(self, read: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            name: read(("camera", name), steps)
+            if name in self._layout.cameras
+            else np.zeros((*steps.shape, *size, 3), np.uint8)
+            for name, size in self._spec.images.items()
+        }
+
+    def _parts(self, of_goal: bool) -> tuple[list[str], list[str]]:
+        """The declared names of the state fields and the cameras."""
+        cameras = list(self._layout.cameras)
+        if of_goal:
+            return self._goal_names, cameras if self._spec.has_goal_images else []
+        return list(self._layout.state), cameras
+
+    def _checked(self, raw: Any, count: int, of_goal: bool) -> Step:
+        names, cameras = self._parts(of_goal)
+        what, needed = "goal" if of_goal else "observation", list(self.stored_fields(of_goal))
+        if not isinstance(raw, Mapping) and len(needed) == 1:
+            spec = self._layout.state[names[0]] if len(names) == 1 else None
+            is_declared = spec and spec.stored.size != np.size(raw) // count == spec.stored_width
+            raw = {names[0] if is_declared else needed[0]: raw}
+        entries = flatten(raw) if isinstance(raw, Mapping) else {}
+
+        def find(key: str, declared: str) -> str:
+            stored = key.removeprefix(OBSERVATION)
+            if stored not in entries and (declared not in entries or declared in needed):
+                raise TrackwayError(
+                    f"The {what} lacks '{stored}'. Pass a dict of: {', '.join(needed)}."
+                )
+            return stored if stored in entries else declared
+
+        step: Step = {}
+        for declared in names:
+            spec = self._layout.state[declared]
+            name = find(spec.key, declared)
+            label = f"The {what}'s '{name}'"
+            if name in needed or spec.columns is None:
+                step[spec.key] = _checked_numbers(
+                    label, entries[name], spec.stored, spec.stored.shape, count
+                )
+            else:  # Given by its declared name, it fills its own columns alone.
+                whole = step.setdefault(spec.key, np.zeros((count, spec.stored.size)))
+                whole[:, spec.columns] = _checked_numbers(
+                    label, entries[name], spec.stored, (spec.stored_width,), count
+                )
+        for declared in cameras:
+            camera, size = self._layout.cameras[declared], self._spec.images[declared]
+            name = find(camera.key, declared)
+            frames = (
+                _checked_frame(f"The {what}'s '{name}'", f, camera.stored) for f in entries[name]
+            )
+            step["camera", declared] = np.stack(
+                [centre_view(frame, size, self._spec.crop_scale) for frame in frames]
+            )
+        return step
+
+
+def padding_masks(codec: Codec, count: int) -> dict[str, Any]:
+    """Which columns of actions and deltas this dataset has, as a batch says it."""
+    masks = {"action_mask": codec.action_mask[None], "delta_state_mask": codec.delta_mask}
+    return {name: np.broadcast_to(mask, (count, *mask.shape)) for name, mask in masks.items()}
+
+
+def _reader(history: list[Step]) -> Read:
+    def read(key: str, steps: np.ndarray) -> np.ndarray:
+        return np.stack([step[key] for step in history])[steps, np.arange(len(steps))[:, None]]
+
+    return read
+
+
+def _checked_numbers(
+    label: str, raw: Any, stored: Field, shape: Iterable[int], count: int
+) -> np.ndarray:
+    try:
+        values, shape = np.array(raw, np.float64), list(shape)
+    except (TypeError, ValueError):
+        raise TrackwayError(f"{label} is not an array of numbers. Check its source.") from None
+    if values.shape[:1] != (count,) or values[0].size != np.prod(shape):
+        raise TrackwayError(
+            f"{label} has shape {list(values.shape[1:])}, and the policy was trained on {shape}. "
+            "Give one observation of that shape, and `act_batch` one for each seed."
+        )
+    if not np.isfinite(values).all():
+        raise TrackwayError(f"{label} is not finite: {values.squeeze()}. Check its source.")
+    # The loader's own type where that loses nothing, so that the arithmetic agrees to the last bit.
+    is_narrow = np.asarray(raw).dtype == windows.delta_dtype(stored.dtype) == np.float32
+    return values.reshape(count, -1).astype(np.float32 if is_narrow else np.float64)
+
+
+def _checked_frame(label: str, raw: Any, field: Field) -> np.ndarray:
+    frame = np.atleast_3d(raw)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
+        raise TrackwayError(
+            f"{label} is {frame.dtype}{list(frame.shape)}. Pass uint8 RGB [H, W, 3]."
+        )
+    frame = np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame[..., :3]
+    # Conversion may have resized the frames, and two resizes in a row blur more than one.
+    return frame if -1 in field.shape else resize(frame, field.shape[:2])

@@ -1,0 +1,226 @@
+"""A robot's side of the loader: raw observations to a model's input, and its actions to commands."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trackway import buckets, checkpoints
+from trackway.config import parse, to_json_data
+from trackway.data.fields.codec import Codec
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.observations import ObservationHistory, ProcessorSpec
+from trackway.data.sampling.features import Batch
+from trackway.data.sampling.mixture import Mixture
+from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.schema import Field
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, fingerprint, read_json, write_json
+from trackway.trees import map_leaves
+
+log = logging.getLogger(__name__)
+
+PROCESSOR_FILE = "processor.json"
+PROCESSOR_VERSION = 1
+
+Observation = Mapping[str, Any] | np.ndarray
+Action = np.ndarray | dict[str, np.ndarray]
+
+
+class Processor:
+    """The loader's transforms for one dataset's robot, with no network, no data and no JAX.
+
+    `trackway.load_processor` makes one. It keeps the history of one episode, so call `reset` at the
+    start of each, and `preprocess` at every step, also where the model is not asked.
+
+    Attributes:
+        spec: The structure, history length, chunk length, cameras and goal that it was saved with.
+        dataset: The dataset whose names and units it takes and gives.
+        statistics: That dataset's statistics.
+    """
+
+    def __init__(self, spec: ProcessorSpec, dataset: str, statistics: Statistics) -> None:
+        self.spec, self.dataset, self.statistics = spec, dataset, statistics
+        self.codec = Codec(spec.structure, dataset, statistics, spec.scales)
+        self.history = ObservationHistory(spec, self.codec)
+
+    @property
+    def observation_fields(self) -> dict[str, Field]:
+        """What `preprocess` needs: each field's stored shape and type, by the dataset's own name."""
+        return self.history.stored_fields()
+
+    @property
+    def goal_fields(self) -> dict[str, Field]:
+        """What its `goal` needs. Empty unless goals were relabelled."""
+        return self.history.stored_fields(of_goal=True)
+
+    def reset(self) -> None:
+        """Start an episode: forget the history and the goal."""
+        self.history.clear()
+
+    def preprocess(self, observation: Observation, goal: Observation | None = None) -> Batch:
+        """Add one step to the history, and return the model's input.
+
+        Args:
+            observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
+                [H, W, 3] of any size. A lone field may be given as its array.
+            goal: Each of `goal_fields`. It holds until the next goal or `reset`.
+
+        Returns:
+            One row of `batch["observation"]`: `state` float32 [n_obs, S], normalised; any
+            `image[camera]` uint8 [n_obs, H, W, 3], cropped at the centre; and a mixture's masks.
+            With goals, one row of `batch["goal"]` stands under `goal`, without its ids.
+        """
+        self.history.add(as_one_row(observation), as_one_row(goal), 1)
+        parts = map_leaves(lambda rows: rows[0], self.history.parts())
+        return parts.pop("observation") | parts
+
+    def postprocess(self, actions: Any) -> Action:
+        """Turn a model's chunk into commands.
+
+        Args:
+            actions: Normalised actions [T, A], as in one row of `batch["action"]`, or one action [A].
+                Relative ones start from the observation that `preprocess` saw last.
+
+        Returns:
+            The stored action for each, [T, ...] or [...], in the dataset's units and type. It is a
+            dict if the stored action is one, or if the declared fields cover only some of it.
+        """
+        chunk = np.asarray(actions, np.float64)
+        width, specs = sum(self.spec.structure.action.values()), self._action_specs()
+        if chunk.ndim not in (1, 2) or chunk.shape[-1] != width or not chunk.size:
+            raise TrackwayError(
+                f"The actions have shape {list(chunk.shape)}, where [{self.spec.n_action}, {width}] "
+                "belongs. Pass one row of the model's output, without a batch axis."
+            )
+        if not np.isfinite(chunk[..., self.codec.action_mask]).all():
+            raise TrackwayError("The actions are not finite. Check the model and its input.")
+        if self.history.is_empty and any(spec.origin or spec.heading for spec in specs.values()):
+            raise TrackwayError(
+                "These actions are relative to the robot's state. Call `preprocess` first."
+            )
+        commands = self.codec.commands(
+            chunk.reshape(1, -1, width), self.history.read, self.history.now
+        )
+        stored = self.as_stored({name: values[0] for name, values in commands.items()})
+        return stored if chunk.ndim == 2 else map_leaves(lambda rows: rows[0], stored)
+
+    def as_stored(self, commands: dict[str, np.ndarray]) -> Action:
+        """Put declared fields [N, D] back into the stored ones, if together they cover every column."""
+        specs = self._action_specs()
+        count = len(next(iter(commands.values())))
+        stored = {spec.key: spec.stored for spec in specs.values()}
+        vectors = {key: np.zeros((count, field.size)) for key, field in stored.items()}
+        covered = {key: np.zeros(field.size, bool) for key, field in stored.items()}
+        for name, spec in specs.items():
+            columns = slice(None) if spec.columns is None else list(spec.columns)
+            vectors[spec.key][:, columns], covered[spec.key][columns] = commands[name], True
+        if not all(flags.all() for flags in covered.values()):
+            return commands
+        actions = {key: _in_stored_type(vectors[key], field) for key, field in stored.items()}
+        if len(actions) == 1 and not next(iter(actions)).startswith("action/"):
+            return actions.popitem()[1]
+        return {key.removeprefix("action/"): action for key, action in actions.items()}
+
+    def _action_specs(self) -> dict[str, FieldSpec]:
+        if not self.codec.layout.action:
+            raise TrackwayError(
+                f"Dataset '{self.dataset}' has no actions, so they have no units. "
+                "Set `dataset` to one that has."
+            )
+        return self.codec.layout.action
+
+
+class SavesProcessor(Mixture):
+    """The base of each feed's `Loader`."""
+
+    def save_processor(self, folder: str | os.PathLike[str]) -> None:
+        """Write `folder/processor.json`, from which `trackway.load_processor` repeats the transforms."""
+        spec = ProcessorSpec.for_data(self.config, self.structure)
+        for dataset in spec.transformed:
+            _warn_of_transform(dataset)
+        path = buckets.as_path(folder) / PROCESSOR_FILE
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = {"spec": to_json_data(spec), "statistics": self.statistics}
+        write_json(path, content | {"fingerprint": fingerprint(content)}, PROCESSOR_VERSION)
+
+
+def load_processor(path: str | os.PathLike[str], dataset: str | None = None) -> Processor:
+    folder = buckets.as_path(path)
+    if folder.is_file() or (folder / PROCESSOR_FILE).exists():
+        spec, statistics = _read_processor(folder if folder.is_file() else folder / PROCESSOR_FILE)
+        if checkpoints.list_checkpoints(folder):
+            log.warning(
+                "%s is a run, but its %s is used. Name a checkpoint for the policy's own.",
+                path,
+                PROCESSOR_FILE,
+            )
+    else:
+        spec, statistics = _read_checkpoint(folder)
+    name = choose_dataset(path, spec, dataset)
+    return Processor(spec, name, statistics[name])
+
+
+def choose_dataset(path: object, spec: ProcessorSpec, dataset: str | None) -> str:
+    """The dataset whose units what was saved at `path` will use."""
+    name = dataset or spec.default_dataset
+    if name is None or name not in spec.structure.layouts:
+        cause = f"knows no dataset '{dataset}'" if dataset else "was trained on a mixture"
+        raise TrackwayError(
+            f"{path} {cause}, and each dataset has its own units. "
+            f"Set `dataset` to one of: {', '.join(spec.structure.layouts)}."
+        )
+    if name in spec.transformed:
+        _warn_of_transform(name)
+    return name
+
+
+def as_one_row(values: Any) -> Any:
+    if isinstance(values, Mapping):
+        return {name: as_one_row(value) for name, value in values.items()}
+    return None if values is None else [values]
+
+
+def _read_processor(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics]]:
+    content = read_json(path, PROCESSOR_VERSION)
+    if content.pop("fingerprint", None) != fingerprint(content):
+        raise TrackwayError(
+            f"{path} is not as `data.save_processor` wrote it: it was edited or damaged. "
+            "Restore the original."
+        )
+    return parse(ProcessorSpec, content["spec"]), content["statistics"]
+
+
+def _read_checkpoint(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics]]:
+    try:
+        checkpoint = checkpoints.find_checkpoint(path)
+    except TrackwayError:
+        raise TrackwayError(
+            f"{path} holds no {PROCESSOR_FILE} and no checkpoint. Give a folder that "
+            "`data.save_processor` wrote, a run, or a checkpoint."
+        ) from None
+    with checkpoints.naming_earlier(path):
+        saved = checkpoints.read_saved_spec(checkpoint)
+        statistics = checkpoints.read_statistics(checkpoint)
+    # The network is left out, so that a user's own kind need not be registered.
+    values = {field.name: saved[field.name] for field in dataclasses.fields(ProcessorSpec)}
+    return parse(ProcessorSpec, values), statistics
+
+
+def _warn_of_transform(dataset: str) -> None:
+    log.warning(
+        "Dataset '%s' went through a `transform`, which is code and is not saved. Observations "
+        "and commands are as they were after it.",
+        dataset,
+    )
+
+
+def _in_stored_type(values: np.ndarray, field: Field) -> np.ndarray:
+    dtype = np.dtype(field.dtype)
+    if dtype.kind != "f":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        values = np.clip(np.rint(values), low, high)
+    return values.astype(dtype).reshape(len(values), *field.shape)

@@ -1,0 +1,1 @@
+"""Decides which steps make a batch."""

@@ -1,0 +1,221 @@
+"""The episodes of one split that a config selects, after its filter and its transform."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trackway.cache import cached, entry_path
+from trackway.data import windows
+from trackway.data.config import DatasetConfig
+from trackway.data.storage.schema import Schema, read_manifest, read_splits
+from trackway.data.storage.shards import StoredSplit
+from trackway.data.storage.table import Table
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, cache_folder, fingerprint
+from trackway.text import counted
+from trackway.trees import flatten, nest
+
+log = logging.getLogger(__name__)
+
+FRAME_INDEX = "_frame_index"
+METADATA = "traj_metadata"
+
+
+class Episodes:
+    """Numbered from 0. A transform's results are stored once, then read as quickly as shards."""
+
+    def __init__(self, stored: StoredSplit, config: DatasetConfig) -> None:
+        self._stored, self._cache_key = stored, config.cache_key
+        excluded = np.isin(stored.episode_ids, excluded_ids(config))
+        excluded |= ~config.is_in_fraction(stored.episode_ids)
+        self._rows = np.flatnonzero(~excluded & (stored.lengths >= config.min_length))
+        if config.filter:
+            self._rows = self._filtered(config.filter)
+        self.ids = stored.episode_ids[self._rows]
+        self.lengths = stored.lengths[self._rows]
+        self.has_filler = stored.has_filler[self._rows]
+        if config.last_action != "recorded":
+            self.has_filler = np.full(len(self._rows), config.last_action == "filler")
+        self.schema = stored.schema
+        self.fingerprint = stored.fingerprint
+        if len(self._rows) < len(stored.lengths) or (self.has_filler != stored.has_filler).any():
+            self.fingerprint = fingerprint(
+                [self.fingerprint, self.ids.tolist(), config.last_action]
+            )
+
+        self._table, self._keeps_end = None, np.ones(len(self._rows), bool)
+        if config.transform and len(self._rows):
+            self._table = table = self._transformed(config.transform)
+            everything = np.arange(len(self._rows))
+            self._keeps_end = self.stored_steps(everything, table.lengths - 1) == self.lengths - 1
+            self.has_filler = self.has_filler & self._keeps_end
+            self.lengths = table.lengths
+            cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
+            self.schema = Schema(table.fields | cameras, stored.schema.episode)
+            self.fingerprint = fingerprint([self.fingerprint, table.fingerprint])
+
+    def values(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Values [B, K, D] at `steps` [B, K] of `episodes` [B], in their stored type."""
+        if self._table and key in self._table.fields:
+            return self._table.read(key, episodes, steps)
+        return self._stored.numbers(key, self._rows[episodes], steps)
+
+    def numbers(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """As `values`, in a float type that holds them."""
+        values = self.values(key, episodes, steps)
+        return (
+            values
+            if values.dtype == np.float32
+            else values.astype(windows.delta_dtype(values.dtype), copy=False)
+        )
+
+    def addresses(self, key: str) -> np.ndarray | None:
+        """Of a step field in the shards. None if they are not mapped, or a transform replaces it."""
+        is_stored = self._table is None and key in self.schema.steps
+        addresses = self._stored.addresses(key) if is_stored else None
+        return None if addresses is None else addresses[self._rows]
+
+    def texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        if self._table and key in self._table.fields:
+            return self._table.read(key, episodes, steps[:, None])[:, 0, 0]
+        strings = self._stored.strings(key, self._rows[episodes], steps)
+        return np.array([string.tobytes().decode(errors="replace") for string in strings], object)
+
+    def frames(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
+        """Encoded images at `steps` [N] of `episodes` [N]."""
+        return self._stored.strings(key, self._rows[episodes], self.stored_steps(episodes, steps))
+
+    def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Where steps [N] lie in the stored episode, should a transform have dropped some."""
+        if self._table is None:
+            return steps
+        return self._table.read(FRAME_INDEX, episodes, steps[:, None])[:, 0, 0]
+
+    def terminal(self) -> np.ndarray:
+        last = self.lengths - 1
+        episodes = np.arange(len(last))
+        if "is_terminal" in self.schema.steps:
+            return self.numbers("is_terminal", episodes, last[:, None])[:, 0, 0] > 0
+        if "is_terminal" not in self._stored.schema.steps:
+            return np.zeros(len(last), bool)
+        stored_last = self.stored_steps(episodes, last)[:, None]  # A transform left the flag out.
+        return self._stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
+
+    def lost_terminals(self) -> int:
+        """How many episodes terminated at a step that the transform dropped, and now do not."""
+        if self._keeps_end.all() or "is_terminal" not in self._stored.schema.steps:
+            return 0
+        ends = self._stored.lengths[self._rows, None] - 1
+        was_terminal = self._stored.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
+        return int((was_terminal & ~self._keeps_end & ~self.terminal()).sum())
+
+    def origin(self, episode_id: int) -> dict[str, Any] | None:
+        """An episode's shard and its metadata, or None if this split does not have it."""
+        for row in self._rows[self.ids == episode_id][:1]:
+            return self._stored.describe(row) | {"episode_id": episode_id}
+        return None
+
+    def _entry_key(self) -> list[Any] | None:
+        """Nothing can tell whether Python code has changed, so only the user's word is a key."""
+        if self._cache_key is None:
+            return None
+        return [self._cache_key, self._stored.fingerprint, self._rows.tolist()]
+
+    def _filtered(self, keep: Callable) -> np.ndarray:
+        flags = cached(
+            "filters", self._entry_key(), lambda: [bool(kept) for _, kept in self._apply(keep)]
+        )
+        return self._rows[np.array(flags, bool)]
+
+    def _transformed(self, transform: Callable) -> Table:
+        results = (self._checked(*result) for result in self._apply(transform))
+        if (key := self._entry_key()) is None:
+            return Table.temporary(cache_folder() / "transforms", results)
+        return Table.kept(entry_path("transforms", key), results)
+
+    def _apply(self, function: Callable) -> Iterator[tuple[int, Any]]:
+        for row in self._rows.tolist():
+            try:
+                yield row, function(self._trajectory(row))
+            except Exception as error:
+                error.add_note(
+                    f"In episode {self._stored.episode_ids[row]} of {self._stored.folder}"
+                )
+                raise
+
+    def _trajectory(self, row: int) -> dict[str, Any]:
+        """One episode in dlimp's layout, without its images."""
+        stored, length = self._stored, int(self._stored.lengths[row])
+        flat = {
+            "_len": np.full(length, length),
+            "_traj_index": np.full(length, stored.episode_ids[row]),
+            FRAME_INDEX: np.arange(length),
+        }
+        for key, field in stored.schema.steps.items():
+            if field.is_numeric or field.encoding == "text":
+                flat[key] = stored.column(key, row).copy()
+        for key, value in stored.episode_fields(row).items():
+            flat[f"{METADATA}/{key}"] = np.repeat(value, length, axis=0)
+        return nest(flat)
+
+    def _checked(self, row: int, trajectory: Any) -> dict[str, np.ndarray]:
+        where = f"episode {self._stored.episode_ids[row]} of {self._stored.folder}"
+        if not isinstance(trajectory, Mapping):
+            raise TrackwayError(f"The transform gave no dict for {where}. Return the trajectory.")
+        columns = {
+            key: np.atleast_1d(value)
+            for key, value in flatten(trajectory).items()
+            if key not in ("_len", "_traj_index") and not key.startswith(f"{METADATA}/")
+        }
+        frames = columns.setdefault(FRAME_INDEX, np.arange(self._stored.lengths[row]))
+        for key, column in columns.items():
+            if len(column) != len(frames):
+                raise TrackwayError(
+                    f"After the transform, {where} has {len(column)} rows of '{key}' and "
+                    f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
+                )
+        if not len(frames) or frames.min() < 0 or frames.max() >= self._stored.lengths[row]:
+            raise TrackwayError(
+                f"The transform left {where} empty, or with a '{FRAME_INDEX}' outside it. "
+                "Drop whole episodes with `filter` or `min_length`."
+            )
+        return columns
+
+
+def warn_of_lost_terminals(name: str, count: int) -> None:
+    if count:
+        log.warning(
+            "Dataset '%s': its `transform` drops the terminal step of %s, so they now count as "
+            "truncated, and a critic would bootstrap past their ends. Keep the last step, or set "
+            "`is_terminal` and the reward on the new last one.",
+            *(name, counted(count, "episode")),
+        )
+
+
+def check_exclusions(name: str, config: DatasetConfig, folder: AnyPath) -> None:
+    if not (excluded := set(excluded_ids(config))):
+        return
+    total = sum(shard.episodes for shards in read_splits(folder).values() for shard in shards)
+    ids = [episode["episode_id"] for episode in read_manifest(folder).get("episodes", ())]
+    if unknown := excluded.difference(ids or range(total)):
+        log.warning(
+            "Dataset '%s' has no episode %d, which `exclude` names. Is it another dataset's list?",
+            *(name, min(unknown)),
+        )
+
+
+def excluded_ids(config: DatasetConfig) -> list[int]:
+    if not isinstance(config.exclude, str):
+        return list(config.exclude)
+    try:
+        ids = json.loads(Path(config.exclude).expanduser().read_bytes())
+        if isinstance(ids, list) and all(type(item) is int for item in ids):
+            return ids
+        cause = "it holds something else"
+    except (OSError, ValueError) as error:
+        cause = str(error)
+    raise TrackwayError(f"`exclude` needs a JSON list of episode ids in {config.exclude}: {cause}.")

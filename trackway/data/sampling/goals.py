@@ -1,0 +1,47 @@
+"""Goal samplers: the built-in ones, and how any is applied."""
+
+from typing import Any
+
+from trackway.data import windows
+from trackway.data.config import GoalConfig
+from trackway.data.sampling.rows import SampleRows
+from trackway.errors import TrackwayError
+from trackway.registry import GOAL_SAMPLERS, register_goal_sampler
+
+
+@register_goal_sampler("future", GoalConfig)
+def future(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
+    return rows._replace(
+        step=windows.future_goal(rows.step, rows.last, config.horizon, uniform, xp)
+    )
+
+
+@register_goal_sampler("final", GoalConfig)
+def final(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
+    return rows._replace(step=rows.last)
+
+
+@register_goal_sampler("recorded", GoalConfig)
+def recorded(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
+    """Each step stores its own goal."""
+    return rows
+
+
+def with_goals(config: GoalConfig | None, rows: SampleRows, xp: Any) -> SampleRows:
+    """`rows` with their `goal`, unless they need none or have one."""
+    if config is None or rows.goal is not None:
+        return rows
+    goal = GOAL_SAMPLERS[config.source](config, rows, rows.goal_draw, xp)
+    if not isinstance(goal, SampleRows):
+        raise TrackwayError(
+            f"The goal sampler '{config.source}' returned a {type(goal).__name__}. "
+            "Return rows, such as `rows._replace(step=steps)`."
+        )
+    if (
+        goal.episode is not rows.episode
+    ):  # Its `read` and its bounds may still be the old episode's.
+        goal = rows.source.rows(goal.episode, goal.step)
+    step = xp.astype(
+        xp.minimum(xp.maximum(goal.step, 0), xp.astype(goal.last, goal.step.dtype)), rows.step.dtype
+    )
+    return rows._replace(goal=goal._replace(step=step))

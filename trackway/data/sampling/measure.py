@@ -1,0 +1,179 @@
+"""Finds the statistics that a config needs: stored with the dataset, cached, or computed."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trackway.cache import cached
+from trackway.config import to_json_data
+from trackway.data import windows
+from trackway.data.config import DataConfig
+from trackway.data.fields import codec
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.structure import BatchSpec
+from trackway.data.sampling.rows import SampleRows
+from trackway.data.stats.statistics import (
+    STATISTICS_VERSION,
+    Accumulator,
+    Statistics,
+    degenerate_columns,
+    delta_key,
+)
+from trackway.data.storage.schema import OBSERVATION
+from trackway.errors import TrackwayError
+
+log = logging.getLogger(__name__)
+
+FLOAT32_TOLERANCE = 0.005  # of a value's standard deviation
+
+# Every step of the training split, some at a time, each with its episode id.
+Blocks = Callable[[], Iterable[tuple[SampleRows, np.ndarray]]]
+
+
+class _Need(NamedTuple):
+    role: str  # "state", "action" or "delta"
+    spec: FieldSpec
+    reach: int = 0  # a delta's scale, or the chunk length of a relative action
+    flag: str | None = None  # the stored key that marks usable actions
+
+
+def find_statistics(
+    config: DataConfig,
+    structure: BatchSpec,
+    dataset: str,
+    content: str | None,
+    stored: Statistics,
+    blocks: Blocks,
+) -> Statistics:
+    """Statistics of each declared field, after its transforms.
+
+    `content` is the fingerprint of the selected training episodes, or None where they cannot have
+    one. `stored` holds whatever the converter measured on exactly those.
+    """
+    needs = _needs(config, structure, dataset)
+    statistics = {
+        key: entry for key, need in needs.items() if (entry := _from_stored(need, stored))
+    }
+    missing = {key: need for key, need in needs.items() if key not in statistics}
+    if missing:
+
+        def measure() -> Statistics:
+            log.info("Measuring %s of dataset '%s'.", ", ".join(missing), dataset)
+            return _measure(missing, dataset, blocks)
+
+        entry_key = (
+            None if content is None else [content, to_json_data(missing), STATISTICS_VERSION]
+        )
+        statistics |= cached("statistics", entry_key, measure)
+    statistics = dict(sorted(statistics.items()))
+    _report_degenerate(dataset, statistics)
+    return statistics
+
+
+def lost_in_float32(
+    config: DataConfig, structure: BatchSpec, dataset: str, statistics: Statistics, blocks: Blocks
+) -> list[str]:
+    """The stored keys whose rounding to float32 would show in a state, an action or a delta."""
+    needs = _needs(config, structure, dataset)
+    lost = set()
+    for rows, _ in blocks():
+        rounded = rows._replace(read=functools.partial(_read_rounded, rows.read))
+        for key, need in needs.items():
+            (exact, real), (values, _) = _values(need, rows), _values(need, rounded)
+            mean, unit = (np.abs(statistics[key][name]) for name in ("mean", "std"))
+            if (need.spec.delta_mode if need.role == "delta" else need.spec.mode) == "none":
+                unit = np.maximum(unit, mean)
+            if ((np.abs(values - exact)[real] > FLOAT32_TOLERANCE * unit) & (unit > 0)).any():
+                lost.add(need.spec.key)
+    return sorted(lost)
+
+
+def _read_rounded(read: codec.Read, key: str, steps: np.ndarray) -> np.ndarray:
+    values = read(key, steps)
+    return values.astype(np.float32).astype(values.dtype)
+
+
+def _needs(config: DataConfig, structure: BatchSpec, dataset: str) -> dict[str, _Need]:
+    layout = structure.layouts[dataset]
+    needs = {codec.state_key(name): _Need("state", spec) for name, spec in layout.state.items()}
+    for name, spec in layout.action.items():
+        reach = config.n_action if spec.origin or spec.heading else 1
+        needs[codec.action_key(name)] = _Need("action", spec, reach, layout.action_mask)
+    for name in sorted(structure.delta.keys() & layout.state.keys()):
+        for scale in config.scales:
+            needs[delta_key(scale, name)] = _Need("delta", layout.state[name], scale)
+    return needs
+
+
+def _from_stored(need: _Need, stored: Statistics) -> dict[str, Any] | None:
+    spec = need.spec
+    # Stored observations count the final one and stored actions omit the filler: no crossing over.
+    same_rows = spec.key.startswith(OBSERVATION) == (need.role != "action")
+    if (
+        need.flag
+        or not (spec.is_untransformed and same_rows)
+        or (need.role == "delta" and spec.kind != "vector")
+    ):
+        return None
+    name = spec.key.removeprefix(OBSERVATION)
+    entry = stored.get(delta_key(need.reach, name) if need.role == "delta" else spec.key)
+    return entry if entry is None or spec.columns is None else _take(entry, spec.columns)
+
+
+def _take(entry: Any, columns: tuple[int, ...]) -> Any:
+    if isinstance(entry, dict):
+        return {key: _take(item, columns) for key, item in entry.items()}
+    return [entry[column] for column in columns] if isinstance(entry, list) else entry
+
+
+def _measure(needs: Mapping[str, _Need], dataset: str, blocks: Blocks) -> Statistics:
+    accumulator = Accumulator()
+    for rows, episode_ids in blocks():
+        for key, need in needs.items():
+            with np.errstate(invalid="ignore"):
+                values, real = _values(need, rows)
+            if not np.isfinite(values[real]).all():
+                row = np.flatnonzero((real & ~np.isfinite(values).all(axis=2)).any(axis=1))[0]
+                raise TrackwayError(
+                    f"Dataset '{dataset}' has a non-finite {need.spec.key} in episode "
+                    f"{episode_ids[row]}. Add that episode to `exclude`."
+                )
+            accumulator.add(key, values[real])
+    measured = accumulator.result()
+    for key in needs.keys() - measured.keys():
+        if flag := needs[key].flag:
+            raise TrackwayError(
+                f"Dataset '{dataset}' has no usable action: {flag} is never set. "
+                "Name another `action_mask`."
+            )
+        log.warning("Dataset '%s' has no episode long enough for %s: all are masked.", dataset, key)
+        zeros = [0.0] * needs[key].spec.delta_width
+        measured[key] = {"count": 0, "mean": zeros, "std": zeros, "min": zeros, "max": zeros}
+    return measured
+
+
+def _values(need: _Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
+    """Values [B, K, D] before normalisation, and which of them [B, K] are real."""
+    now = rows.step[:, None]
+    if need.role == "state":
+        return codec.values(need.spec, rows.read, now, now), np.ones(now.shape, bool)
+    if need.role == "delta":
+        steps, real = windows.ahead(rows.step, [need.reach], rows.last)
+        return codec.delta_values(need.spec, rows.read, steps, now), real
+    steps, real = windows.ahead(rows.step, np.arange(need.reach), rows.last_action)
+    steps = np.maximum(steps, 0)
+    if need.flag:
+        real &= rows.read(need.flag, steps)[..., 0] > 0
+    return codec.values(need.spec, rows.read, steps, now), real
+
+
+def _report_degenerate(dataset: str, statistics: Statistics) -> None:
+    for key, entry in statistics.items():
+        if key.startswith("delta/"):
+            continue
+        for how, columns in degenerate_columns(entry).items():
+            shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
+            log.warning("Dataset '%s': %s%s is %s.", dataset, key, shown, how)

@@ -1,0 +1,82 @@
+"""Numbers the samples of one dataset, and supplies their rows in NumPy."""
+
+from collections.abc import Iterator
+
+import numba
+import numpy as np
+
+from trackway.data.config import DataConfig
+from trackway.data.sampling import mixing
+from trackway.data.sampling.episodes import Episodes
+from trackway.data.sampling.rows import SampleRows
+from trackway.data.sampling.samples import sample_counts
+
+_MEASURE_BLOCK = 8192
+
+
+class SampleIndex:
+    """A `RowSource` whose samples count from 0, with one table entry for each episode."""
+
+    def __init__(self, config: DataConfig, source: Episodes, dataset_id: int = 0) -> None:
+        self.source, self.dataset_id = source, dataset_id
+        self.last = source.lengths - 1
+        self.last_action = self.last - source.has_filler
+        self.terminal = source.terminal() if config.transitions else np.zeros(len(self.last), bool)
+        flags = source.has_filler.astype(int), self.terminal.astype(int)
+        counts = sample_counts(config, source.schema, source.lengths, *flags)
+        self.ends = np.cumsum(counts)
+        self.starts = self.ends - counts
+        self.size = int(counts.sum())
+
+    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The episode and the step of each sample."""
+        return _locate(self.starts, numbers)
+
+    def rows(
+        self, episodes: np.ndarray, steps: np.ndarray, goal_draw: np.ndarray | None = None
+    ) -> SampleRows:
+        def read(key: str, at: np.ndarray) -> np.ndarray:
+            return self.source.numbers(key, episodes, at)
+
+        bounds = self.last[episodes], self.last_action[episodes], self.terminal[episodes]
+        return SampleRows(read, steps, *bounds, goal_draw, episodes, self)
+
+    def uniform(self, keys: np.ndarray, draw: int) -> np.ndarray:
+        return mixing.uniform(keys, [draw])
+
+    def anywhere(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.locate(mixing.below(keys, self.size).astype(np.int64))
+
+    def episode_ids(self, episodes: np.ndarray) -> np.ndarray:
+        return self.source.ids[episodes]
+
+    def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self.source.stored_steps(episodes, steps)
+
+    def values(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        shape = self.source.schema.fields[key].shape
+        return self.source.values(key, episodes, steps[:, None]).reshape(len(steps), *shape)
+
+    def texts(self, key: str | None, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self.source.texts(key, episodes, steps) if key else np.full(len(steps), "", object)
+
+    def every_step(self) -> Iterator[tuple[SampleRows, np.ndarray]]:
+        """Each step once, the final observations too, some at a time and with episode ids."""
+        ends = np.cumsum(self.source.lengths)
+        for first in range(0, int(ends[-1]), _MEASURE_BLOCK):
+            numbers = np.arange(first, min(first + _MEASURE_BLOCK, ends[-1]))
+            episodes = ends.searchsorted(numbers, side="right")
+            steps = numbers - (ends - self.source.lengths)[episodes]
+            yield self.rows(episodes, steps), self.source.ids[episodes]
+
+
+@numba.njit(cache=True, nogil=True)
+def _locate(starts: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A binary search of all rows in step, which has no branch to mispredict."""
+    episodes, span = np.zeros(len(numbers), np.int64), len(starts)
+    while span > 1:
+        half = span // 2
+        for row in range(len(numbers)):
+            episodes[row] += half * (starts[episodes[row] + half] <= numbers[row])
+        span -= half
+    return episodes, numbers - starts[episodes]

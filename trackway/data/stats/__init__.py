@@ -1,0 +1,1 @@
+"""Summarises and normalises arrays."""

@@ -1,0 +1,1 @@
+"""Bytes and offsets: records, indexes, and the stores that hold shards."""

@@ -1,0 +1,71 @@
+"""TFRecord framing: a length, its checksum, the record, and the record's checksum."""
+
+import struct
+from collections.abc import Iterator
+from typing import IO
+
+import google_crc32c
+
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath
+
+HEADER_BYTES = 12
+FOOTER_BYTES = 4
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def checksum(data: bytes) -> int:
+    """CRC32C, masked as TFRecord stores it."""
+    crc = google_crc32c.value(data)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def write_record(file: IO[bytes], record: bytes) -> int:
+    """Append one record and return its checksum."""
+    length = struct.pack("<Q", len(record))
+    crc = checksum(record)
+    file.write(length + struct.pack("<I", checksum(length)))
+    file.write(record)
+    file.write(struct.pack("<I", crc))
+    return crc
+
+
+def find_records(file: IO[bytes], path: AnyPath) -> Iterator[tuple[int, int]]:
+    """Yield the (offset, length) of each record, reading only the headers."""
+    size = file.seek(0, 2)
+    position = 0
+    while position < size:
+        file.seek(position)
+        header = file.read(HEADER_BYTES)
+        if len(header) < HEADER_BYTES:
+            raise damaged(path, f"it ends inside the record at byte {position}")
+        length, crc = struct.unpack("<QI", header)
+        if checksum(header[:8]) != crc:
+            refuse_lfs_pointer(path)
+            raise damaged(path, f"the record header at byte {position} fails its checksum")
+        end = position + HEADER_BYTES + length + FOOTER_BYTES
+        if end > size:
+            raise damaged(path, f"it is truncated inside the record at byte {position}")
+        yield position + HEADER_BYTES, length
+        position = end
+
+
+def read_record(file: IO[bytes], path: AnyPath, offset: int, length: int) -> tuple[bytes, int]:
+    """Return a record and its checksum, having verified it."""
+    file.seek(offset)
+    record = file.read(length)
+    crc = checksum(record)
+    if file.read(FOOTER_BYTES) != struct.pack("<I", crc):
+        raise damaged(path, f"the record at byte {offset - HEADER_BYTES} fails its checksum")
+    return record, crc
+
+
+def damaged(path: object, cause: str) -> TrackwayError:
+    return TrackwayError(f"{path} is damaged: {cause}. Copy or download it again.")
+
+
+def refuse_lfs_pointer(path: AnyPath) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise TrackwayError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")

@@ -1,0 +1,1 @@
+"""Flax modules, which touch no files."""

@@ -1,0 +1,92 @@
+"""The behaviour cloning network: encoders, a trunk and a head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from pydantic import PositiveFloat, PositiveInt
+
+from trackway.config import Config
+from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder
+from trackway.policies.networks.heads import HeadConfig
+from trackway.policies.networks.interface import NetworkSpec
+from trackway.policies.networks.layers import MLP, flat
+from trackway.registry import ENCODERS, HEADS, register_network
+
+
+@dataclass(frozen=True)
+class NetworkConfig(Config):
+    hidden_dims: tuple[PositiveInt, ...] = (256, 256)  # the trunk's MLP, which may be empty
+    encoder: Annotated[EncoderConfig, ENCODERS] = field(default_factory=EncoderConfig)
+    head: Annotated[HeadConfig, HEADS] = field(default_factory=HeadConfig)
+    dense: PositiveInt | None = None  # projects each step's features before time is flattened
+    magnify: tuple[PositiveFloat, ...] = ()  # gains of further inputs, for fine control
+    state_history: bool = True  # false zeroes all but the newest state
+    image_history: bool = True  # false encodes the newest frames alone
+    kind: Literal["bc"] = "bc"
+
+
+class CloningNetwork(nn.Module):
+    """Maps a batch's `observation` and `goal` to normalised action chunks [B, T, A]."""
+
+    config: NetworkConfig
+    action_shape: tuple[int, int]
+    dtype: Any = jnp.float32
+
+    def setup(self) -> None:
+        self.head = HEADS[self.config.head.kind](self.config.head, self.action_shape, self.dtype)
+
+    def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
+        columns = inputs["action_mask"].any(1, keepdims=True) if "action_mask" in inputs else True
+        return {"action": self.head(self._features(inputs), keys, columns)}
+
+    def loss(self, batch: Mapping[str, Any], key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The summed loss, and the number of real actions that it covers."""
+        mask = batch["action_mask"]
+        losses = self.head.losses(self._features(batch), batch["action"], mask, key)
+        return losses.sum(), mask.any(axis=-1).sum()
+
+    @nn.compact
+    def _features(self, inputs: Mapping[str, Any]) -> jax.Array:
+        config, observation, goal = self.config, inputs["observation"], inputs.get("goal", {})
+        state = observation["state"]
+        if not config.state_history:
+            state = jnp.asarray(state).at[:, :-1].set(0)
+        steps = [state]
+        constants = [
+            part[key] for part, key in ((observation, "state_mask"), (goal, "state")) if key in part
+        ]
+        if config.magnify:
+            constants.append(_magnified(state, config.magnify))
+        for number, camera in enumerate(sorted(observation.get("image", ()))):
+            frames = observation["image"][camera]
+            frames = frames if config.image_history else frames[:, -1:]
+            if "image" in goal:
+                goal_frames = jnp.broadcast_to(goal["image"][camera][:, None], frames.shape)
+                frames = jnp.concatenate([frames, goal_frames], axis=-1)
+            encoder = ImageEncoder(config.encoder, self.dtype, name=f"encoder_{number}")
+            features = encoder(frames.reshape(-1, *frames.shape[2:])).reshape(*frames.shape[:2], -1)
+            if "image_mask" in observation:
+                features *= observation["image_mask"][camera][:, None, None]
+            (steps if config.image_history else constants).append(features)
+        features = jnp.concatenate(steps, axis=2)
+        if config.dense and features.shape[2]:
+            features = nn.Dense(config.dense, dtype=self.dtype, name="dense")(features)
+        features = jnp.concatenate([flat(part) for part in (features, *constants)], axis=1)
+        return MLP(config.hidden_dims, dtype=self.dtype, name="trunk")(features)
+
+
+@register_network("bc", NetworkConfig)
+def build(config: NetworkConfig, spec: NetworkSpec, dtype: Any) -> CloningNetwork:
+    return CloningNetwork(config, spec.action_shape, dtype)
+
+
+def _magnified(state: jax.Array, gains: tuple[float, ...]) -> jax.Array:
+    """The newest state near its centre, and small motions, both of which an MLP is slow to resolve."""
+    newest = state[:, -1:]
+    return jnp.tanh(
+        jnp.concatenate([state[:, :-1] - newest, newest], 1)[..., None] * jnp.array(gains)
+    )

@@ -1,0 +1,202 @@
+"""Heads turn features [B, F] into action chunks [B, T, A], and each owns its masked loss.
+
+`__call__(features, keys, columns)` acts, with a key for each row, in the action columns that the
+robot has. `losses(features, actions, mask, key)` gives the loss [B, T, A] of each dimension,
+zero where the mask is false.
+"""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from trackway.config import Config
+from trackway.policies.networks.denoisers import DenoiserConfig, ResidualMLP, UNet
+from trackway.policies.networks.layers import normal_by_row, uniform_by_row
+from trackway.registry import register_head
+
+
+@dataclass(frozen=True)
+class HeadConfig(Config):
+    """The settings of the built-in heads."""
+
+    kind: str = "l2"
+    bins: Annotated[int, Field(ge=2, le=256)] = 256
+    binning: Literal["uniform", "gaussian"] = "uniform"
+    temperature: NonNegativeFloat = 1.0  # discrete: 0 is argmax. flow: scales the first noise.
+    steps: PositiveInt | None = None  # ddpm: 100, flow: 10
+    variance: Literal["fixed_small", "fixed_large"] = "fixed_small"
+    denoiser: DenoiserConfig = field(default_factory=DenoiserConfig)
+
+    @property
+    def unused(self) -> set[str]:
+        """The settings that this kind does not read."""
+        used = {
+            "discrete": {"bins", "binning", "temperature"},
+            "ddpm": {"steps", "variance", "denoiser"},
+            "flow": {"steps", "temperature", "denoiser"},
+        }
+        return set().union(*used.values()) - used.get(self.kind, set())
+
+    @property
+    def needs_bounds(self) -> bool:
+        """Whether it can only give actions within ±1."""
+        return self.kind == "ddpm" or (self.kind == "discrete" and self.binning == "uniform")
+
+
+class Head(nn.Module):
+    config: HeadConfig
+    shape: tuple[int, int]  # (T, A)
+    dtype: Any = jnp.float32
+
+
+@register_head("l2", HeadConfig)
+@register_head("l1", HeadConfig)
+class RegressionHead(Head):
+    @nn.compact
+    def __call__(self, features: jax.Array, keys: Any = None, columns: Any = True) -> jax.Array:
+        return nn.Dense(math.prod(self.shape), name="output")(features).reshape(-1, *self.shape)
+
+    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        # `where`, not a product: a padded value must not reach the gradient even if it is NaN.
+        errors = jnp.where(mask, self(features) - actions, 0)
+        return jnp.abs(errors) if self.config.kind == "l1" else jnp.square(errors)
+
+
+@register_head("discrete", HeadConfig)
+class DiscreteHead(Head):
+    """An independent softmax over bins for each dimension of each step."""
+
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
+        logits, temperature = self._logits(features), self.config.temperature
+        if temperature:
+            below = nn.softmax(logits / temperature).cumsum(axis=-1)[..., :-1]
+            bins = (below < uniform_by_row(keys, self.shape)[..., None]).sum(axis=-1)
+        else:
+            bins = logits.argmax(axis=-1)
+        edges = bin_edges(self.config)
+        return jnp.asarray((edges[:-1] + edges[1:]) / 2)[bins]
+
+    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        # Against the inner edges alone, so that the ends of the range fall in the outer bins.
+        inner = bin_edges(self.config)[1:-1]
+        bins = jnp.searchsorted(inner, actions, side="right", method="compare_all")
+        log_probs = nn.log_softmax(self._logits(features))
+        return jnp.where(mask, -jnp.take_along_axis(log_probs, bins[..., None], -1)[..., 0], 0)
+
+    @nn.compact
+    def _logits(self, features: jax.Array) -> jax.Array:
+        shape = (*self.shape, self.config.bins)
+        return nn.Dense(math.prod(shape), name="output")(features).reshape(-1, *shape)
+
+
+class _DenoisingHead(Head):
+    def setup(self) -> None:
+        network = UNet if self.config.denoiser.kind == "unet" else ResidualMLP
+        self.denoiser = network(self.config.denoiser, self.dtype)
+
+    def _iterate(self, step: Any, actions: jax.Array, steps: jax.Array) -> jax.Array:
+        """Fold `step(module, actions, one of steps)` in a loop that compiles once."""
+        if self.is_initializing():
+            return step(self, actions, steps[0])
+        loop = nn.scan(
+            lambda module, carry, at: (step(module, carry, at), None), variable_broadcast="params"
+        )
+        return loop(self, actions, steps)[0]
+
+    def _hide_padding(self, actions: Any, mask: Any) -> jax.Array:
+        """The denoiser reads the whole chunk, so padding is rebuilt from real actions alone.
+
+        The last real action repeats, which is the likeliest way for a chunk to go on.
+        """
+        latest = jax.lax.cummax(jnp.where(mask, jnp.arange(self.shape[0])[:, None], 0), axis=1)
+        return jnp.take_along_axis(jnp.where(mask, actions, 0), latest, axis=1)
+
+
+@register_head("ddpm", HeadConfig)
+class DDPMHead(_DenoisingHead):
+    """Predicts the noise, and samples ancestrally."""
+
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
+        betas = cosine_betas(self.config.steps or 100)
+        kept = np.cumprod(1 - betas)
+        before = np.concatenate([[1.0], kept[:-1]])
+        posterior = betas * (1 - before) / (1 - kept)
+        variance = posterior if self.config.variance == "fixed_small" else betas * (posterior > 0)
+        table = jnp.array(
+            [
+                np.sqrt(kept),
+                np.sqrt(1 - kept),
+                np.sqrt(before) * betas / (1 - kept),
+                np.sqrt(1 - betas) * (1 - before) / (1 - kept),
+                np.sqrt(variance),
+            ]
+        )
+
+        def step(head: "DDPMHead", noisy: jax.Array, at: jax.Array) -> jax.Array:
+            signal, spread, towards_clean, towards_noisy, deviation = table[:, at]
+            noise = head.denoiser(features, columns * noisy, jnp.full(len(noisy), at / len(betas)))
+            clean = jnp.clip((noisy - spread * noise) / signal, -1, 1)
+            mean = towards_clean * clean + towards_noisy * noisy
+            return mean + deviation * normal_by_row(keys, self.shape, at + 1)
+
+        return self._iterate(step, normal_by_row(keys, self.shape), jnp.arange(len(betas))[::-1])
+
+    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        betas = cosine_betas(self.config.steps or 100)
+        time_key, noise_key = jax.random.split(key)
+        at = jax.random.randint(time_key, (len(actions),), 0, len(betas))
+        noise = jax.random.normal(noise_key, actions.shape)
+        kept = jnp.asarray(np.cumprod(1 - betas))[at, None, None]
+        clean = jnp.clip(self._hide_padding(actions, mask), -1, 1)
+        noisy = jnp.sqrt(kept) * clean + jnp.sqrt(1 - kept) * noise
+        return mask * jnp.square(
+            self.denoiser(features, _columns(mask) * noisy, at / len(betas)) - noise
+        )
+
+
+@register_head("flow", HeadConfig)
+class FlowHead(_DenoisingHead):
+    """Predicts the velocity along a straight line from noise, at time 0, to the actions, at 1."""
+
+    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
+        steps = self.config.steps or 10
+
+        def step(head: "FlowHead", noisy: jax.Array, time: jax.Array) -> jax.Array:
+            return (
+                noisy + head.denoiser(features, columns * noisy, jnp.full(len(noisy), time)) / steps
+            )
+
+        noise = self.config.temperature * normal_by_row(keys, self.shape)
+        return self._iterate(step, noise, jnp.arange(steps) / steps)
+
+    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        time_key, noise_key = jax.random.split(key)
+        time = jax.random.uniform(time_key, (len(actions),))
+        noise = jax.random.normal(noise_key, actions.shape)
+        velocity = self._hide_padding(actions, mask) - noise
+        noisy = noise + time[:, None, None] * velocity
+        return mask * jnp.square(self.denoiser(features, _columns(mask) * noisy, time) - velocity)
+
+
+def _columns(mask: Any) -> jax.Array:
+    """A column that a robot lacks has no loss, so what sampling made of it must not be read."""
+    return mask.any(axis=1, keepdims=True)
+
+
+def bin_edges(config: HeadConfig) -> np.ndarray:
+    if config.binning == "uniform":
+        return np.linspace(-1, 1, config.bins + 1, dtype=np.float32)
+    quantile = statistics.NormalDist(0, 2).inv_cdf
+    return np.array([quantile(p) for p in np.linspace(0.005, 0.995, config.bins + 1)], np.float32)
+
+
+def cosine_betas(steps: int) -> np.ndarray:
+    kept = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.minimum(1 - kept[1:] / kept[:-1], 0.999)

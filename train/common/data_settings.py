@@ -1,0 +1,81 @@
+"""A loader setting either takes effect in a trainer, or is refused by name.
+
+Each trainer lists the settings that it honours, so a new one is refused until a trainer takes it up.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from trackway.config import changed_settings
+from trackway.data.idle import idle_settings
+from trackway.errors import TrackwayError
+from train.common.config import TrainConfig
+from train.runs.run import Run
+
+log = logging.getLogger("trackway.train")
+
+# Honoured by any trainer that learns from the loader's batches.
+BATCHES = frozenset(
+    {
+        *("datasets", "weight_by_size", "batch_size", "seed", "feed", "shuffle_bytes"),
+        *("n_action", "state", "action", "normalize"),
+    }
+)
+CAMERAS = frozenset({"images", "augment", "image_cache_bytes"})
+
+# Of one dataset: those that choose its episodes, and all of them.
+EPISODES = frozenset(
+    {
+        "path",
+        "weight",
+        "split",
+        "exclude",
+        "fraction",
+        "min_length",
+        "filter",
+        "transform",
+        "cache_key",
+    }
+)
+DATASET = EPISODES | {
+    *("val_split", "state", "action", "images", "language"),
+    *("last_action", "action_mask", "statistics_of"),
+}
+
+_WHY = {
+    "images": "reads state, not cameras",
+    "language": "reads no instructions",
+    "transitions": "does not take transitions from the loader's settings",
+}
+
+
+def check_data_settings(
+    run: Run,
+    config: TrainConfig,
+    trainer: str,
+    honoured: Collection[str],
+    of_datasets: Collection[str] = DATASET,
+) -> None:
+    """Refuse each setting of `config.data` that is not at its default and would do nothing."""
+    data = config.data
+    keys = [key for key in changed_settings(data) if key not in honoured]
+    if "seed" in keys and data.seed == config.seed:  # The command line copies it there.
+        keys.remove("seed")
+    if (
+        "batch_size" in keys
+    ):  # Shared configs often carry one, and it cannot mislead about the policy.
+        keys.remove("batch_size")
+        log.warning("`data.batch_size` does nothing here: train.%s's own is `batch_size`.", trainer)
+    for name, dataset in data.datasets.items():
+        keys += [f"datasets.{name}.{k}" for k in changed_settings(dataset) if k not in of_datasets]
+    reasons = {key: f"train.{trainer} {_WHY.get(key, 'does not use it')}" for key in keys}
+    idle = {key: f"it does nothing {why}" for key, why in idle_settings(data).items()}
+    refuse(run, reasons | {key: why for key, why in idle.items() if key not in reasons})
+
+
+def refuse(run: Run, reasons: Mapping[str, str]) -> None:
+    """A run that began with such a setting must keep it to resume, so it gets a warning instead."""
+    for key, reason in reasons.items():
+        if not run.latest:
+            raise TrackwayError(f"`data.{key}` would be ignored: {reason}. Drop `data.{key}`.")
+        log.warning("`data.%s` is ignored: %s.", key, reason)
