@@ -30,7 +30,7 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Measured:
                 family = [process, *process.children(recursive=True)]
             with suppress(psutil.NoSuchProcess):
                 usage = [member.memory_info() for member in family]
-                peak = max(peak, sum(own.rss - getattr(own, "shared", 0) for own in usage))
+                peak = max(peak, sum(memory.rss - getattr(memory, "shared", 0) for memory in usage))
         return Measured(future.result(), peak)
 
 

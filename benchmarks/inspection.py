@@ -34,7 +34,7 @@ def measure(dataset: str) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         time_command(dataset, "--html", str(page := Path(scratch, "page.html")))
         sizes = sum(overview.sizes.values()), page.stat().st_size
-    seconds = (f"{statistics.median(own):.1f} s" for own in zip(*times, strict=True))
+    seconds = (f"{statistics.median(durations):.1f} s" for durations in zip(*times, strict=True))
     episodes = f"{sum(overview.episodes.values()):,}"
     return [dataset, episodes, in_bytes(sizes[0]), *seconds, in_bytes(sizes[1])]
 

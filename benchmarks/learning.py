@@ -86,7 +86,7 @@ def draw_curves(variants: Sequence[Variant], seeds: Sequence[int], path: Path) -
         for variant in variants:
             curves = [curve(RUNS / f"{variant.name}-{seed}", metric) for seed in seeds]
             steps = curves[0][0]
-            values = np.array([np.interp(steps, *own) for own in curves])
+            values = np.array([np.interp(steps, *curve) for curve in curves])
             axes.plot(steps, values.mean(axis=0), label=variant.label)
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), alpha=0.15)
         axes.set(title=title, xlabel="Environment steps", xlim=(0, None), ylim=(-0.03, 1.03))
@@ -106,18 +106,21 @@ def main() -> None:
     parser.add_argument("experiment", choices=EXPERIMENTS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--first", type=int, metavar="N", help="only the first N variants")
-    given = parser.parse_args()
-    variants, episodes = EXPERIMENTS[given.experiment], 50 if given.experiment == "skills" else 100
-    variants, rows = variants[: given.first], []
+    parsed = parser.parse_args()
+    variants, episodes = (
+        EXPERIMENTS[parsed.experiment],
+        50 if parsed.experiment == "skills" else 100,
+    )
+    variants, rows = variants[: parsed.first], []
     for variant in variants:
-        results = [result(variant, seed, episodes) for seed in given.seeds]
-        rates = [own["success"] for own in results]
+        results = [result(variant, seed, episodes) for seed in parsed.seeds]
+        rates = [result["success"] for result in results]
         by_seed, slowest = ", ".join(f"{r:.0%}" for r in rates), max(r["seconds"] for r in results)
         rows.append((variant.label, f"{np.mean(rates):.0%}", by_seed, f"{slowest:.0f} s"))
     print_machine()
     print_table(("", f"Success over {episodes} episodes", "By seed", "Slowest run"), rows)
-    if given.experiment == "skills":
-        draw_curves(variants, given.seeds, RUNS / "skills.png")
+    if parsed.experiment == "skills":
+        draw_curves(variants, parsed.seeds, RUNS / "skills.png")
 
 
 if __name__ == "__main__":

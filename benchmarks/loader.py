@@ -103,6 +103,26 @@ def bare_decoding(folder: Path) -> Batches:
     return lambda: (list(pool.map(decode, range(cores))) for _ in itertools.count())
 
 
+def bare_gather(folder: Path, indices_are_ready: bool = False) -> Batches:
+    """NumPy's `take` of the same windows, from flat arrays in memory: no normalising, masks or ids."""
+    data, length, rng = load(folder, STATE), workload.STATE_EPISODE, np.random.default_rng(0)
+    states, actions = (
+        np.concatenate([values for _, values in data.columns("d", key)])
+        for key in ("observation/state", "action")
+    )
+    back, ahead = np.arange(1 - STATE["n_obs"], 1), np.arange(STATE["n_action"])
+
+    def draw(_: int) -> tuple[np.ndarray, np.ndarray]:
+        steps = rng.integers(0, len(states), (STATE["batch_size"], 1))
+        firsts = steps - steps % length
+        return np.maximum(steps + back, firsts), np.minimum(steps + ahead, firsts + (length - 1))
+
+    indices: Iterator[Any] = map(draw, itertools.count())
+    if indices_are_ready:
+        indices = itertools.cycle(list(itertools.islice(indices, STEPS // STATE["batch_size"])))
+    return lambda: ((states.take(a, axis=0), actions.take(b, axis=0)) for a, b in indices)
+
+
 def tf_data_alone(folder: Path) -> Batches:
     """One batch for ever: what taking an element out of tf.data costs by itself."""
     batch = load(folder, STATE).batch(0)
@@ -121,6 +141,8 @@ def compare_rates(states: Path, images: Path) -> dict[str, float]:
         "baseline, crop and colour": tuned_baseline(images, COLOUR),
         "bare JPEG decoding": bare_decoding(images),
         "tf.data repeating one batch": tf_data_alone(states),
+        "bare NumPy gather": bare_gather(states),
+        "the same, with its indices ready": bare_gather(states, indices_are_ready=True),
         "State, `data.batch`": direct(states, STATE),
         "State, `pipelines.feed`": fed(states, STATE),
         "State, `pipelines.batches`": as_trainers_are_fed(states, STATE),
@@ -160,7 +182,7 @@ def cold_rate(folder: Path, config: dict[str, Any], batches: int) -> float:
     load(folder, config).batch(10**6)
     gc.collect()  # The kernel keeps pages that are still mapped.
     os.sync()
-    for path in folder.glob("*.*"):
+    for path in filter(Path.is_file, folder.iterdir()):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     data, start = load(folder, config), time.perf_counter()
@@ -199,6 +221,8 @@ def main() -> None:
 
     comparisons = [
         ("State, `data.batch`", "baseline, state", 10),
+        ("State, `data.batch`", "bare NumPy gather", 0.7),
+        ("State, `data.batch`", "the same, with its indices ready", "its limit"),
         ("State, `pipelines.feed`", "baseline, state", 5),
         ("State, `pipelines.feed`", "tf.data repeating one batch", "its limit"),
         ("State, `pipelines.batches`", "baseline, state", 5),

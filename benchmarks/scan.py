@@ -41,10 +41,10 @@ def main() -> None:
     parser.add_argument("dataset", help="any with state and actions")
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--small", action="store_true", help="leave out the case that needs a GPU")
-    given, rows = parser.parse_args(), []
-    for width, size, precision, target in CASES[: 1 if given.small else None]:
+    parsed, rows = parser.parse_args(), []
+    for width, size, precision, target in CASES[: 1 if parsed.small else None]:
         stepped, scanned = (
-            updates_per_second(given.dataset, width, size, *how, given.seconds)
+            updates_per_second(parsed.dataset, width, size, *how, parsed.seconds)
             for how in (("indexed", "float32"), ("device", precision))
         )
         case = f"2x{width}, batch {size:,}, {precision}"

@@ -42,7 +42,9 @@ def main() -> None:
         middle = time.perf_counter()
         jax.block_until_ready(bare(state.episodes))
         seconds.append((middle - start, time.perf_counter() - middle))
-    training, stepping = (ROUNDS * steps / sum(own) for own in zip(*seconds[1:], strict=True))
+    training, stepping = (
+        ROUNDS * steps / sum(durations) for durations in zip(*seconds[1:], strict=True)
+    )
     print_machine()
     print_table(
         ("Model", "Training, control steps/s", "Bare MJX", "Share"),
