@@ -23,8 +23,8 @@ CAMERA = {"images": {"top": [8, 8]}}
 STREAM = {"feed": "stream"}
 
 
-def halved(trajectory):
-    observation = {name: values / 2 for name, values in trajectory["observation"].items()}
+def squared(trajectory):
+    observation = {name: values * values for name, values in trajectory["observation"].items()}
     return trajectory | {"observation": observation}
 
 
@@ -65,8 +65,8 @@ SETTINGS = {
     "datasets.a.min_length": (10, {}),
     "datasets.a.exclude": ([0, 1], {}),
     "datasets.a.filter": (lambda trajectory: trajectory["_len"][0] > 9, {}),
-    "datasets.a.transform": (halved, {}),
-    "datasets.a.cache_key": ("v1", {"datasets": {"a": {"transform": halved}}}),
+    "datasets.a.transform": (squared, {}),
+    "datasets.a.cache_key": ("v1", {"datasets": {"a": {"transform": squared}}}),
 }
 # These change only the speed, so their effect is that the loader has them.
 OF_SPEED = {"image_cache_bytes", "datasets.a.cache_key"}
@@ -95,6 +95,8 @@ WARNED_OF = {
 ALWAYS_SO = {(case, "sequences") for case in REFUSED if case not in ("bc", "tseq", "ppo")}
 ALWAYS_SO |= {("supe on given skills", "datasets.a.statistics_of")}
 
+PRETRAINING = ("supe", "spirl")
+DATASETS = {"a": {"path": "a"}, "b": {"path": "b"}}
 OFFLINE = {"steps": 2, "val_steps": 1, "data": {"batch_size": 8}}
 VAE = {
     "form": "spirl_closed",
@@ -139,7 +141,12 @@ def folder(tmp_path_factory):
             "top": smooth_frames(steps, (16, 16)),
             "side": smooth_frames(steps, (16, 16), 1),
         }
-        return {"obs": observed, "actions": numbers[:, 3:4], "rewards": numbers[:, 4]}
+        return {
+            "obs": observed,
+            "actions": numbers[:, 3:4],
+            "rewards": numbers[:, 4],
+            "dones": np.arange(steps) == steps - 1,
+        }
 
     make_dataset(root / "a", [episode(8 + n % 2 * 4) for n in range(12)], val_fraction=0.3)
     make_dataset(root / "b", [episode(10) for _ in range(3)])
@@ -152,9 +159,9 @@ def folder(tmp_path_factory):
 
 def start(case, data, run):
     trainer = case.split()[0]
-    datasets = {"datasets": {"a": {"path": "a"}, "b": {"path": "b"}}}
     values = merged(
-        BASES[case], {"data": merged(datasets, data), "tensorboard": False, "curves": False}
+        BASES[case],
+        {"data": merged({"datasets": DATASETS}, data), "tensorboard": False, "curves": False},
     )
     config = parse(CONFIG_CLASSES[trainer], values)
     return importlib.import_module(f"train.{trainer}").train(config, run)
@@ -189,8 +196,25 @@ def test_a_setting_that_a_trainer_would_ignore_is_refused_by_name(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("case", PRETRAINING)
+def test_every_other_setting_reaches_pretraining(folder, tmp_path, monkeypatch, case):
+    """The test below shows what each does there."""
+
+    def stop(config, place):
+        raise Stopped(config.data)
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("train.skills.train", stop)
+    for key in set(SETTINGS) - REFUSED[case]:
+        data = merged({"datasets": DATASETS}, with_setting(key))
+        with pytest.raises(Stopped) as stopped:
+            start(case, data, tmp_path / "run")
+        name = key.split(".")[0]
+        assert getattr(stopped.value.args[0], name) == getattr(parse(DataConfig, data), name), key
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("case", REFUSED)
+@pytest.mark.parametrize("case", [case for case in REFUSED if case not in PRETRAINING])
 def test_every_other_setting_changes_what_a_trainer_learns(
     folder, tmp_path, monkeypatch, case, caplog
 ):
@@ -232,6 +256,8 @@ def test_every_other_setting_changes_what_a_trainer_learns(
 
     for key in sorted(set(SETTINGS) - REFUSED[case]):
         data, context = with_setting(key), SETTINGS[key][1]
+        if (case, key) == ("ppo", "datasets.a.state"):  # It reads one field.
+            data = {"datasets": {"a": {"state": {"qpos": "qpos[1,0]"}}}}
         if (case, key) in ALWAYS_SO:
             outcome({name: value for name, value in data.items() if name != "n_action"})
             assert opened[-1].sequences
