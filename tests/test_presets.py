@@ -1,5 +1,7 @@
 """Every shipped preset is a valid config of its trainer, and the large ones fit their data."""
 
+import importlib
+
 import jax
 import numpy as np
 import pytest
@@ -19,12 +21,15 @@ PRESETS = sorted(
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_preset_parses(preset):
+def test_a_preset_parses_and_has_no_setting_that_its_trainer_refuses(preset, tmp_path):
     trainer = preset.split("/")[0]
     env = ["--config.env=Pendulum-v1"] if trainer in ("supe", "spirl") else []
     flags = ["--config", f"configs/{preset}", "--data", "some/where", *env]
     config, _ = parse_command(trainer, CONFIG_CLASSES[trainer], flags)
     assert {dataset.path for dataset in config.data.datasets.values()} == {"some/where"}
+    # Settings are checked before the data, or a body's model, is looked for.
+    with pytest.raises(trackway.TrackwayError, match=r"some/where does not exist|env\.model"):
+        importlib.import_module(f"train.{trainer}").train(config, tmp_path / "run")
 
 
 @pytest.mark.parametrize("preset", ["robomimic", "bridge", "mixture"])

@@ -58,9 +58,8 @@ def verify_checksums(checkpoint: AnyPath, parts: Iterable[str] | None = None) ->
             log.warning("%s is missing, so damage to this checkpoint may go unnoticed.", path)
         return False
     saved = read_json(path)
-    if saved.pop("fingerprint", None) != fingerprint(
-        saved
-    ):  # First: its version may be the damage.
+    # First: its version may be the damage.
+    if saved.pop("fingerprint", None) != fingerprint(saved):
         raise _edited(path)
     check_version(path, saved.get("format_version"), CHECKSUMS_VERSION)
     for name, checksum in saved["files"].items():

@@ -42,9 +42,8 @@ def read_setting(text: str, kinds: Sequence[Any]) -> Any:
             item if isinstance(item, str) else ast.get_source_segment(text.strip(), node)
             for item, node in zip(value, items, strict=True)
         ]
-    return (
-        value if isinstance(value, str) else text
-    )  # One pair of quotes goes, so `'null'` is the word.
+    # One pair of quotes goes, so `'null'` is the word.
+    return value if isinstance(value, str) else text
 
 
 def _scalars(kinds: Sequence[Any]) -> set[Any]:

@@ -46,12 +46,8 @@ log = logging.getLogger("trackway.train")
 
 _OTHER_TRAINERS = {"planner": "tseq", "skills": "skills", "intention": "ppo"}
 _DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences"}
-_FOR_A_USERS_NETWORK = {
-    "scales",
-    "delta_fields",
-    "transitions",
-    "extra",
-}  # Its loss gets the batch.
+# Its loss gets the whole batch.
+_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "extra"}
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,8 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
         if manifest is None:
             raise SystemExit(0)  # A dry run. TFDS removes its unfinished folder on the way out.
         (self.data_path / WORK_FOLDER).rmtree()  # TFDS builds all or nothing, and never appends.
-        if (
-            link := self.data_path / DATASET_VERSION
-        ).exists():  # TFDS gives it its own version folder.
+        link = self.data_path / DATASET_VERSION  # TFDS gives the dataset its own version folder.
+        if link.exists():
             link.rmtree()
         self.info.read_from_directory(self.data_dir)
 

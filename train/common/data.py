@@ -33,9 +33,8 @@ def open_training_data(
             if name in recordings:
                 _make_if_missing(recordings[name], dataset.path)
         data = open_data(config, statistics)
-    if isinstance(
-        data, IndexedData
-    ):  # Its fingerprints are of the content, and so alike on any host.
+    # Its fingerprints are of the content, and so alike on any host.
+    if isinstance(data, IndexedData):
         digests = hosts.gather(int(fingerprint(data.fingerprints)[:7], 16))
         if len(set(digests.tolist())) > 1:
             raise TrackwayError(

@@ -61,15 +61,15 @@ def check_data_settings(
     keys = [key for key in changed_settings(data) if key not in honoured]
     if "seed" in keys and data.seed == config.seed:  # The command line copies it there.
         keys.remove("seed")
-    if (
-        "batch_size" in keys
-    ):  # Shared configs often carry one, and it cannot mislead about the policy.
+    # Shared configs often carry one, and it cannot mislead about the policy.
+    if "batch_size" in keys:
         keys.remove("batch_size")
         log.warning("`data.batch_size` does nothing here: train.%s's own is `batch_size`.", trainer)
     for name, dataset in data.datasets.items():
         keys += [f"datasets.{name}.{k}" for k in changed_settings(dataset) if k not in of_datasets]
     reasons = {key: f"train.{trainer} {_WHY.get(key, 'does not use it')}" for key in keys}
     idle = {key: f"it does nothing {why}" for key, why in idle_settings(data).items()}
+    idle.pop("augment", None)  # configs/bc/paper.py has it ready for cameras. The loader warns.
     refuse(run, reasons | {key: why for key, why in idle.items() if key not in reasons})
 
 

@@ -67,7 +67,7 @@ class FieldSpec(Config):
         return values * (math.pi / 180) if self.degrees else values
 
     def unselect(self, plain: np.ndarray) -> np.ndarray:
-        """Plain values back to the stored units of this spec's columns."""
+        """Plain values back to the stored units of this field's columns."""
         if self.gripper:
             return plain * (self.gripper[1] - self.gripper[0]) + self.gripper[0]
         return np.degrees(plain) if self.degrees else plain

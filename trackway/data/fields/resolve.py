@@ -109,7 +109,7 @@ def _anchored(
     declared: Mapping[str, FieldConfig],
     state: Mapping[str, FieldSpec],
 ) -> dict[str, FieldSpec]:
-    """Give each spec the state fields that it is seen from."""
+    """Give each field the state fields that it is seen from."""
     anchored = {}
     for name, spec in specs.items():
         field = declared.get(name, FieldConfig())

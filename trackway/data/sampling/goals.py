@@ -37,9 +37,8 @@ def with_goals(config: GoalConfig | None, rows: SampleRows, xp: Any) -> SampleRo
             f"The goal sampler '{config.source}' returned a {type(goal).__name__}. "
             "Return rows, such as `rows._replace(step=steps)`."
         )
-    if (
-        goal.episode is not rows.episode
-    ):  # Its `read` and its bounds may still be the old episode's.
+    # Its `read` and its bounds may still be the old episode's.
+    if goal.episode is not rows.episode:
         goal = rows.source.rows(goal.episode, goal.step)
     step = xp.astype(
         xp.minimum(xp.maximum(goal.step, 0), xp.astype(goal.last, goal.step.dtype)), rows.step.dtype
