@@ -24,6 +24,8 @@ Rotation = Literal["euler", "quaternion", "quaternion_wxyz", "axis_angle", "rot6
 Kind = Literal["vector", "angle", Rotation]
 Encoding = Literal["sincos", Rotation]
 Feed = Literal["indexed", "device", "stream"]
+Order = Literal["global", "runs"]
+Resize = Literal["bilinear", "area"]
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -101,6 +103,7 @@ class DatasetConfig(Config):
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     # The user's name for what `filter` and `transform` do. Only with one are their results kept.
     cache_key: str | None = None
+    index: str | None = None  # the folder that `trackway index --out` wrote
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
         """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
@@ -169,8 +172,12 @@ class DataConfig(Config):
         augment: An `AugmentConfig` for those cameras.
         image_cache_bytes: How much memory decoded frames may keep.
         feed: `indexed` reads by offset, `device` holds all on the accelerator, `stream` reads in order.
-        shuffle_bytes: The size of the `stream` feed's shuffle buffer.
+        shuffle_bytes: The memory that the `runs` order or the `stream` feed shuffles within.
         extra: Further stored numeric fields, delivered as they are under `batch["extra"]`.
+        order: `global` permutes all samples, and `runs` reads consecutive ones together. By default
+            `runs` if any path is remote.
+        resize: How a crop gets its size. `area` averages, so that fine detail does not alias.
+        disk_cache_bytes: How much of the data that is read from buckets may stay on the local disk.
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
@@ -194,6 +201,9 @@ class DataConfig(Config):
     feed: Feed = "indexed"
     shuffle_bytes: PositiveInt = 256 << 20
     extra: tuple[str, ...] = ()
+    order: Order | None = None
+    resize: Resize = "bilinear"
+    disk_cache_bytes: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):
