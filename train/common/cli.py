@@ -1,13 +1,14 @@
 """From a trainer's command line to its settings and its run."""
 
 import argparse
+import atexit
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
-from trackway import buckets, flags
+from trackway import buckets, cache, flags
 from trackway.config import parse
 from trackway.data.flags import with_data
 from trackway.errors import run_command
@@ -43,6 +44,9 @@ def cache_compiled_code() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        # JAX's own limit fails on entries written without it, and would not share ours.
+        cache.trim()
+        atexit.register(cache.trim)
 
 
 def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[str, Any]) -> C:

@@ -10,15 +10,18 @@ from typing import IO
 
 import numpy as np
 
+from trackway import cache
 from trackway.config import to_json_data
 from trackway.data.storage.schema import TEXT, Field
 from trackway.errors import TrackwayError
-from trackway.files import file_checksum, read_json, write_json
+from trackway.files import PARTIAL_SUFFIX, file_checksum, read_json, write_json
 
 _HEADER, _CHECKSUMS = "table.json", "checksums.json"
 
 
 class Table:
+    _hold: cache.Hold | None = None
+
     def __init__(self, folder: Path) -> None:
         header = read_json(folder / _HEADER, version=1)
         self.fingerprint: str = header["fingerprint"]
@@ -44,23 +47,28 @@ class Table:
     @classmethod
     def temporary(cls, parent: Path, episodes: Iterable[Mapping[str, np.ndarray]]) -> "Table":
         """Its files are removed once they are mapped, so it lasts as long as this object."""
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
-            _write(Path(folder), episodes)
-            return cls(Path(folder))
+        with cache.scratch_folder(parent) as folder:
+            _write(folder, episodes)
+            return cls(folder)
 
     @classmethod
     def kept(cls, folder: Path, episodes: Iterable[Mapping[str, np.ndarray]]) -> "Table":
-        """The table in `folder`. `episodes` is read only if that is missing or damaged."""
-        if not _is_whole(folder):
+        """The table in the cache's `folder`. `episodes` is read only if that is missing or damaged."""
+        hold = cache.Hold(folder)
+        is_there = folder.exists()
+        if not (is_there and _is_whole(folder)):
+            if is_there:
+                shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
             cls.write(folder, episodes)
-        return cls(folder)
+            cache.trim()
+        table = cls(folder)
+        table._hold = hold  # A pickled loader opens the folder again.
+        return table
 
     @staticmethod
     def write(folder: Path, episodes: Iterable[Mapping[str, np.ndarray]]) -> None:
-        partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        partial = Path(tempfile.mkdtemp(PARTIAL_SUFFIX, f"{folder.name}.", folder.parent))
         try:
             _write(partial, episodes)
             write_json(partial / _CHECKSUMS, _checksums(partial))
