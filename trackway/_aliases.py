@@ -104,6 +104,7 @@ NAMES = {
     "Mixture": "trackway.data.sampling.mixture:Mixture",
     "EPISODE_ID": "trackway.data.storage.schema:EPISODE_ID",
     "HAS_FILLER": "trackway.data.storage.schema:HAS_FILLER",
+    "read_manifest": "trackway.data.storage.schema:read_manifest",
     "windows": "trackway.data.windows",
     "TrackwayError": "trackway.errors:TrackwayError",
     "require": "trackway.extras:require",
@@ -130,7 +131,7 @@ NAMES = {
 # The modules, by their present paths, that had some of those names.
 OFFERED_BY = {
     "pipelines.commands.convert": "require",
-    "pipelines.conversion.builder": "plain",
+    "pipelines.conversion.builder": "plain read_manifest",
     "pipelines.conversion.frames": "images",
     "pipelines.conversion.pipeline": "plain",
     "pipelines.conversion.publish": "plain",
@@ -141,7 +142,8 @@ OFFERED_BY = {
     "pipelines.feeds": "nest",
     "pipelines.mix": "Mixture nest",
     "pipelines.stream.data": (
-        "images FRAME_INDEX METADATA Drawn cache_folder fingerprint read_json write_json"
+        "images FRAME_INDEX METADATA Drawn cache_folder fingerprint read_json write_json "
+        "read_manifest"
     ),
     "pipelines.stream.images": "Structure",
     "pipelines.stream.paths": "GfilePath",
@@ -159,12 +161,12 @@ OFFERED_BY = {
     "trackway.data.indexed": "images Drawn Samples",
     "trackway.data.observations": "images PolicySpec Inputs",
     "trackway.data.sampling.direct": "Slot",
-    "trackway.data.sampling.episodes": "behaviour_fingerprint read_json write_json",
+    "trackway.data.sampling.episodes": "behaviour_fingerprint read_json write_json read_manifest",
     "trackway.data.sampling.function_hash": "behaviour_fingerprint",
     "trackway.data.sampling.measure": (
         "plain Drawn Slot Structure cache_folder fingerprint read_json write_json"
     ),
-    "trackway.data.sampling.mixture": "Structure",
+    "trackway.data.sampling.mixture": "Structure read_manifest",
     "trackway.data.sampling.samples": "windows Read Drawn",
     "trackway.data.storage.table": "plain",
     "trackway.flags": "plain",

@@ -15,7 +15,8 @@ from pipelines.conversion.work import WORK_FOLDER
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import Listing, absolute
 from trackway.config import parse, to_json_data
-from trackway.data.storage.schema import DATASET_VERSION, read_manifest
+from trackway.data.storage.manifest import Manifest
+from trackway.data.storage.schema import DATASET_VERSION
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
 
@@ -47,8 +48,8 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
         config = dataclasses.replace(
             download_config or tfds.download.DownloadConfig(), try_download_gcs=False
         )
-        manifest = read_manifest(absolute(self.data_dir))
-        if manifest and not config.download_mode.overwrite_dataset:
+        manifest = Manifest(absolute(self.data_dir))
+        if "settings" in manifest and not config.download_mode.overwrite_dataset:
             check_same_settings(
                 self.data_dir, manifest["settings"], to_json_data(self.builder_config.settings)
             )

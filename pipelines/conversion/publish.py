@@ -17,6 +17,7 @@ from trackway.buckets import is_remote
 from trackway.config import to_json_data
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
 from trackway.data.storage.index import index_name, write_index
+from trackway.data.storage.manifest import id_ranges, train_lengths
 from trackway.data.storage.schema import (
     DATASET_VERSION,
     FEATURES_FILE,
@@ -125,7 +126,7 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
     # A later task's verdict replaces an earlier one's.
     faults = {number: f for receipt in receipts.values() for number, f in receipt.rejected.items()}
     rejected = [file.fault for file in plan.sources.values() if file.fault]
-    episodes = []
+    episodes: list[dict[str, Any]] = []
     splits: dict[str, dict[str, int]] = {}
     for planned in plan.episodes:
         if (entry := written.get(planned.id)) is None:
@@ -158,6 +159,9 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
             "rejected": len(rejected),
         },
         "splits": dict(sorted(splits.items())),
+        # A loader reads from the start and stops early, so what grows with the data comes last.
+        "id_ranges": id_ranges(episode["episode_id"] for episode in episodes),
+        "train_lengths": train_lengths(episodes),
         "sources": {n: {"stamp": f.stamp, "warnings": f.warnings} for n, f in plan.sources.items()},
         "rejected": [dataclasses.asdict(fault) for fault in rejected],
         "episodes": episodes,

@@ -24,7 +24,7 @@ from trackway.data.sampling.features import Batch
 from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stats.statistics import Statistics
-from trackway.data.storage.schema import read_manifest
+from trackway.data.storage.manifest import Manifest
 from trackway.errors import TrackwayError
 from trackway.machine import usable_cores
 from trackway.trees import flatten, map_leaves
@@ -228,7 +228,7 @@ class StreamData(SavesProcessor):
         return (
             source.is_whole
             and source.splits["train"] == "train"
-            and "episodes" in read_manifest(source.folder)
+            and "counts" in Manifest(source.folder)
             and bool(self._stored_statistics(name))
         )
 
@@ -237,16 +237,25 @@ class StreamData(SavesProcessor):
         content = source.indexed_content()
         return mixture.stored_statistics(source.folder, content) if content else {}
 
+    def _count_converted(self, name: str) -> int:
+        source, config = self._sources[name], self.config
+        manifest = Manifest(source.folder)
+        if "train_lengths" in manifest:
+            lengths = manifest.train_lengths()
+        elif config.transitions or config.sequences:
+            lengths = cached("sizes", [source.cache_key, "lengths"], manifest.train_lengths)
+        elif actions := self._stored_statistics(name).get("action"):
+            return actions["count"]  # The statistics count every action but the fillers.
+        else:
+            return manifest["splits"]["train"]["steps"]
+        return sum(
+            count * samples.sample_counts(config, source.schema, *kind) for *kind, count in lengths
+        )
+
     def _count_samples(self, name: str) -> int:
         source = self._sources[name]
         if self._is_as_converted(name):
-            return sum(
-                samples.sample_counts(
-                    self.config, source.schema, e["steps"], e["has_filler"], e["terminated"]
-                )
-                for e in read_manifest(source.folder)["episodes"]
-                if e["split"] == "train"
-            )
+            return self._count_converted(name)
 
         def counts(trajectory: Any, episode_info: Any) -> Any:
             lost = tf.cast(episode_info["lost_terminal"], tf.int64)

@@ -8,7 +8,7 @@ import trackway
 from tests.support import assert_same, demo, make_dataset, run
 from trackway import TrackwayError
 from trackway.data.sampling import mixing
-from trackway.data.sampling.mixture import read_manifest
+from trackway.data.storage.schema import read_manifest
 from trackway.trees import map_leaves
 
 

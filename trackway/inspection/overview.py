@@ -7,6 +7,7 @@ from typing import Any
 
 from trackway import buckets
 from trackway.data.storage import schema as stored
+from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Schema, Shard
 from trackway.files import AnyPath, read_json
 
@@ -30,7 +31,7 @@ class Overview:
             stored.read_schema(folder),
             {split: splits[split] for split in stored.first_episode_ids(splits)},
             {split["name"]: int(split.get("numBytes", 0)) for split in info.get("splits", [])},
-            stored.read_manifest(folder),
+            Manifest(folder),
         )
 
     @property

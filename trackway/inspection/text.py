@@ -37,8 +37,8 @@ def describe_overview(overview: Overview) -> str:
             for key, field in sorted(fields.items())
         ]
         parts += [table([(title, "type", "encoding"), *rows], left=3)] if rows else []
-    if rejected := overview.manifest.get("rejected"):
-        parts.append(f"The conversion set aside {len(rejected):,}; manifest.json says why.")
+    if rejected := overview.manifest.get("counts", {}).get("rejected"):
+        parts.append(f"The conversion set aside {rejected:,}; manifest.json says why.")
     return "\n\n".join(parts)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from trackway.cache import cached, entry_path
 from trackway.data import windows
 from trackway.data.config import DatasetConfig
-from trackway.data.storage.schema import Schema, read_manifest, read_splits
+from trackway.data.storage.manifest import Manifest
+from trackway.data.storage.schema import Schema, read_splits
 from trackway.data.storage.shards import StoredSplit
 from trackway.data.storage.table import Table
 from trackway.errors import TrackwayError
@@ -200,8 +201,7 @@ def check_exclusions(name: str, config: DatasetConfig, folder: AnyPath) -> None:
     if not (excluded := set(excluded_ids(config))):
         return
     total = sum(shard.episodes for shards in read_splits(folder).values() for shard in shards)
-    ids = [episode["episode_id"] for episode in read_manifest(folder).get("episodes", ())]
-    if unknown := excluded.difference(ids or range(total)):
+    if unknown := Manifest(folder).unknown_ids(excluded, total):
         log.warning(
             "Dataset '%s' has no episode %d, which `exclude` names. Is it another dataset's list?",
             *(name, min(unknown)),

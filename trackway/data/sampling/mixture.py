@@ -8,7 +8,8 @@ from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.sampling.mixing import Mixer
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
-from trackway.data.storage.schema import Schema, read_manifest
+from trackway.data.storage.manifest import Manifest
+from trackway.data.storage.schema import Schema
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, NewerFormat, fingerprint, read_own_json
 
@@ -125,6 +126,6 @@ def stored_statistics(folder: AnyPath, content: str | None) -> Statistics:
 
 def stored_delta_fields(folders: Iterable[AnyPath]) -> list[str]:
     """The fields whose deltas the datasets store, if they agree."""
-    manifests = [read_manifest(folder) for folder in folders]
+    manifests = [Manifest(folder) for folder in folders]
     choices = {tuple(m.get("delta_fields", ())) for m in manifests}
     return list(choices.pop()) if len(choices) == 1 else []

@@ -162,7 +162,7 @@ def read_splits(folder: AnyPath) -> dict[str, list[Shard]]:
 
 
 def read_manifest(folder: AnyPath) -> Mapping[str, Any]:
-    """Empty for a dataset that another tool wrote."""
+    """All of it, with every episode; `Manifest` reads less. Empty if another tool wrote the dataset."""
     return read_own_json(folder / MANIFEST_FILE, MANIFEST_VERSION)
 
 
