@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from trackway.data.config import DataConfig
     from trackway.data.indexed import IndexedData
     from trackway.data.loader import Loader
+    from trackway.data.pins import Pin
     from trackway.data.sampling.features import Batch
     from trackway.data.stats.statistics import Statistics
 
@@ -26,13 +28,16 @@ _MOST_BATCHES_PER_CALL = 128
 
 
 def open_data(
-    config: DataConfig | Mapping[str, Any], statistics: dict[str, Statistics] | None = None
+    config: DataConfig | Mapping[str, Any],
+    statistics: dict[str, Statistics] | None = None,
+    pin: Pin | None = None,
 ) -> Loader:
     """As `trackway.load`, but it opens a `stream` mixture at once, and can take saved statistics.
 
     Args:
         config: As for `trackway.load`.
         statistics: `data.statistics` of an earlier loader, to normalise as that did.
+        pin: `data.pin` of an earlier loader, to keep to its episodes and its order.
 
     Returns:
         A `trackway.Loader`.
@@ -41,7 +46,7 @@ def open_data(
     from trackway.data.config import DataConfig
     from trackway.data.loader import open_mixture
 
-    return _opened(open_mixture(parse(DataConfig, config), statistics))
+    return _opened(open_mixture(parse(DataConfig, config), statistics, pin=pin))
 
 
 def feed(
@@ -69,6 +74,9 @@ def feed(
     from trackway.data.indexed import IndexedData
 
     opened = _opened(data)
+    if service and isinstance(opened, IndexedData) and _is_on_gcs(opened.config):
+        streamed = dataclasses.replace(opened.config, feed="stream", order=None)
+        opened = _opened(open_data(streamed, opened.statistics))
     if not isinstance(opened, IndexedData):
         return opened.dataset(start_step, process_index, process_count, service)
     if service:
@@ -116,6 +124,10 @@ def _batches_per_call(data: IndexedData, batch: Batch) -> int:
     return 1 if data.config.images else max(1, min(_MOST_BATCHES_PER_CALL, _BYTES_PER_CALL // size))
 
 
+def _is_on_gcs(config: DataConfig) -> bool:
+    return any(dataset.path.startswith("gs://") for dataset in config.active_datasets().values())
+
+
 def _opened(data: Loader) -> IndexedData | StreamData:
     from trackway.data.loader import StreamOnly
 
@@ -127,6 +139,7 @@ def _indexed_feed(
 ) -> tuple[Any, int]:
     """A dataset, and how many batches each element has along a first axis. One has no such axis."""
     tf = import_tensorflow()
+    data.expect(start_step, process_index, process_count)
     first = data.batch(start_step, process_index, process_count)
     # By `tf.nest`, because a camera's or an extra field's own name may hold a slash.
     leaves = tf.nest.flatten(first)

@@ -20,6 +20,7 @@ MAY_IMPORT = {
 BASE = {
     "numpy",
     "numba",
+    "obstore",
     "llvmlite",
     "cv2",
     "simplejpeg",

@@ -117,4 +117,5 @@ def test_no_source_but_the_alias_table_uses_an_old_or_vague_name():
             with path.open("rb") as file:
                 tokens = tokenize.tokenize(file.readline)
                 names = {token.string for token in tokens if token.type == tokenize.NAME}
+            names -= {"Structure"} if "ctypes.Structure" in path.read_text() else set()
             assert not names & old and not paths.search(path.read_text()), path

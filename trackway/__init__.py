@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trackway.data.loader import Loader
     from trackway.data.processor import Processor
     from trackway.data.sampling.rows import SampleRows
+    from trackway.data.storage.bucket import BucketStore
     from trackway.data.storage.stores import (
         CachedStore,
         FsspecStore,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BucketStore",
     "CachedStore",
     "DataConfig",
     "FsspecStore",

@@ -92,7 +92,7 @@ def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise TrackwayError(f"{path} is missing. Restore it from a complete copy.") from None
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise TrackwayError(f"{path} is not valid JSON ({error}). Repair or restore it.") from None
     if not isinstance(content, dict):
         raise TrackwayError(f"{path} does not hold a JSON object. Repair or restore it.")
@@ -114,7 +114,7 @@ def read_own_json(path: AnyPath, version: int) -> dict[str, Any]:
     """Empty if the file is absent, or is another tool's file of the same name."""
     try:
         content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError:
+    except (json.JSONDecodeError, UnicodeDecodeError):
         content = read_json(path)  # It says what is wrong.
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         return {}

@@ -144,7 +144,7 @@ def train(config: BCConfig, folder: AnyPath) -> TrainState:
     more: set[str] = set() if config.network.kind == "bc" else _FOR_A_USERS_NETWORK
     check_data_settings(run, config, "bc", _DATA_SETTINGS | more)
     _warn_of_unused(config)
-    data = open_training_data(config.data, config.record, run.saved_statistics())
+    data = open_training_data(config.data, config.record, run.saved_statistics(), run)
     run.check_same_data(data.fingerprints)
     return BehaviourCloning(config, data).train(run)
 

@@ -317,12 +317,12 @@ def _outcome_metrics(outcome: Any) -> Metrics:
     }
 
 
-def open_task(config: PPOConfig) -> tuple[Any, Any]:
+def open_task(config: PPOConfig, run: Run | None = None) -> tuple[Any, Any]:
     """The task, and its evaluator."""
     with needs_extra("sim"):
         from train.tracking.evaluation import TrackingEvaluator
         from train.tracking.task import Task
-    task = Task(config.env, config.data, config.record)
+    task = Task(config.env, config.data, config.record, run)
     return task, TrackingEvaluator(task, config.eval)
 
 
@@ -330,9 +330,11 @@ def train(config: PPOConfig, folder: AnyPath) -> State:
     run = Run(folder, config)
     # Clips are whole episodes of one field, in its own units.
     is_the_pose = config.data.state == {config.env.pose_field: FieldConfig()}
-    honoured = {"datasets", "weight_by_size"} | ({"state"} if is_the_pose else set())
+    honoured = {"datasets", "weight_by_size", "disk_cache_bytes"} | (
+        {"state"} if is_the_pose else set()
+    )
     check_data_settings(run, config, "ppo", honoured, EPISODES | {"val_split", "state"})
-    task, evaluator = open_task(config)
+    task, evaluator = open_task(config, run)
     run.check_same_data(task.fingerprints)
     learner = PPO(config, task)
     state = run.restore(learner.initial_state(transfer=not run.latest))

@@ -155,7 +155,7 @@ def train(config: SkillsConfig, folder: AnyPath) -> State:
     run = open_run(folder, config)
     check_data_settings(run, config, "skills", BATCHES | {"sequences"})
     windows = dataclasses.replace(config.data, sequences=True)
-    data = open_training_data(windows, config.record, run.saved_statistics())
+    data = open_training_data(windows, config.record, run.saved_statistics(), run)
     require_actions(data)
     require_state_alone(data, "skills")
     if any(

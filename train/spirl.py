@@ -140,7 +140,7 @@ def train(config: SPiRLConfig, folder: AnyPath) -> State:
     skills = pretrained.find_skills(run, config, _PRETRAINING)
     data = None
     if config.data.datasets:
-        data = pretrained.open_windows(config, skills)
+        data = pretrained.open_windows(config, skills, run)
         data_settings.check_agrees(run, config, skills, data)
     return SPiRL(config, skills, data).train(run)
 

@@ -268,7 +268,7 @@ def train(config: SUPEConfig, folder: AnyPath) -> State:
     )
     data = None
     if config.offline_ratio or config.data.datasets:
-        data = pretrained.open_windows(config, skills)
+        data = pretrained.open_windows(config, skills, run)
         data_settings.check_agrees(run, config, skills, data)
         run.check_same_data(data.fingerprints)
     return SUPE(config, skills, data).train(run)

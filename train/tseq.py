@@ -37,10 +37,11 @@ from trackway.policies.networks.planner import ACTOR, PlannerConfig, stage_names
 from trackway.policies.spec import PolicySpec
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
-from train.common.data import open_training_data, require_state_alone
+from train.common.data import open_for_run, open_training_data, require_state_alone
 from train.common.data_settings import BATCHES, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Optimizer, TrainState
+from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -112,12 +113,10 @@ class Planner(OfflineLearner):
 
 
 def open_stage_data(
-    config: TSeqConfig, saved: dict[str, Statistics] | None
+    config: TSeqConfig, saved: dict[str, Statistics] | None, run: Run | None = None
 ) -> tuple[Loader, Loader]:
     """All the data, for the planners, and the episodes whose actions the actor may use."""
-    from pipelines import open_data
-
-    data = open_training_data(config.data, config.record, saved)
+    data = open_training_data(config.data, config.record, saved, run)
     _check_data(config, data)
     acting = [name for name in data.names if data.structure.layouts[name].action]
     for name in set(data.names) - set(acting):
@@ -143,13 +142,13 @@ def open_stage_data(
     if saved is None:
         # Not even the statistics of the other episodes' actions are used.
         statistics = dict(data.statistics)
-        for name, measured in open_data(labelled).statistics.items():
+        for name, measured in open_for_run(labelled, None, run, "actions").statistics.items():
             actions = {
                 key: entry for key, entry in measured.items() if key.split("/")[0] == "action"
             }
             statistics[name] = statistics[name] | actions
-        data = open_data(config.data, statistics)
-    actor_data = open_data(labelled, data.statistics)
+        data = open_for_run(config.data, statistics, run, "training")
+    actor_data = open_for_run(labelled, data.statistics, run, "actions")
     if any(
         getattr(actor_data.structure, p) != getattr(data.structure, p) for p in ("state", "delta")
     ):
@@ -182,7 +181,7 @@ def _check_data(config: TSeqConfig, data: Loader) -> None:
 def train(config: TSeqConfig, folder: AnyPath) -> State:
     run = open_run(folder, config)
     check_data_settings(run, config, "tseq", _DATA_SETTINGS)
-    data, actor_data = open_stage_data(config, run.saved_statistics())
+    data, actor_data = open_stage_data(config, run.saved_statistics(), run)
     run.check_same_data(data.fingerprints)
     return Planner(config, data, actor_data).train(run)
 

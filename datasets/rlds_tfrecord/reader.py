@@ -11,7 +11,7 @@ from pipelines.conversion.steps import DERIVED_KEYS
 from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
 from pipelines.sources.flat import group
 from trackway.data.storage import examples, records, schema
-from trackway.data.storage.index import indexed_lists
+from trackway.data.storage.indexer import indexed_lists
 from trackway.data.storage.scan import missing_shard
 from trackway.errors import TrackwayError
 

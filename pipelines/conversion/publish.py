@@ -17,7 +17,9 @@ from trackway.buckets import is_remote
 from trackway.config import to_json_data
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
 from trackway.data.storage.index import index_name, write_index
+from trackway.data.storage.indexer import ShardIndexer
 from trackway.data.storage.manifest import id_ranges, train_lengths
+from trackway.data.storage.scan import scan_shard
 from trackway.data.storage.schema import (
     DATASET_VERSION,
     FEATURES_FILE,
@@ -28,6 +30,7 @@ from trackway.data.storage.schema import (
     Field,
     Schema,
 )
+from trackway.data.storage.stores import default_store
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, read_json, write_json
 from trackway.trees import nest
@@ -48,7 +51,7 @@ def publish(work: Work, plan: Plan) -> dict[str, Any]:
     schema, splits, fingerprints = plan.contents.schema, [], {}
     for split in manifest["splits"]:
         stamps = {n: r.shards[split] for n, r in receipts.items() if split in r.shards}
-        parts = ((stamp, work.read_arrays(n, f"index/{split}/")) for n, stamp in stamps.items())
+        parts = ((stamps[n], _shard_index(work, n, receipts[n], split, schema)) for n in stamps)
         fingerprints[split] = write_index(work.out / index_name(split), schema, parts)
         splits.append((split, list(stamps.values())))
 
@@ -82,6 +85,23 @@ def publish(work: Work, plan: Plan) -> dict[str, Any]:
         )
     write_json(work.out / INFO_FILE, json.loads(info.as_json))
     return manifest
+
+
+def _shard_index(
+    work: Work, number: int, receipt: Receipt, split: str, schema: Schema
+) -> dict[str, np.ndarray]:
+    """A receipt from format 1 has no checksums of blocks, so its shard is read once for them."""
+    prefix = f"index/{split}/"
+    if "blocks" in (arrays := work.read_arrays(number, prefix)):
+        return arrays
+    stamp, indexer = receipt.shards[split], ShardIndexer(schema)
+    log.info("Reading %s once, to index it in the current format.", stamp.name)
+    for _ in scan_shard(work.out, default_store(work.out), stamp, indexer, 0):
+        pass
+    arrays, earlier = indexer.arrays(), work.read_arrays(number, "")
+    del earlier["header"]
+    work.write_receipt(number, receipt, earlier | {prefix + n: a for n, a in arrays.items()})
+    return arrays
 
 
 def link_version(out: AnyPath) -> None:

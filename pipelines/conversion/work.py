@@ -19,7 +19,7 @@ from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import Settings
 from trackway.config import Config, parse, to_json_data
 from trackway.data.storage import records
-from trackway.data.storage.index import ShardStamp
+from trackway.data.storage.indexer import ShardStamp
 from trackway.data.storage.schema import Schema
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, read_json, remove_file, write_json

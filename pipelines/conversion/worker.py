@@ -17,7 +17,7 @@ from pipelines.sources.listing import absolute
 from trackway.data.stats.statistics import Accumulator
 from trackway.data.storage import records
 from trackway.data.storage.examples import Column, encode_example
-from trackway.data.storage.index import ShardIndexer, ShardStamp
+from trackway.data.storage.indexer import ShardIndexer, ShardStamp
 from trackway.data.storage.schema import OBSERVATION, OWN_METADATA
 from trackway.files import atomic_file
 

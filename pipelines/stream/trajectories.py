@@ -17,7 +17,7 @@ from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
 from trackway.data.sampling.function_hash import function_hash
 from trackway.data.sampling.mixture import choose_splits
 from trackway.data.storage import examples
-from trackway.data.storage.index import indexed_lists
+from trackway.data.storage.indexer import indexed_lists
 from trackway.data.storage.scan import indexed_content, missing_shard
 from trackway.data.storage.schema import (
     EPISODE_ID,

@@ -13,6 +13,7 @@ from tests.support import convert, demo, make_dataset, smooth_frames, write_demo
 from trackway import TrackwayError
 from trackway.config import to_json_data
 from trackway.data.storage.index import read_index
+from trackway.data.storage.pages import PAGE_BYTES
 
 FEEDS = pytest.mark.parametrize("feed", ["indexed", "stream"])
 
@@ -182,4 +183,4 @@ def test_a_flipped_bit_never_gives_another_index(tmp_path):
         index = read_index(damaged)
         refused += index is None
         assert index is None or to_json_data(index) == right, at
-    assert refused > len(content) / 2
+    assert refused > (len(content) - PAGE_BYTES) / 2  # The first page is padding.

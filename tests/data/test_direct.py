@@ -84,6 +84,9 @@ SERVED = {
     "state": ["state"],
     "action": ["action"],
     "normalize": "bounds",
+    "order": "runs",
+    "shuffle_bytes": 1,
+    "disk_cache_bytes": 1,
 }
 NOT_SERVED = {
     "scales": [1],
@@ -94,7 +97,7 @@ NOT_SERVED = {
     "transitions": True,
     "sequences": True,
     "images": {"top": [8, 8]},
-    "shuffle_bytes": 1,
+    "resize": "area",
     "augment": {"hue": 0.1},
     "image_cache_bytes": 1,
 }

@@ -11,7 +11,7 @@ from pipelines.tensorflow_setup import import_tensorflow
 from tests.support.commands import inspect
 from trackway import TrackwayError
 from trackway.data.storage import examples, records
-from trackway.data.storage.index import ShardIndexer
+from trackway.data.storage.indexer import ShardIndexer
 from trackway.data.storage.schema import TEXT, Field, Schema
 from trackway.data.storage.shards import StoredSplit
 

@@ -227,7 +227,7 @@ def test_a_damaged_index_is_rebuilt_and_a_newer_one_is_refused(tmp_path, monkeyp
     index.write_bytes(index.read_bytes()[:-30])
     assert_same(load(folder).batch(0), before)
     monkeypatch.setattr("trackway.data.storage.index.INDEX_VERSION", 0)
-    with pytest.raises(TrackwayError, match=r"format version 1.*Upgrade Trackway"):
+    with pytest.raises(TrackwayError, match=r"format version 2.*Upgrade Trackway"):
         load(folder)
 
 

@@ -55,20 +55,20 @@ def test_a_bucket_gives_the_batches_of_a_disk(converted, tmp_path, open_store, i
     buckets.upload(folder, bucket, "dataset_info.json")
     uploaded = buckets.files_under(bucket)
     far = trackway.load({"datasets": {"d": {"path": str(bucket)}}, **config}, open_store=open_store)
-    near = trackway.load({"datasets": {"d": {"path": folder}}, **config})
+    near = trackway.load({"datasets": {"d": {"path": folder}}, "order": "runs", **config})
     assert far.statistics == near.statistics and buckets.files_under(bucket) == uploaded
     assert_same([far.batch(0), far.batch(5)], [near.batch(0), near.batch(5)])
     assert_same(pickle.loads(pickle.dumps(far)).batch(1), near.batch(1))
 
 
-def test_a_store_is_asked_once_for_each_column_and_only_for_what_was_drawn(converted):
+def test_a_store_is_asked_once_and_only_for_the_blocks_that_were_drawn(converted):
     store, config = Counting(converted), {"state": ["state"], "n_action": 2, "batch_size": 3}
     data = trackway.load(
         {"datasets": {"d": {"path": converted}}, **config}, open_store=lambda _: store
     )
     store.calls = store.size = 0
     data.batch(0)
-    assert store.calls == 2 and store.size <= 3 * (12 + 16 + 2 * 64)
+    assert store.calls == 1 and store.size <= 3 * 2 * 4096
 
 
 def test_a_cache_keeps_to_its_limit_and_spares_requests(tmp_path):

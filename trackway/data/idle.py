@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trackway.buckets import is_remote
 from trackway.config import changed_settings, type_hints
 from trackway.data.config import DataConfig, GoalConfig
+from trackway.data.storage.bucket import is_bucket
 
 
 def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]:
@@ -39,8 +40,13 @@ def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, 
             yield f"datasets.{name}.language", "without `language`"
         if not (dataset.filter or dataset.transform):
             yield f"datasets.{name}.cache_key", "without a `filter` or a `transform`"
-    is_far = any(is_remote(dataset.path) for dataset in config.datasets.values() if dataset.weight)
-    if config.feed == "stream" or (is_far and not has_store):
-        yield "image_cache_bytes", "on the `stream` feed"
-    else:
-        yield "shuffle_bytes", f"on the `{config.feed}` feed, which has no shuffle buffer"
+    paths = [dataset.path for dataset in config.datasets.values() if dataset.weight]
+    if config.feed == "stream":
+        keys = ["image_cache_bytes", "order", "disk_cache_bytes"]
+        keys += [f"datasets.{name}.index" for name in config.datasets]
+        yield from ((key, "on the `stream` feed") for key in keys)
+        return
+    if has_store or not any(map(is_bucket, paths)):
+        yield "disk_cache_bytes", "with `open_store`" if has_store else "without a bucket"
+    if not (config.order == "runs" or has_store or any(map(is_remote, paths))):
+        yield "shuffle_bytes", "in the `global` order on a local disk"

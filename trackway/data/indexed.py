@@ -1,6 +1,7 @@
 """The `indexed` feed: any batch, on any process, straight from the shards."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import logging
@@ -11,23 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from trackway.buckets import as_path, is_remote
-from trackway.data.config import DataConfig
+from trackway.data.config import DataConfig, Order
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
 from trackway.data.images.cameras import Cameras, Request
+from trackway.data.opening import OpenedDataset
+from trackway.data.pins import Pin
 from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import direct, mixing, mixture, samples
-from trackway.data.sampling.episodes import Episodes, check_exclusions, warn_of_lost_terminals
+from trackway.data.sampling.episodes import check_exclusions, warn_of_lost_terminals
 from trackway.data.sampling.features import Batch
+from trackway.data.sampling.footprint import numeric_keys
 from trackway.data.sampling.goals import with_goals
 from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.sample_index import SampleIndex
+from trackway.data.schedule import Schedule
 from trackway.data.stats.statistics import Statistics
-from trackway.data.storage.scan import CannotIndex
-from trackway.data.storage.schema import find_dataset, read_splits
-from trackway.data.storage.shards import StoredSplit
-from trackway.data.storage.stores import OpenStore, default_store
+from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 from trackway.trees import map_leaves
 
@@ -42,52 +43,49 @@ class IndexedData(SavesProcessor):
         config: DataConfig,
         statistics: dict[str, Statistics] | None = None,
         open_store: OpenStore | None = None,
+        pin: Pin | None = None,
     ) -> None:
-        """`statistics` replaces the datasets' own, as when a run resumes."""
-        datasets = config.active_datasets()
-        remote = [dataset.path for dataset in datasets.values() if is_remote(dataset.path)]
-        if remote and not open_store:
-            raise CannotIndex(f"{remote[0]} is not on a local disk")
-        self._folders = {n: find_dataset(as_path(d.path)) for n, d in datasets.items()}
-        self._open_store = open_store
-        self._stores = {n: (open_store or default_store)(f) for n, f in self._folders.items()}
-        self._splits = {
-            name: mixture.choose_splits(name, datasets[name], read_splits(folder))
-            for name, folder in self._folders.items()
+        """`statistics` replaces the datasets' own, and `pin` is an earlier loader's, as on resuming."""
+        pin, self._open_store = pin or Pin(), open_store
+        self._datasets = datasets = {
+            name: OpenedDataset(name, config, open_store, pin) for name in config.active_datasets()
         }
-        self.config = config
-        self.train = {name: self._open(name, "train") for name in datasets}
+        usual: Order = "global" if all(d.is_local for d in datasets.values()) else "runs"
+        config = dataclasses.replace(config, order=config.order or pin.order or usual)
+        self.train: dict[str, SampleIndex] = {}
         self._val: dict[str, SampleIndex] = {}
-        for name, train in self.train.items():
-            mixture.refuse_empty(name, train.size)
-            check_exclusions(name, datasets[name], self._folders[name])
-        sources = {name: train.source for name, train in self.train.items()}
-        schemas = {name: source.schema for name, source in sources.items()}
-        structure = resolve(
-            config,
-            schemas,
-            mixture.stored_delta_fields(self._folders.values()),
-        )
-        fingerprints = {name: source.fingerprint for name, source in sources.items()}
+        for name, dataset in datasets.items():
+            if config.transitions:
+                warn_of_lost_terminals(name, dataset.train.lost_terminals())
+            self.train[name] = SampleIndex(config, dataset.train, config.dataset_id(name))
+            mixture.refuse_empty(name, self.train[name].size)
+            check_exclusions(name, config.datasets[name], dataset.folder)
+        schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
+        folders = [dataset.folder for dataset in datasets.values()]
+        structure = resolve(config, schemas, mixture.stored_delta_fields(folders))
+        fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {
             name: find_statistics(
                 config,
                 structure,
                 name,
-                content,
-                mixture.stored_statistics(self._folders[name], content),
-                self.train[name].every_step,
+                fingerprints[name],
+                dataset.stored_statistics(),
+                functools.partial(
+                    self.train[name].every_step, numeric_keys(config, structure.layouts[name])
+                ),
             )
-            for name, content in fingerprints.items()
+            for name, dataset in datasets.items()
         }
         sizes = {name: train.size for name, train in self.train.items()}
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
         self.cameras = Cameras(config, structure)
-        windows = [
-            direct.plan_windows(config, self.codecs[name], train.source, train.last_action)
-            for name, train in self.train.items()
-        ]
-        self._windows = [pair for pair in windows if pair] if all(windows) else []
+        self.schedule = Schedule(config, structure, self.mixer, self.train, pin.runs)
+        pins = {name: dataset.pin for name, dataset in datasets.items()}
+        self.pin = Pin(pins, config.order, self.schedule.shape)
+        self._windows: list[tuple[direct.Window, direct.Window]] = []
+        self._may_be_direct = direct.serves(config)
+        self._plan_windows()
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
         """One process's rows of the global batch for `step`. Every step costs the same."""
@@ -97,19 +95,19 @@ class IndexedData(SavesProcessor):
         self, step: int, count: int, process_index: int = 0, process_count: int = 1
     ) -> Batch:
         """`count` batches from `step` on, end to end. Small ones are quicker to make together."""
-        step, size = operator.index(step), self.config.batch_size
+        step = operator.index(step)
         if step < 0:
             raise TrackwayError(f"There is no batch for step {step}. Steps count from 0.")
         rows = self.process_rows(process_index, process_count)
         steps = range(step, step + count)
-        draws = [self.mixer.draw(at, size)[:, rows] for at in steps]
-        datasets, numbers = draws[0] if count == 1 else np.concatenate(draws, axis=1)
+        datasets, numbers = self.schedule.order.draw(steps, rows)[:2]
+        self._plan_windows()
         if self._windows:
             return self._assemble_directly(datasets, numbers)
-        keys = None
-        if self.config.goal or self.config.images:
-            keys = np.hstack([mixing.row_keys(self.mixer.step_key(at), size)[rows] for at in steps])
-        return self._assemble(self.train, datasets, numbers, keys, augmented=True)
+        has_draws = self.config.goal or self.config.images
+        keys = self.schedule.row_keys(steps, rows) if has_draws else None
+        held = self.schedule.wait(steps, rows)
+        return self._assemble(self.train, datasets, numbers, keys, augmented=True, held=held)
 
     def batches(
         self, start_step: int = 0, process_index: int = 0, process_count: int = 1
@@ -119,6 +117,7 @@ class IndexedData(SavesProcessor):
             self.batch, process_index=process_index, process_count=process_count
         )
         steps = itertools.count(start_step)
+        self.expect(start_step, process_index, process_count)
         pool = ThreadPoolExecutor(1)
         try:
             ahead = collections.deque(pool.submit(make, next(steps)) for _ in range(2))
@@ -128,6 +127,10 @@ class IndexedData(SavesProcessor):
                 yield batch
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def expect(self, step: int, process_index: int = 0, process_count: int = 1) -> None:
+        """A hint that batches will be drawn in order from `step`, so reading ahead can start there."""
+        self.schedule.expect(step, self.process_rows(process_index, process_count))
 
     def validation(
         self, dataset: str, process_index: int = 0, process_count: int = 1
@@ -154,8 +157,9 @@ class IndexedData(SavesProcessor):
         """Each selected episode's id, and the whole of one stored field [T, D] in raw units."""
         if index := self._held_out(dataset) if validation else self.train[dataset]:
             source = index.source
-            for episode, length in enumerate(source.lengths):
-                values = source.numbers(key, np.array([episode]), np.arange(length)[None])
+            for episode in source.in_order([key]):
+                steps = np.arange(source.lengths[episode])
+                values = source.numbers(key, np.array([episode]), steps[None])
                 yield int(source.ids[episode]), values[0]
 
     def sample(self, dataset: str, episode_id: int, step_id: int) -> Batch:
@@ -187,7 +191,7 @@ class IndexedData(SavesProcessor):
 
     def __reduce__(self) -> tuple:
         """Another process opens the shards for itself: mapped addresses mean nothing there."""
-        arguments = self.config, self.statistics, self._open_store
+        arguments = self.config, self.statistics, self._open_store, self.pin
         return type(self), arguments, self.fingerprints
 
     def __setstate__(self, fingerprints: dict[str, str]) -> None:
@@ -216,25 +220,19 @@ class IndexedData(SavesProcessor):
         return raw, batch
 
     def _held_out(self, name: str) -> SampleIndex | None:
-        if name not in self._val and "val" in self._splits[name]:
-            self._val[name] = self._open(name, "val")
+        if name not in self._val and (episodes := self._datasets[name].validation()):
+            self._val[name] = SampleIndex(self.config, episodes, self.config.dataset_id(name))
         return self._val.get(name)
 
-    def _open(self, name: str, role: str) -> SampleIndex:
-        stored = StoredSplit(self._folders[name], self._splits[name][role], self._stores[name])
-        episodes = Episodes(stored, self.config.datasets[name])
-        if len(episodes.ids) < (total := len(stored.lengths)):
-            split = self._splits[name][role]
-            log.info(
-                "Dataset '%s': %d of %d episodes of %s are left out.",
-                name,
-                total - len(episodes.ids),
-                total,
-                split,
-            )
-        if self.config.transitions and role == "train":
-            warn_of_lost_terminals(name, episodes.lost_terminals())
-        return SampleIndex(self.config, episodes, self.config.dataset_id(name))
+    def _plan_windows(self) -> None:
+        """Take the shortcut from now on, if it serves this config and its columns are checked."""
+        if not self._may_be_direct:
+            return
+        parts = [(self.codecs[name], t.source, t.last_action) for name, t in self.train.items()]
+        if all(direct.is_ready(*part[:2]) for part in parts):
+            windows = [direct.plan_windows(self.config, *part) for part in parts]
+            self._windows = [pair for pair in windows if pair] if all(windows) else []
+            self._may_be_direct = False
 
     def _assemble_directly(self, datasets: np.ndarray, numbers: np.ndarray) -> Batch:
         config, count, structure = self.config, len(numbers), self.structure
@@ -246,6 +244,7 @@ class IndexedData(SavesProcessor):
             episodes, steps = train.locate(numbers if len(rows) == count else numbers[rows])
             for window, out in zip(self._windows[number], (state, action), strict=True):
                 window.fill(out, rows, episodes, steps)
+            train.source.confirm(episodes)
             tables = train.dataset_id, train.source.ids, train.last_action, config.n_action
             direct.fill_ids(*tables, episodes, steps, rows, ids)
         mask = samples.chunk_masks(config, self.codecs[self.names[0]], ids[3])
@@ -259,8 +258,12 @@ class IndexedData(SavesProcessor):
         numbers: np.ndarray,
         keys: np.ndarray | None,
         augmented: bool,
+        held: object | None = None,
     ) -> Batch:
+        """`held` keeps the samples' bytes in memory. Without it they are fetched now."""
         config, parts, requests = self.config, [], []
+        if held is None:
+            held = self.schedule.fetch(split, datasets, numbers, keys)
         for number, name in enumerate(self.names):
             rows = np.flatnonzero(datasets == number)
             if not len(rows):

@@ -11,14 +11,17 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 
+from trackway.buckets import is_remote
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.idle import idle_settings
 from trackway.data.indexed import IndexedData
+from trackway.data.pins import Pin
 from trackway.data.sampling.features import Batch
 from trackway.data.stats.statistics import Statistics
-from trackway.data.storage.scan import CannotIndex
+from trackway.data.storage.bucket import BucketError
+from trackway.data.storage.scan import CannotIndex, NotIndexed
 from trackway.data.storage.schema import Schema
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
@@ -134,7 +137,7 @@ class StreamOnly:
 def needs_index(what: str, reason: str) -> TrackwayError:
     return TrackwayError(
         f"{what}, because {reason}. Iterate over `data.batches()` or `pipelines.feed(data)`, "
-        "or use the `indexed` feed on a local copy."
+        "or use the `indexed` feed."
     )
 
 
@@ -142,6 +145,7 @@ def open_mixture(
     config: DataConfig,
     statistics: dict[str, Statistics] | None = None,
     open_store: OpenStore | None = None,
+    pin: Pin | None = None,
 ) -> Loader:
     for key, reason in idle_settings(config, has_store=open_store is not None).items():
         log.warning("`%s` does nothing %s.", key, reason)
@@ -150,11 +154,21 @@ def open_mixture(
             raise TrackwayError("The `stream` feed reads through TensorFlow. Drop `open_store`.")
         return StreamOnly(config, "the config asks for the `stream` feed", statistics)
     try:
-        return IndexedData(config, statistics, open_store)
-    except CannotIndex as error:
+        return IndexedData(config, statistics, open_store, pin)
+    except (CannotIndex, BucketError) as error:
+        # TensorFlow cannot read S3, but it has its own ways to find Google's credentials.
+        paths = [dataset.path for dataset in config.active_datasets().values()]
+        may_stream = not any(path.startswith("s3") and is_remote(path) for path in paths)
+        may_stream &= not (config.order or (pin and pin.datasets))
+        if isinstance(error, BucketError):
+            if type(error) is not BucketError or not may_stream or config.feed == "device":
+                raise
+        elif not may_stream or (isinstance(error, NotIndexed) and config.feed == "device"):
+            raise TrackwayError(f"{error}.") from None
         if config.feed == "device" or open_store:
             raise TrackwayError(
                 f"The `{config.feed}` feed needs an index, but {error}. Use `stream`."
             ) from None
-        log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", error)
-        return StreamOnly(dataclasses.replace(config, feed="stream"), str(error), statistics)
+        reason = str(error).removesuffix(".")
+        log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", reason)
+        return StreamOnly(dataclasses.replace(config, feed="stream"), reason, statistics)

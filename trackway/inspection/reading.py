@@ -10,13 +10,8 @@ import numpy as np
 from trackway import buckets
 from trackway.data.storage import examples, records
 from trackway.data.storage.examples import MalformedRecord
-from trackway.data.storage.index import (
-    EpisodeLocator,
-    index_name,
-    indexed_lists,
-    read_index,
-    string_keys,
-)
+from trackway.data.storage.index import index_name, open_index_file
+from trackway.data.storage.indexer import EpisodeLocator, indexed_lists, string_keys
 from trackway.data.storage.scan import miscounted_shard, missing_shard
 from trackway.data.storage.schema import TEXT, first_episode_ids
 from trackway.errors import TrackwayError
@@ -149,7 +144,7 @@ class EpisodeReader:
         if not overview.schema.is_converted:
             return [self._first_ids[split] + place for place in places]
         is_local = not buckets.is_remote(overview.folder)
-        index = read_index(overview.folder / index_name(split)) if is_local else None
+        index = open_index_file(overview.folder / index_name(split)) if is_local else None
         if index is None or len(index.episode_ids) != overview.episodes[split]:
             return []
         return index.episode_ids[list(places)].tolist()

@@ -38,8 +38,8 @@ class TrainConfig(Config):
         *("steps", "log_freq", "val_freq", "eval_freq", "save_freq"),
         *("val_steps", "scan_steps", "keep_checkpoints", "tensorboard"),
         *("curves", "project", "notes", "eval.*", "record.*", "execution.*"),
-        *("data.datasets.*.path", "data.datasets.*.cache_key"),
-        *("data.image_cache_bytes", "data.feed"),
+        *("data.datasets.*.path", "data.datasets.*.cache_key", "data.datasets.*.index"),
+        *("data.image_cache_bytes", "data.disk_cache_bytes", "data.feed"),
     )
 
     @property

@@ -1,9 +1,11 @@
 """A trainer's data, made first if a preset knows how."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from trackway.buckets import is_remote
 from trackway.config import differences, to_json_data
 from trackway.data.config import DataConfig
 from trackway.data.indexed import IndexedData
@@ -15,6 +17,7 @@ from trackway.extras import needs_extra
 from trackway.files import fingerprint, read_json, write_json
 from train.distributed import hosts
 from train.envs.config import RecordConfig
+from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -23,16 +26,16 @@ def open_training_data(
     config: DataConfig,
     recordings: Mapping[str, RecordConfig],
     statistics: dict[str, Statistics] | None,
+    run: Run | None = None,
+    purpose: str = "training",
 ) -> Loader:
-    from pipelines import open_data
-
     if not config.datasets:
         raise TrackwayError("There is no data to train on. Pass --data DATASET, or a --config.")
     with hosts.first_goes_first():
         for name, dataset in config.active_datasets().items():
             if name in recordings:
                 _make_if_missing(recordings[name], dataset.path)
-        data = open_data(config, statistics)
+        data = open_for_run(config, statistics, run, purpose)
     # Its fingerprints are of the content, and so alike on any host.
     if isinstance(data, IndexedData):
         digests = hosts.gather(int(fingerprint(data.fingerprints)[:7], 16))
@@ -44,6 +47,22 @@ def open_training_data(
     for name in data.names:
         share = 100 * data.shares[name]
         log.info("%s: %s samples, %.1f%% of each batch.", name, f"{data.sizes[name]:,}", share)
+    return data
+
+
+def open_for_run(
+    config: DataConfig, statistics: dict[str, Statistics] | None, run: Run | None, purpose: str
+) -> Loader:
+    """A run stays on the episodes and the order that it began with. `purpose` names its loader."""
+    from pipelines import open_data
+
+    if run is None:
+        return open_data(config, statistics)
+    if run.has_streamed() and any(is_remote(d.path) for d in config.active_datasets().values()):
+        config = dataclasses.replace(config, feed="stream")
+    data = open_data(config, statistics, run.pin(purpose))
+    if isinstance(data, IndexedData):
+        run.keep_pin(purpose, data.pin)
     return data
 
 

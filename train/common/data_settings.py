@@ -18,6 +18,7 @@ log = logging.getLogger("trackway.train")
 BATCHES = frozenset(
     {
         *("datasets", "weight_by_size", "batch_size", "seed", "feed", "shuffle_bytes"),
+        *("order", "disk_cache_bytes"),
         *("n_action", "state", "action", "normalize"),
     }
 )
@@ -35,6 +36,7 @@ EPISODES = frozenset(
         "filter",
         "transform",
         "cache_key",
+        "index",
     }
 )
 DATASET = EPISODES | {

@@ -1,5 +1,6 @@
 """The `device` feed: columns live on the accelerator, and many updates run in one compiled call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from trackway.data.indexed import IndexedData
 from trackway.data.loader import Loader
 from trackway.data.sampling import mixing, samples
 from trackway.data.sampling.features import Batch
+from trackway.data.sampling.footprint import numeric_keys
 from trackway.data.sampling.measure import lost_in_float32
 from trackway.data.sampling.rows import SampleRows
 from trackway.errors import TrackwayError
@@ -62,11 +64,13 @@ class DeviceFeed:
             raise TrackwayError(
                 f"Dataset '{name}' is too large for the `device` feed. Use `indexed`."
             )
-        keys = {key for part in samples.features(data.config) for key in part.columns(layout)}
+        keys = numeric_keys(data.config, layout)
         episodes = np.repeat(np.arange(len(lengths)), lengths)
         firsts = np.cumsum(lengths) - lengths
         steps = np.arange(len(episodes)) - firsts[episodes]
-        stored = {key: train.values(key, episodes, steps) for key in sorted(keys)}
+        everything = np.arange(len(lengths)), 0 * lengths, lengths - 1
+        _hold = train.source.hold(dict.fromkeys(keys, everything))
+        stored = {key: train.values(key, episodes, steps) for key in keys}
         columns = {key: in_32_bits(values) for key, values in stored.items()}
         self._check_precision(name, stored, columns)
         integers = {
@@ -87,7 +91,7 @@ class DeviceFeed:
         if not lost and any(
             (values.astype(np.float32) != values).any() for values in stored.values()
         ):
-            blocks = data.train[name].every_step
+            blocks = functools.partial(data.train[name].every_step, stored)
             lost = lost_in_float32(data.config, data.structure, name, data.statistics[name], blocks)
         if lost:
             raise TrackwayError(
@@ -100,10 +104,14 @@ class DeviceFeed:
         """Where each step stands in each dataset. Sample counts outgrow the devices' 32 bits."""
         mixer, size = self._data.mixer, self._data.config.batch_size
         steps = range(start_step, start_step + count)
+        keys = np.array([mixer.step_key(step) for step in steps])
+        if self._data.config.order == "runs":  # Its arithmetic needs 64 bits, so the host draws.
+            draws = np.array(self._data.schedule.order.draw(steps, slice(0, size))[:2], np.int32)
+            return {"key": keys, "draws": draws.reshape(2, count, size).swapaxes(0, 1)}
         taken = np.array([mixer.counts(step * size) for step in (*steps, steps.stop)], np.int64)
         epochs, positions = np.divmod(taken[:-1], mixer.sizes)
         return {
-            "key": np.array([mixer.step_key(step) for step in steps]),
+            "key": keys,
             "epochs": epochs.astype(np.uint32),
             "positions": positions.astype(np.uint32),
             "counts": np.diff(taken, axis=0).astype(np.uint32),
@@ -121,6 +129,8 @@ class DeviceFeed:
 
     def _draw(self, cursor: Any) -> tuple[Any, Any, Any]:
         mixer, size = self._data.mixer, self._data.config.batch_size
+        if "draws" in cursor:
+            return cursor["draws"][0], cursor["draws"][1], mixing.row_keys(cursor["key"], size, jnp)
         places = jnp.arange(size, dtype=jnp.uint32)
         if len(mixer.sizes) > 1:
             key = mixing.fold(cursor["key"], jnp.uint32(0))

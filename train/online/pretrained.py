@@ -67,7 +67,7 @@ def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretra
 def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
     """Single actions, in the units of the data."""
     one_step = dataclasses.replace(config.data, n_action=1, normalize={"action": "bounds"})
-    data = open_training_data(one_step, config.record, None)
+    data = open_training_data(one_step, config.record, None, run, "units")
     require_actions(data)
     require_state_alone(data, "supe")
     spec = PolicySpec.for_data(data, HierarchyConfig(None), ExecutionConfig(steps=1))
@@ -77,7 +77,7 @@ def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
     return Pretrained(_narrowed(spec, name), {}, statistics, {name: data.example(name)}, "the data")
 
 
-def open_windows(config: OnlineConfig, pretrained: Pretrained) -> Loader:
+def open_windows(config: OnlineConfig, pretrained: Pretrained, run: Run | None = None) -> Loader:
     """Skill-long windows. They share critics with the environment, so all take its statistics."""
     if not config.data.datasets:
         raise TrackwayError("There is no offline data. Pass --data, or --config.offline_ratio=0.")
@@ -102,7 +102,7 @@ def open_windows(config: OnlineConfig, pretrained: Pretrained) -> Loader:
     }
     statistics = dict.fromkeys(config.data.datasets, pretrained.statistics[pretrained.dataset])
     try:
-        data = open_training_data(parse(type(config.data), windows), config.record, statistics)
+        data = open_training_data(parse(type(config.data), windows), config.record, statistics, run)
     except TrackwayError as error:
         raise TrackwayError(
             f"Opening the data for the skills in {pretrained.origin}: {error}"

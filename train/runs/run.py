@@ -11,7 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from trackway import buckets
 from trackway import checkpoints as saved
-from trackway.config import describe, differences
+from trackway.config import describe, differences, parse, to_json_data
+from trackway.data.config import Order
+from trackway.data.pins import Pin
 from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, read_json, write_json
@@ -69,6 +71,27 @@ class Run(Generic[C]):
     def saved_statistics(self) -> dict[str, Statistics] | None:
         """A resumed run normalises as it always has."""
         return saved.read_statistics(self.latest) if self.latest else None
+
+    def pin(self, purpose: str) -> Pin:
+        """What the run's loader for this purpose began with. All of its loaders share their shards."""
+        pins = self._progress.get("pins", {})
+        if purpose in pins:
+            return parse(Pin, pins[purpose])
+        # A run from before pins drew in the global order, which was then the only one.
+        order: Order | None = "global" if self.latest else None
+        if pins:
+            return Pin(parse(Pin, next(iter(pins.values()))).datasets, order)
+        return Pin(order=order, selections=dict(self._progress.get("data", {})))
+
+    def keep_pin(self, purpose: str, pin: Pin) -> None:
+        self._progress.setdefault("pins", {})[purpose] = to_json_data(pin)
+
+    def has_streamed(self) -> bool:
+        """Whether it began on remote data with no index, and so on the `stream` feed."""
+        if not self.latest or "pins" in self._progress:
+            return False
+        datasets = read_json(self.latest / saved.CONFIG_FILE).get("data", {}).get("datasets", {})
+        return any(buckets.is_remote(d["path"]) for d in datasets.values() if d.get("weight", 1))
 
     def check_same_data(self, fingerprints: Mapping[str, str]) -> None:
         """A fingerprint may go on, after spaces, with other forms that a run may have saved it in."""

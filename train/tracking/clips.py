@@ -13,6 +13,7 @@ from trackway.data.indexed import IndexedData
 from trackway.errors import TrackwayError
 from train.common.data import open_training_data
 from train.envs.config import RecordConfig
+from train.runs.run import Run
 from train.tracking.body import Body
 from train.tracking.config import TrackingConfig
 
@@ -42,14 +43,15 @@ def load_clips(
     recordings: Mapping[str, RecordConfig],
     config: TrackingConfig,
     body: Body,
+    run: Run | None = None,
 ) -> ClipSets:
     """A dataset's weight is its share of the episodes, within which its clips are equally likely."""
     poses = {"state": {config.pose_field: {}}, "action": {}, "normalize": "none", "feed": "indexed"}
     data = open_training_data(
-        parse(DataConfig, to_json_data(data_config) | poses), recordings, None
+        parse(DataConfig, to_json_data(data_config) | poses), recordings, None, run
     )
     if not isinstance(data, IndexedData):
-        raise TrackwayError("Clips are held on the device. Copy the datasets to a local disk.")
+        raise TrackwayError("Clips are read by index. Run `trackway index` on the datasets.")
     train: list[np.ndarray] = []
     probs: list[float] = []
     held_out: dict[str, np.ndarray] = {}

@@ -16,6 +16,7 @@ from trackway.policies.execution import ExecutionConfig
 from trackway.policies.networks.intention import IntentionConfig
 from trackway.policies.spec import PolicySpec
 from train.envs.config import RecordConfig
+from train.runs.run import Run
 from train.tracking.body import Body
 from train.tracking.clips import load_clips
 from train.tracking.config import TrackingConfig
@@ -27,10 +28,17 @@ ENVIRONMENT = "environment"  # Statistics are its own, whichever datasets the cl
 
 class Task:
     def __init__(
-        self, config: TrackingConfig, data: DataConfig, recordings: Mapping[str, RecordConfig]
+        self,
+        config: TrackingConfig,
+        data: DataConfig,
+        recordings: Mapping[str, RecordConfig],
+        run: Run | None = None,
     ) -> None:
         body = Body(config)
-        self.env, self.clips = TrackingEnv(config, body), load_clips(data, recordings, config, body)
+        self.env, self.clips = (
+            TrackingEnv(config, body),
+            load_clips(data, recordings, config, body, run),
+        )
         self.fingerprints = self.clips.fingerprints | {"env.model": body.fingerprint}
         zero = np.int32(0)
         first = jax.jit(lambda clips: self.env.observe(clips, self.env.start(clips, zero, zero)))

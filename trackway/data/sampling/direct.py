@@ -27,11 +27,12 @@ _SAMPLES_AHEAD, _MOST_PREFETCHED = 8, 1024
 _FEATURES = {History, Chunk, Ids}
 _SETTINGS = {
     *("datasets", "weight_by_size", "batch_size", "seed", "feed"),
+    *("order", "shuffle_bytes", "disk_cache_bytes"),
     *("n_obs", "n_action", "state", "action", "normalize"),
 }
 _DATASET_SETTINGS = {
     *("path", "weight", "split", "val_split", "state", "action", "last_action", "statistics_of"),
-    *("fraction", "min_length", "exclude", "filter", "cache_key"),
+    *("fraction", "min_length", "exclude", "filter", "cache_key", "index"),
 }
 
 
@@ -64,12 +65,8 @@ class Window(NamedTuple):
         )
 
 
-def plan_windows(
-    config: DataConfig, codec: Codec, source: Episodes, last_action: np.ndarray
-) -> tuple[Window, Window] | None:
-    """The state's and the action's, or None where the batch needs more than the shortcut does."""
-    layout = codec.layout
-    is_served = (
+def serves(config: DataConfig) -> bool:
+    return (
         {type(feature) for feature in features(config)} <= _FEATURES
         and set(changed_settings(config)) <= _SETTINGS
         and all(
@@ -78,7 +75,20 @@ def plan_windows(
             if d.weight
         )
     )
-    if not is_served or codec.structure.is_padded:
+
+
+def is_ready(codec: Codec, source: Episodes) -> bool:
+    """The kernel verifies nothing, so it waits until all that it could read has been checked."""
+    specs = (*codec.layout.state.values(), *codec.layout.action.values())
+    return all(source.is_checked(spec.key) for spec in specs)
+
+
+def plan_windows(
+    config: DataConfig, codec: Codec, source: Episodes, last_action: np.ndarray
+) -> tuple[Window, Window] | None:
+    """The state's and the action's, or None where the batch needs more than the shortcut does."""
+    layout = codec.layout
+    if not serves(config) or codec.structure.is_padded:
         return None
     state = _window(
         layout.state,
@@ -107,9 +117,8 @@ def _window(
         field, columns = spec.stored, spec.columns or range(spec.stored.size)
         is_run = list(columns) == list(range(columns[0], columns[0] + len(columns)))
         is_float = (field.dtype, field.encoding) in (("float32", "none"), ("float64", "bytes"))
-        starts = (
-            source.addresses(spec.key) if is_run and is_float and spec.is_untransformed else None
-        )
+        is_plain = is_run and is_float and spec.is_untransformed
+        starts = source.addresses(spec.key) if is_plain else None
         if starts is None:
             return None
         (skip, width), size = examples.row_layout(field), np.dtype(field.dtype).itemsize

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from trackway.data import windows
 from trackway.data.config import DatasetConfig
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Schema, read_splits
-from trackway.data.storage.shards import StoredSplit
+from trackway.data.storage.shards import StoredSplit, Windows
 from trackway.data.storage.table import Table
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, cache_folder, fingerprint
@@ -30,15 +30,18 @@ class Episodes:
     """Numbered from 0. A transform's results are stored once, then read as quickly as shards."""
 
     def __init__(self, stored: StoredSplit, config: DatasetConfig) -> None:
-        self._stored, self._cache_key = stored, config.cache_key
-        excluded = np.isin(stored.episode_ids, excluded_ids(config))
-        excluded |= ~config.is_in_fraction(stored.episode_ids)
-        self._rows = np.flatnonzero(~excluded & (stored.lengths >= config.min_length))
+        self.stored, self._cache_key = stored, config.cache_key
+        is_kept = stored.lengths >= config.min_length
+        if ids := excluded_ids(config):
+            is_kept &= ~np.isin(stored.episode_ids, ids)
+        if config.fraction < 1:
+            is_kept &= config.is_in_fraction(stored.episode_ids)
+        self._rows = np.flatnonzero(is_kept)
         if config.filter:
             self._rows = self._filtered(config.filter)
-        self.ids = stored.episode_ids[self._rows]
-        self.lengths = stored.lengths[self._rows]
-        self.has_filler = stored.has_filler[self._rows]
+        rows = self._rows if len(self._rows) < len(is_kept) else slice(None)  # A slice copies none.
+        self.ids, self.lengths = stored.episode_ids[rows], stored.lengths[rows]
+        self.has_filler = stored.has_filler[rows]
         if config.last_action != "recorded":
             self.has_filler = np.full(len(self._rows), config.last_action == "filler")
         self.schema = stored.schema
@@ -63,7 +66,7 @@ class Episodes:
         """Values [B, K, D] at `steps` [B, K] of `episodes` [B], in their stored type."""
         if self._table and key in self._table.fields:
             return self._table.read(key, episodes, steps)
-        return self._stored.numbers(key, self._rows[episodes], steps)
+        return self.stored.numbers(key, self._rows[episodes], steps)
 
     def numbers(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """As `values`, in a float type that holds them."""
@@ -77,18 +80,50 @@ class Episodes:
     def addresses(self, key: str) -> np.ndarray | None:
         """Of a step field in the shards. None if they are not mapped, or a transform replaces it."""
         is_stored = self._table is None and key in self.schema.steps
-        addresses = self._stored.addresses(key) if is_stored else None
+        addresses = self.stored.addresses(key) if is_stored else None
         return None if addresses is None else addresses[self._rows]
+
+    def is_checked(self, key: str) -> bool:
+        """Whether `addresses` would give those of a step field, without reading any."""
+        return self._table is None and key in self.schema.steps and self.stored.is_checked(key)
+
+    def confirm(self, episodes: np.ndarray) -> None:
+        """Call after reading from `addresses`. It raises if a shard has changed under the read."""
+        self.stored.records.confirm(self._rows[episodes])
+
+    def bytes_per_step(self, key: str) -> float:
+        """Read from the shards, on average over a fixed sample of episodes."""
+        if self._table and key in self._table.fields:
+            return 0.0
+        return self.stored.bytes_per_step(key, self._rows[:: -(-len(self._rows) // 64)])
+
+    def as_stored(self, windows: Windows) -> Windows:
+        """The same steps as the shards number them, less the fields that a transform supplies."""
+        stored = {}
+        for key, (episodes, *bounds) in windows.items():
+            if not (self._table and key in self._table.fields):
+                ends = [self.stored_steps(episodes, steps) for steps in bounds]
+                stored[key] = self._rows[episodes], np.minimum(*ends), np.maximum(*ends)
+        return stored
+
+    def hold(self, windows: Windows, only_missing: bool = False) -> object:
+        """As `StoredSplit.hold`."""
+        return self.stored.hold(self.as_stored(windows), only_missing)
+
+    def in_order(self, keys: Iterable[str]) -> Iterator[int]:
+        """Each episode, while the whole of its `keys` is in memory."""
+        keys = [key for key in keys if not (self._table and key in self._table.fields)]
+        return (episode for episode, _ in enumerate(self.stored.in_order(keys, self._rows)))
 
     def texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._table and key in self._table.fields:
             return self._table.read(key, episodes, steps[:, None])[:, 0, 0]
-        strings = self._stored.strings(key, self._rows[episodes], steps)
+        strings = self.stored.strings(key, self._rows[episodes], steps)
         return np.array([string.tobytes().decode(errors="replace") for string in strings], object)
 
     def frames(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
         """Encoded images at `steps` [N] of `episodes` [N]."""
-        return self._stored.strings(key, self._rows[episodes], self.stored_steps(episodes, steps))
+        return self.stored.strings(key, self._rows[episodes], self.stored_steps(episodes, steps))
 
     def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Where steps [N] lie in the stored episode, should a transform have dropped some."""
@@ -97,34 +132,36 @@ class Episodes:
         return self._table.read(FRAME_INDEX, episodes, steps[:, None])[:, 0, 0]
 
     def terminal(self) -> np.ndarray:
+        if self._table is None and (noted := self.stored.index.terminal) is not None:
+            return noted[self._rows]
         last = self.lengths - 1
         episodes = np.arange(len(last))
         if "is_terminal" in self.schema.steps:
             return self.numbers("is_terminal", episodes, last[:, None])[:, 0, 0] > 0
-        if "is_terminal" not in self._stored.schema.steps:
+        if "is_terminal" not in self.stored.schema.steps:
             return np.zeros(len(last), bool)
         stored_last = self.stored_steps(episodes, last)[:, None]  # A transform left the flag out.
-        return self._stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
+        return self.stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
 
     def lost_terminals(self) -> int:
         """How many episodes terminated at a step that the transform dropped, and now do not."""
-        if self._keeps_end.all() or "is_terminal" not in self._stored.schema.steps:
+        if self._keeps_end.all() or "is_terminal" not in self.stored.schema.steps:
             return 0
-        ends = self._stored.lengths[self._rows, None] - 1
-        was_terminal = self._stored.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
+        ends = self.stored.lengths[self._rows, None] - 1
+        was_terminal = self.stored.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
         return int((was_terminal & ~self._keeps_end & ~self.terminal()).sum())
 
     def origin(self, episode_id: int) -> dict[str, Any] | None:
         """An episode's shard and its metadata, or None if this split does not have it."""
         for row in self._rows[self.ids == episode_id][:1]:
-            return self._stored.describe(row) | {"episode_id": episode_id}
+            return self.stored.describe(row) | {"episode_id": episode_id}
         return None
 
     def _entry_key(self) -> list[Any] | None:
         """Nothing can tell whether Python code has changed, so only the user's word is a key."""
         if self._cache_key is None:
             return None
-        return [self._cache_key, self._stored.fingerprint, self._rows.tolist()]
+        return [self._cache_key, self.stored.fingerprint, self._rows.tolist()]
 
     def _filtered(self, keep: Callable) -> np.ndarray:
         flags = cached(
@@ -139,18 +176,18 @@ class Episodes:
         return Table.kept(entry_path("transforms", key), results)
 
     def _apply(self, function: Callable) -> Iterator[tuple[int, Any]]:
-        for row in self._rows.tolist():
+        fields = self.stored.schema.fields.items()
+        keys = [key for key, field in fields if field.is_numeric or field.encoding == "text"]
+        for row in self.stored.in_order(keys, self._rows):
             try:
                 yield row, function(self._trajectory(row))
             except Exception as error:
-                error.add_note(
-                    f"In episode {self._stored.episode_ids[row]} of {self._stored.folder}"
-                )
+                error.add_note(f"In episode {self.stored.episode_ids[row]} of {self.stored.folder}")
                 raise
 
     def _trajectory(self, row: int) -> dict[str, Any]:
         """One episode in dlimp's layout, without its images."""
-        stored, length = self._stored, int(self._stored.lengths[row])
+        stored, length = self.stored, int(self.stored.lengths[row])
         flat = {
             "_len": np.full(length, length),
             "_traj_index": np.full(length, stored.episode_ids[row]),
@@ -164,7 +201,7 @@ class Episodes:
         return nest(flat)
 
     def _checked(self, row: int, trajectory: Any) -> dict[str, np.ndarray]:
-        where = f"episode {self._stored.episode_ids[row]} of {self._stored.folder}"
+        where = f"episode {self.stored.episode_ids[row]} of {self.stored.folder}"
         if not isinstance(trajectory, Mapping):
             raise TrackwayError(f"The transform gave no dict for {where}. Return the trajectory.")
         columns = {
@@ -172,14 +209,14 @@ class Episodes:
             for key, value in flatten(trajectory).items()
             if key not in ("_len", "_traj_index") and not key.startswith(f"{METADATA}/")
         }
-        frames = columns.setdefault(FRAME_INDEX, np.arange(self._stored.lengths[row]))
+        frames = columns.setdefault(FRAME_INDEX, np.arange(self.stored.lengths[row]))
         for key, column in columns.items():
             if len(column) != len(frames):
                 raise TrackwayError(
                     f"After the transform, {where} has {len(column)} rows of '{key}' and "
                     f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
                 )
-        if not len(frames) or frames.min() < 0 or frames.max() >= self._stored.lengths[row]:
+        if not len(frames) or frames.min() < 0 or frames.max() >= self.stored.lengths[row]:
             raise TrackwayError(
                 f"The transform left {where} empty, or with a '{FRAME_INDEX}' outside it. "
                 "Drop whole episodes with `filter` or `min_length`."

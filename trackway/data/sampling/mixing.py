@@ -7,7 +7,7 @@ same code. Unlike NumPy's generators, they cannot change between releases.
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -64,6 +64,20 @@ def permuted(first: int, count: int, size: int, key: np.uint32) -> np.ndarray:
     return _permuted(epoch % (1 << 32), position, count, size, half_bits(size), key)
 
 
+def parts_of_the_rest(weights: Sequence[Fraction]) -> list[tuple[int, int]]:
+    """Each takes its part of what the earlier ones leave, so that in `deal` no count ever falls."""
+    remaining = list(itertools.accumulate(reversed(weights)))[::-1]
+    return [(w / r).as_integer_ratio() for w, r in zip(weights, remaining, strict=True)]
+
+
+def deal(parts: Sequence[tuple[int, int]], total: int) -> list[int]:
+    counts = []
+    for numerator, denominator in parts:
+        counts.append((2 * total * numerator + denominator) // (2 * denominator))
+        total -= counts[-1]
+    return counts
+
+
 class Mixer:
     """Deals out an endless sequence of samples by weight.
 
@@ -73,21 +87,16 @@ class Mixer:
 
     def __init__(self, sizes: Mapping[str, int], weights: Mapping[str, float], seed: int) -> None:
         exact = [Fraction(weights[name]) for name in sizes]
-        remaining = list(itertools.accumulate(reversed(exact)))[::-1]
-        self.shares = {name: float(w / remaining[0]) for name, w in zip(sizes, exact, strict=True)}
+        self.exact_shares = [weight / sum(exact) for weight in exact]
+        self.shares = dict(zip(sizes, map(float, self.exact_shares), strict=True))
         self.sizes = list(sizes.values())
         self.keys = [make_key(seed, name) for name in sizes]
         self._seed = seed
-        # Each dataset takes its part of what the earlier ones leave, so counts never fall.
-        self.parts = [(w / r).as_integer_ratio() for w, r in zip(exact, remaining, strict=True)]
+        self.parts = parts_of_the_rest(exact)
 
     def counts(self, total: int) -> list[int]:
         """How many of the first `total` samples each dataset gives."""
-        counts = []
-        for numerator, denominator in self.parts:
-            counts.append((2 * total * numerator + denominator) // (2 * denominator))
-            total -= counts[-1]
-        return counts
+        return deal(self.parts, total)
 
     def step_key(self, step: int) -> np.uint32:
         return make_key(self._seed, step)

@@ -114,7 +114,7 @@ def stored_statistics(folder: AnyPath, content: str | None) -> Statistics:
         stored = read_own_json(path, STATISTICS_VERSION)
         fields = stored.get("fields", {})
         is_whole = stored.get("checksum") in (None, fingerprint(fields))  # 0.1.0 wrote none.
-    except NewerFormat:
+    except (NewerFormat, OSError):
         raise
     except TrackwayError:
         is_whole = False

@@ -1,6 +1,6 @@
 """Numbers the samples of one dataset, and supplies their rows in NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numba
 import numpy as np
@@ -22,11 +22,11 @@ class SampleIndex:
         self.last = source.lengths - 1
         self.last_action = self.last - source.has_filler
         self.terminal = source.terminal() if config.transitions else np.zeros(len(self.last), bool)
-        flags = source.has_filler.astype(int), self.terminal.astype(int)
-        counts = sample_counts(config, source.schema, source.lengths, *flags)
-        self.ends = np.cumsum(counts)
-        self.starts = self.ends - counts
-        self.size = int(counts.sum())
+        flags = source.has_filler.view(np.int8), self.terminal.view(np.int8)
+        bounds = np.zeros(len(self.last) + 1, np.int64)
+        bounds[1:] = sample_counts(config, source.schema, source.lengths, *flags)
+        np.cumsum(bounds, out=bounds)
+        self.starts, self.ends, self.size = bounds[:-1], bounds[1:], int(bounds[-1])
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and the step of each sample."""
@@ -60,13 +60,19 @@ class SampleIndex:
     def texts(self, key: str | None, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self.source.texts(key, episodes, steps) if key else np.full(len(steps), "", object)
 
-    def every_step(self) -> Iterator[tuple[SampleRows, np.ndarray]]:
-        """Each step once, the final observations too, some at a time and with episode ids."""
+    def every_step(self, keys: Iterable[str] = ()) -> Iterator[tuple[SampleRows, np.ndarray]]:
+        """Each step once, the final observations too, some at a time and with episode ids.
+
+        `keys` are those that will be read, which are then fetched in long pieces.
+        """
         ends = np.cumsum(self.source.lengths)
+        held, reached = self.source.in_order(keys), -1
         for first in range(0, int(ends[-1]), _MEASURE_BLOCK):
             numbers = np.arange(first, min(first + _MEASURE_BLOCK, ends[-1]))
             episodes = ends.searchsorted(numbers, side="right")
-            steps = numbers - (ends - self.source.lengths)[episodes]
+            steps = numbers - ends[episodes] + self.source.lengths[episodes]
+            while reached < episodes[-1]:
+                reached = next(held)
             yield self.rows(episodes, steps), self.source.ids[episodes]
 
 

@@ -69,3 +69,18 @@ def blend(typing_context: Any, target: Any, first: Any, second: Any, weights: An
         )
 
     return types.void(types.intp, types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def symbol_address(typing_context: Any, name: Any) -> Any:
+    """The address of a named symbol. Unlike a constant, it is looked up anew in cached code."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        symbol = builder.module.globals.get(name.literal_value) or ir.GlobalVariable(
+            builder.module, ir.IntType(8), name.literal_value
+        )
+        return builder.ptrtoint(symbol, context.get_value_type(types.intp))
+
+    return types.intp(name), generate

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO
 
 import google_crc32c
+import numpy as np
 
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -19,6 +20,12 @@ def checksum(data: bytes) -> int:
     """CRC32C, masked as TFRecord stores it."""
     crc = google_crc32c.value(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def unmasked(checksums: np.ndarray) -> np.ndarray:
+    """The plain CRC32C behind each of TFRecord's checksums, as uint32."""
+    rotated = checksums - np.uint32(0xA282EAD8)
+    return (rotated << 15) | (rotated >> 17)
 
 
 def write_record(file: IO[bytes], record: bytes) -> int:

@@ -4,72 +4,155 @@ import dataclasses
 import io
 import logging
 import os
+import shlex
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from trackway import cache
 from trackway.buckets import file_version
-from trackway.cache import cached
-from trackway.config import to_json_data
 from trackway.data.storage import records
 from trackway.data.storage.examples import MalformedRecord
-from trackway.data.storage.index import (
-    Index,
-    ShardIndexer,
-    ShardStamp,
-    index_name,
-    read_index,
-    write_index,
-)
-from trackway.data.storage.schema import INFO_FILE, Schema, first_episode_ids, read_splits
-from trackway.data.storage.stores import ShardFile, ShardStore, default_store
+from trackway.data.storage.index import Index, index_name, open_index_file, write_index
+from trackway.data.storage.indexer import ShardIndexer, ShardStamp, describe_lists
+from trackway.data.storage.pages import DamagedIndex
+from trackway.data.storage.ranges import OFFSET_MASK, SHARD_BITS
+from trackway.data.storage.schema import INFO_FILE, Schema, Shard, first_episode_ids, read_splits
+from trackway.data.storage.shard_file import ShardFile
+from trackway.data.storage.split_index import SplitIndex
+from trackway.data.storage.stores import ShardStore, default_store
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, cache_folder, fingerprint
+from trackway.files import AnyPath
 
 log = logging.getLogger(__name__)
 
-_SCAN_BYTES = 4 << 20
-_EPISODES_ALWAYS_CHECKED = 64  # Each costs a seek, so for more the verdict is kept.
+SCAN_BYTES_PER_SECOND = 100e6  # of one worker that reads a bucket in its own region
+
+_SCAN_BYTES = 8 << 20
+# How many records' checksums are compared on opening. The rest are checked as they are read.
+_RECORDS_COMPARED, _RECORDS_COMPARED_FAR_AWAY, _RECORDS_COMPARED_IN_A_COPY = 64, 16, 1024
 
 
 class CannotIndex(TrackwayError):
     """Sound shards that cannot be read by offset. The `stream` feed can still read them."""
 
 
+class NotIndexed(CannotIndex):
+    """A remote dataset whose index would take too long to make in passing."""
+
+
 def open_index(
     folder: AnyPath, split: str, schema: Schema, store: ShardStore | None = None
 ) -> Index:
     """Return an index of the shards as they are now. A stale one is replaced."""
-    store, splits = store or default_store(folder), read_splits(folder)
-    stamps = [_stamp(folder / shard.name, shard.episodes) for shard in splits[split]]
-    beside = folder / index_name(split)
-    address = str(folder.resolve() if isinstance(folder, Path) else folder)
-    elsewhere = cache_folder() / "indexes" / fingerprint(address) / index_name(split)
-    for path in (beside, elsewhere):
-        index = read_index(path)
-        if index is not None and _is_current(index, folder, stamps, schema, store):
-            return index
+    index = open_split_index(folder, split, schema, store or default_store(folder))
+    return Index.of(index)
 
-    why = "its shards were copied or changed" if beside.exists() else "it has no index"
+
+def open_split_index(
+    folder: AnyPath,
+    split: str,
+    schema: Schema,
+    store: ShardStore,
+    shards: Sequence[Shard] | None = None,
+    index_folder: AnyPath | None = None,
+    may_scan: bool = True,
+) -> SplitIndex:
+    """An index of `shards`, which begin the split. By default all that it has now.
+
+    It is looked for in `index_folder`, which is the dataset's own by default, and then in the cache.
+    """
+    splits = read_splits(folder) if shards is None else {}
+    stamps = stamp_shards(folder, splits[split] if shards is None else shards)
+    beside = (index_folder or folder) / index_name(split)
+    if index := current_index(beside, folder, stamps, schema, store):
+        return index
+    address = str(folder.resolve() if isinstance(folder, Path) else folder)
+    elsewhere = cache.entry_path("indexes", address) / index_name(split)
+    _hold = cache.Hold(elsewhere.parent) if elsewhere.exists() else None
+    if index := current_index(elsewhere, folder, stamps, schema, store):
+        return index
+
+    why = "its index is damaged or of other shards" if beside.exists() else "it has no index"
+    if not may_scan:
+        raise NotIndexed(_how_to_index(folder, split, why))
     log.info("Scanning split %s of %s once, because %s.", split, folder, why)
-    path = beside if _is_writable(folder) else elsewhere
+    splits = splits or read_splits(folder)
+    is_whole = len(stamps) == len(splits[split])
+    path = beside if is_whole and _is_writable(beside.parent) else elsewhere
+    _hold = cache.Hold(elsewhere.parent) if path is elsewhere else None
     path.parent.mkdir(parents=True, exist_ok=True)
-    first_id = first_episode_ids(splits)[split]
-    write_index(path, schema, _scan(folder, store, stamps, schema, first_id))
-    index = read_index(path)
+    write_index(
+        path, schema, _scan(folder, store, stamps, schema, first_episode_ids(splits)[split])
+    )
+    index = open_index_file(path)  # It stays mapped, whatever is evicted.
     assert index is not None
+    if path is elsewhere:
+        cache.trim()
     return index
+
+
+def current_index(
+    path: AnyPath, folder: AnyPath, stamps: list[ShardStamp], schema: Schema, store: ShardStore
+) -> SplitIndex | None:
+    """The index at `path`, if its first shards are these. A copy's new times do not count."""
+    index = open_index_file(path)
+    if index is None or not _lists_shards(index, stamps, schema):
+        return None
+    ends = np.cumsum([0] + [stamp.episodes for stamp in stamps])
+    is_local, key = isinstance(folder, Path), None
+    episodes = _spread(ends[-1], _RECORDS_COMPARED if is_local else _RECORDS_COMPARED_FAR_AWAY)
+    if is_local and len(episodes) < ends[-1] and index.shards[: len(stamps)] != stamps:
+        episodes = np.union1d(_spread(ends[-1], _RECORDS_COMPARED_IN_A_COPY), ends[ends > 0] - 1)
+        key = [index.fingerprint, [file_version(folder / stamp.name) for stamp in stamps]]
+    try:
+        is_same = cache.cached("current", key, lambda: _has_records(index, episodes, store))
+    except DamagedIndex:
+        return None
+    return index.first_shards(len(stamps)) if is_same else None
 
 
 def indexed_content(folder: AnyPath, split: str, schema: Schema) -> str | None:
     """The fingerprint in a dataset's own index, if its shards still hold those records."""
-    if (index := read_index(folder / index_name(split))) is None:
+    if (index := open_index_file(folder / index_name(split))) is None:
         return None
-    stamps = [_stamp(folder / shard.name, shard.episodes) for shard in read_splits(folder)[split]]
-    is_same = _matches_records(index, stamps, schema, default_store(folder))
+    stamps = stamp_shards(folder, read_splits(folder)[split])
+    if len(stamps) != len(index.shards) or not _lists_shards(index, stamps, schema):
+        return None
+    try:
+        is_same = _has_records(index, np.arange(len(index.sizes)), default_store(folder))
+    except DamagedIndex:
+        return None
     return index.fingerprint if is_same else None
+
+
+def scan_shard(
+    folder: AnyPath, store: ShardStore, stamp: ShardStamp, indexer: ShardIndexer, first_id: int
+) -> Iterator[bytes]:
+    """Each record, once it is verified and added to `indexer`."""
+    path = folder / stamp.name
+    with io.BufferedReader(ShardFile(store, stamp.name, stamp.size), _SCAN_BYTES) as file:
+        for offset, length in records.find_records(file, path):
+            record, checksum = records.read_record(file, path, offset, length)
+            try:
+                indexer.add(record, offset, checksum, first_id + len(indexer))
+            except MalformedRecord as error:
+                raise CannotIndex(f"{path}, record {len(indexer)}: {error}") from None
+            yield record
+    if len(indexer) != stamp.episodes:
+        raise miscounted_shard(path, len(indexer), stamp.episodes)
+
+
+def stamp_shards(folder: AnyPath, shards: Sequence[Shard]) -> list[ShardStamp]:
+    stamps = []
+    for shard in shards:
+        try:
+            stamps.append(ShardStamp.of(folder / shard.name, shard.episodes))
+        except FileNotFoundError:
+            raise missing_shard(folder / shard.name) from None
+    return stamps
 
 
 def missing_shard(path: object) -> TrackwayError:
@@ -82,44 +165,39 @@ def miscounted_shard(path: object, count: int, listed: int) -> TrackwayError:
     return records.damaged(path, f"it holds {count} episodes where {INFO_FILE} lists {listed}")
 
 
-def _stamp(path: AnyPath, episodes: int) -> ShardStamp:
-    try:
-        return ShardStamp.of(path, episodes)
-    except FileNotFoundError:
-        raise missing_shard(path) from None
+def _how_to_index(folder: AnyPath, split: str, why: str) -> str:
+    shards = [shard for shards in read_splits(folder).values() for shard in shards]
+    files = (folder / shard.name for shard in shards)
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    minutes = size / SCAN_BYTES_PER_SECOND / 60
+    time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(round(minutes), 1)} min"
+    return (
+        f"Split {split} of {folder} cannot be read by step, because {why}. Indexing reads its "
+        f"{size / 1e6:,.0f} MB once, which takes one worker about {time} at "
+        f"{SCAN_BYTES_PER_SECOND / 1e6:.0f} MB/s. Run `trackway index {shlex.quote(str(folder))} "
+        "--out DIR`, and set the dataset's `index` to DIR"
+    )
 
 
-def _is_current(
-    index: Index, folder: AnyPath, stamps: list[ShardStamp], schema: Schema, store: ShardStore
-) -> bool:
-    # A changed time asks for a full scan on a disk. In a bucket it means nothing: uploading sets it.
-    if isinstance(folder, Path) and not index.describes(stamps, schema):
-        return False
-    # An archive or a mount may put other data there under the same size and time.
-    key = None
-    if len(index.lengths) > _EPISODES_ALWAYS_CHECKED:
-        versions = [file_version(folder / stamp.name) for stamp in stamps]
-        key = [index.fingerprint, versions, to_json_data(schema), [s.episodes for s in stamps]]
-    return cached("current", key, lambda: _matches_records(index, stamps, schema, store))
+def _spread(total: int, count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(np.int64))
 
 
-def _matches_records(
-    index: Index, stamps: list[ShardStamp], schema: Schema, store: ShardStore
-) -> bool:
+def _lists_shards(index: SplitIndex, stamps: list[ShardStamp], schema: Schema) -> bool:
+    def untimed(shards: list[ShardStamp]) -> list[ShardStamp]:
+        return [dataclasses.replace(shard, modified=0) for shard in shards]
+
+    listed = index.shards[: len(stamps)]
+    return index.lists == describe_lists(schema) and untimed(listed) == untimed(stamps)
+
+
+def _has_records(index: SplitIndex, episodes: np.ndarray, store: ShardStore) -> bool:
     """Whether each record still ends in the checksum that it was indexed with."""
-    if len(stamps) != len(index.shards):
-        return False
-    pairs = zip(stamps, index.shards, strict=True)
-    if not index.describes([dataclasses.replace(a, modified=b.modified) for a, b in pairs], schema):
-        return False
-    first = 0
-    for stamp in (stamp for stamp in stamps if stamp.episodes):
-        episodes = slice(first, first := first + stamp.episodes)
-        stops = np.append(index.offsets[episodes][1:] - records.HEADER_BYTES, stamp.size)
-        footers = store.read([stamp.name] * len(stops), stops - records.FOOTER_BYTES, stops)
-        if np.concatenate(footers).tobytes() != index.checksums[episodes].astype("<u4").tobytes():
-            return False
-    return True
+    ends = index.positions[episodes] + index.sizes[episodes]
+    names, starts = [index.shards[n].name for n in ends >> SHARD_BITS], ends & OFFSET_MASK
+    footers = store.read(names, starts, starts + records.FOOTER_BYTES) if names else []
+    expected = index.record_checksums(episodes).astype("<u4")
+    return b"".join(footer.tobytes() for footer in footers) == expected.tobytes()
 
 
 def _is_writable(folder: AnyPath) -> bool:
@@ -134,16 +212,8 @@ def _scan(
     folder: AnyPath, store: ShardStore, stamps: list[ShardStamp], schema: Schema, next_id: int
 ) -> Iterator[tuple[ShardStamp, dict[str, np.ndarray]]]:
     for stamp in stamps:
-        path = folder / stamp.name
         indexer = ShardIndexer(schema)
-        with io.BufferedReader(ShardFile(store, stamp.name, stamp.size), _SCAN_BYTES) as file:
-            for offset, length in records.find_records(file, path):
-                record, checksum = records.read_record(file, path, offset, length)
-                try:
-                    indexer.add(record, offset, checksum, next_id + len(indexer))
-                except MalformedRecord as error:
-                    raise CannotIndex(f"{path}, record {len(indexer)}: {error}") from None
-        if len(indexer) != stamp.episodes:
-            raise miscounted_shard(path, len(indexer), stamp.episodes)
+        for _ in scan_shard(folder, store, stamp, indexer, next_id):
+            pass
         next_id += stamp.episodes
         yield stamp, indexer.arrays()

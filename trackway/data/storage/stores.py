@@ -1,18 +1,17 @@
-"""Where a dataset's bytes come from: mapped files, anything that fsspec reaches, or a cache of either."""
+"""Where a dataset's bytes come from: mapped files, a bucket, what fsspec reaches, or a cache."""
 
 import collections
-import contextlib
-import io
-import mmap
-import resource
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from trackway import buckets
+from trackway.data.storage.bucket import BucketPath, BucketStore, is_bucket
+from trackway.data.storage.mapping import can_map, map_file
 from trackway.files import AnyPath
 
 Offsets = Sequence[int] | np.ndarray
@@ -38,12 +37,21 @@ class ShardStore(Protocol):
 OpenStore = Callable[[AnyPath], ShardStore]
 
 
+def locate_folder(path: str | os.PathLike[str]) -> AnyPath:
+    """A dataset's folder, to read from. S3 and GCS need no fsspec for that."""
+    return cast(AnyPath, BucketPath(path)) if is_bucket(path) else buckets.as_path(path)
+
+
 def default_store(folder: AnyPath) -> ShardStore:
+    if isinstance(folder, BucketPath):
+        return BucketStore(folder)
     return MmapStore(folder) if isinstance(folder, Path) else FsspecStore(folder)
 
 
 class MmapStore:
     """Shards on a local disk, mapped into memory, so that the page cache is the only cache.
+
+    No file stays open. Shards past the number that a process may map are read the plain way.
 
     Args:
         folder: The dataset's folder.
@@ -51,37 +59,28 @@ class MmapStore:
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder)
-        self._maps: dict[str, mmap.mmap] = {}
         self._arrays: dict[str, np.ndarray] = {}
-        self._lock = threading.Lock()
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
-        ranges = zip(self.mapped(shards), starts, stops, strict=True)
-        return [shard[start:stop] for shard, start, stop in ranges]
+        pieces = []
+        for name, start, stop in zip(shards, starts, stops, strict=True):
+            with (self._folder / name).open("rb", buffering=0) as file:
+                pieces.append(np.frombuffer(os.pread(file.fileno(), stop - start, start), np.uint8))
+        return pieces
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
-        for name, shard, start, stop in zip(
-            shards, self.mapped(shards), starts, stops, strict=True
-        ):
-            page = int(start - start % mmap.PAGESIZE)
-            if page < len(shard):
-                self._maps[name].madvise(mmap.MADV_WILLNEED, page, int(stop) - page)
+        if hasattr(os, "posix_fadvise"):
+            for name, start, stop in zip(shards, starts, stops, strict=True):
+                with (self._folder / name).open("rb", buffering=0) as file:
+                    os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
 
-    def mapped(self, shards: Sequence[str]) -> list[np.ndarray]:
-        if not self._arrays.keys() >= set(shards):
-            with self._lock:
-                missing = set(shards) - self._arrays.keys()
-                _allow_open_files(len(missing))
-                for name in missing:
-                    self._arrays[name] = self._map(name)
+    def mapped(self, shards: Sequence[str]) -> list[np.ndarray] | None:
+        missing = set(shards) - self._arrays.keys()
+        if not can_map(len(missing)):
+            return None
+        for name in missing:
+            self._arrays.setdefault(name, map_file(self._folder / name))
         return [self._arrays[name] for name in shards]
-
-    def _map(self, name: str) -> np.ndarray:
-        with (self._folder / name).open("rb") as file:
-            if file.seek(0, 2) == 0:
-                return np.empty(0, np.uint8)
-            self._maps[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(self._maps[name], np.uint8)
 
 
 class FsspecStore:
@@ -168,42 +167,3 @@ class CachedStore:
             while self.held_bytes > self._max_bytes:
                 self.held_bytes -= len(self._blocks.popitem(last=False)[1])
         return blocks
-
-
-class ShardFile(io.RawIOBase):
-    """One shard of a store as a file, for reading it from end to end."""
-
-    def __init__(self, store: ShardStore, name: str, size: int) -> None:
-        self._store, self._name, self._size, self._position = store, name, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._size)
-        if start >= stop:
-            return 0
-        (piece,) = self._store.read([self._name], [start], [stop])
-        if stop < self._size:
-            self._store.prefetch([self._name], [stop], [min(stop + len(buffer), self._size)])
-        buffer[: len(piece)] = piece.data
-        self._position += len(piece)
-        return len(piece)
-
-
-def _allow_open_files(count: int) -> None:
-    """Each mapping holds a file descriptor, and large datasets have thousands of shards."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 1 << 16:
-        with contextlib.suppress(ValueError, OSError):
-            limit = soft + count
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (limit if hard < 0 else min(limit, hard), hard)
-            )
