@@ -59,6 +59,12 @@ def fed(folder: Path, config: dict[str, Any]) -> Batches:
     return lambda: pipelines.feed(data, next(starts)).as_numpy_iterator()
 
 
+def fed_one_by_one(folder: Path, config: dict[str, Any]) -> Batches:
+    """With a further tf.data stage, so that TensorFlow's own iterator hands over each batch."""
+    data, starts = load(folder, config), itertools.count(0, 10**6)
+    return lambda: pipelines.feed(data, next(starts)).take(-1).as_numpy_iterator()
+
+
 def as_trainers_are_fed(folder: Path, config: dict[str, Any]) -> Batches:
     data, starts = load(folder, config), itertools.count(0, 10**6)
     return lambda: pipelines.batches(data, next(starts))
@@ -145,6 +151,7 @@ def compare_rates(states: Path, images: Path) -> dict[str, float]:
         "the same, with its indices ready": bare_gather(states, indices_are_ready=True),
         "State, `data.batch`": direct(states, STATE),
         "State, `pipelines.feed`": fed(states, STATE),
+        "State, `pipelines.feed` and a further stage": fed_one_by_one(states, STATE),
         "State, `pipelines.batches`": as_trainers_are_fed(states, STATE),
         "State, `stream`": fed(states, STATE | {"feed": "stream"}),
         "Crop": fed(images, CROP),
@@ -224,7 +231,8 @@ def main() -> None:
         ("State, `data.batch`", "bare NumPy gather", 0.7),
         ("State, `data.batch`", "the same, with its indices ready", "its limit"),
         ("State, `pipelines.feed`", "baseline, state", 5),
-        ("State, `pipelines.feed`", "tf.data repeating one batch", "its limit"),
+        ("State, `pipelines.feed` and a further stage", "baseline, state", ""),
+        ("State, `pipelines.feed` and a further stage", "tf.data repeating one batch", "its limit"),
         ("State, `pipelines.batches`", "baseline, state", 5),
         ("State, `stream`", "baseline, state", ""),
         ("Crop", "baseline, crop", 2),

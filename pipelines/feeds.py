@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from trackway.data.stats.statistics import Statistics
 
 # Each call into Python contends with the training loop for the GIL, so one makes many small batches.
-_BYTES_PER_CALL = 32 << 20
+_BYTES_PER_CALL = 16 << 20
 _MOST_BATCHES_PER_CALL = 128
 
 
@@ -53,6 +52,10 @@ def feed(
 ) -> Any:
     """An endless `tf.data.Dataset` of `data.batch(start_step)`, `data.batch(start_step + 1)`, ...
 
+    Batches without images are made in blocks of up to 16 MiB. This dataset's own
+    `as_numpy_iterator()` gives views of those, which is quicker than any other way to iterate.
+    Copy an array that you keep for long.
+
     Args:
         data: What `trackway.load` returned. The `stream` feed gives batches of the same form.
         start_step: The step of the first batch.
@@ -73,8 +76,7 @@ def feed(
         return opened.dataset(start_step, process_index, process_count, service)
     if service:
         raise TrackwayError('The tf.data service cannot run Python. Set "feed": "stream".')
-    dataset, count = _indexed_feed(opened, start_step, process_index, process_count)
-    return dataset.unbatch() if count > 1 else dataset
+    return _indexed_feed(opened, start_step, process_index, process_count)[0]
 
 
 def batches(
@@ -85,7 +87,7 @@ def batches(
 ) -> Iterator[Batch]:
     """NumPy batches through tf.data, or through plain threads where TensorFlow is absent.
 
-    It takes the arguments of `feed`, and is the quickest way to draw small batches.
+    It takes the arguments of `feed`, and raises the loader's errors as they are, not as tf.data's.
     """
     from trackway.data.indexed import IndexedData
 
@@ -99,16 +101,14 @@ def batches(
     else:
         dataset, count = data.dataset(start_step, process_index, process_count), 1
     iterator = dataset.as_numpy_iterator()
-    for step in itertools.count(start_step, count):
+    for step in itertools.count(start_step):
         try:
-            made = next(iterator)
+            batch = next(iterator)
         except tf.errors.OpError as error:
             if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
                 data.consecutive(step, count, process_index, process_count)
             raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
-        # Split here: tf.data takes longer to hand over a small batch than the loader to make it.
-        for at in range(count):
-            yield map_leaves(operator.itemgetter(at), made) if count > 1 else made
+        yield batch
 
 
 def _batches_per_call(data: IndexedData, batch: Batch) -> int:
@@ -125,13 +125,13 @@ def _opened(data: Loader) -> IndexedData | StreamData:
 def _indexed_feed(
     data: IndexedData, start_step: int, process_index: int, process_count: int
 ) -> tuple[Any, int]:
-    """A dataset, and how many batches each element has along a first axis. One has no such axis."""
+    """A dataset of batches, and how many of them each call to the loader makes."""
     tf = import_tensorflow()
     first = data.batch(start_step, process_index, process_count)
     # By `tf.nest`, because a camera's or an extra field's own name may hold a slash.
     leaves = tf.nest.flatten(first)
     dtypes = [tf.string if leaf.dtype == object else leaf.dtype for leaf in leaves]
-    count = _batches_per_call(data, first)
+    count, layout = _batches_per_call(data, first), map_leaves(lambda _: 0, first)
     shapes = [(count, *leaf.shape) if count > 1 else leaf.shape for leaf in leaves]
 
     def make(step: Any) -> list[Any]:
@@ -140,11 +140,18 @@ def _indexed_feed(
 
     def make_tensors(step: Any) -> dict[str, Any]:
         tensors = tf.numpy_function(make, [step], dtypes, stateful=False)
-        return tf.nest.pack_sequence_as(first, list(map(tf.ensure_shape, tensors, shapes)))
+        return tf.nest.pack_sequence_as(layout, list(map(tf.ensure_shape, tensors, shapes)))
 
-    # Two calls in flight are enough: an image batch already decodes on every core.
-    dataset = tf.data.Dataset.range(start_step, tf.int64.max - count, count)
-    dataset = dataset.map(make_tensors, num_parallel_calls=2, deterministic=True)
-    options = tf.data.Options()
-    options.autotune.enabled = False  # It would grow buffers until they fill half the RAM.
-    return dataset.with_options(options), count
+    def blocks_from(step: int) -> Any:
+        # Two calls in flight are enough: an image batch already decodes on every core.
+        dataset = tf.data.Dataset.range(step, tf.int64.max - count, count)
+        dataset = dataset.map(make_tensors, num_parallel_calls=2, deterministic=True)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # It would grow buffers until they fill half the RAM.
+        return dataset.with_options(options)
+
+    if count == 1:
+        return blocks_from(start_step), count
+    from pipelines.blocks import Unbatched
+
+    return Unbatched(blocks_from, start_step, count), count

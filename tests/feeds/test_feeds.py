@@ -107,6 +107,34 @@ def test_tf_data_and_plain_threads_give_the_batches_of_their_steps(config, more)
     assert_same(list(itertools.islice(data.batches(5, 1, 2), count)), expected)
 
 
+def test_split_blocks_and_tensorflows_own_iterator_give_the_same(config, monkeypatch):
+    monkeypatch.setattr(feeds, "_MOST_BATCHES_PER_CALL", 4)
+    data = trackway.load(config)
+    dataset = pipelines.feed(data, 3)
+    expected = take(dataset.take(10), 10)
+    assert_same(take(dataset, 10), expected)
+    assert_same(take(dataset, 2), expected[:2])  # Each iterator starts afresh.
+    assert_same(expected[9], data.batch(12))
+    traced = tf.function(lambda given: next(iter(given)))(dataset)
+    assert_same(tf.nest.map_structure(np.asarray, traced), expected[0])
+
+
+@pytest.mark.parametrize("taken", [0, 4, 6])
+def test_a_saved_feed_iterator_goes_on_from_its_step(config, monkeypatch, tmp_path, taken):
+    monkeypatch.setattr(feeds, "_MOST_BATCHES_PER_CALL", 4)
+    data = trackway.load(config)
+    first, second, third, fourth = (pipelines.feed(data, 3).as_numpy_iterator() for _ in range(4))
+    list(itertools.islice(first, taken))
+    next(second)
+    second.restore(first.save())
+    path = tf.train.Checkpoint(feed=first).write(tmp_path / "saved")
+    tf.train.Checkpoint(feed=third).read(path).assert_consumed()
+    fourth.restore(third.save())
+    expected = [data.batch(3 + taken + step) for step in range(6)]
+    for iterator in (first, second, third, fourth):
+        assert_same(list(itertools.islice(iterator, 6)), expected)
+
+
 def test_an_error_inside_tf_data_comes_out_as_itself(config, monkeypatch):
     data = trackway.load(config)
     draw = data.mixer.draw
