@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
@@ -23,7 +22,7 @@ _BOOKKEEPING = ("episode_index", "frame_index", "index", "task_index")
 class LeRobotReader(Reader):
     markers = ("meta/info.json",)
 
-    _rows: tuple[AnyPath, pa.Table] | None = None
+    _rows: tuple[AnyPath, pa.Table, np.ndarray | None] | None = None
 
     @functools.cached_property
     def _info(self) -> dict[str, Any]:
@@ -120,10 +119,12 @@ class LeRobotReader(Reader):
     def _episode_rows(self, episode: dict[str, Any]) -> pa.Table:
         path = self._locate("data_path", episode, "data")
         if self._rows is None or self._rows[0] != path:
-            self._rows = path, _parquet(path)
-        rows = self._rows[1]
-        if self._is_v3:
-            rows = rows.filter(pc.equal(rows["episode_index"], episode["episode_index"]))
+            table = _parquet(path)
+            self._rows = (path, *_by_episode(table)) if self._is_v3 else (path, table, None)
+        _, rows, owners = self._rows
+        if owners is not None:  # A file holds thousands of episodes, so none may scan it all.
+            number = episode["episode_index"]
+            rows = rows[owners.searchsorted(number) : owners.searchsorted(number, "right")]
         if len(rows) != episode["length"]:
             raise BadSource(
                 f"{path.name} has {len(rows)} rows for it, where the metadata lists "
@@ -170,6 +171,15 @@ def _parquet(path: AnyPath) -> pa.Table:
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
         return pq.ParquetFile(file).read()
+
+
+def _by_episode(table: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """Its rows with each episode's together, and the episode of each row."""
+    owners = table["episode_index"].to_numpy().astype(np.float64)  # A missing one is NaN.
+    if (owners[:-1] <= owners[1:]).all():
+        return table, owners
+    order = owners.argsort(kind="stable")
+    return table.take(order), owners[order]
 
 
 def _json_lines(path: AnyPath) -> list[dict[str, Any]]:

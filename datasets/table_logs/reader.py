@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,20 +82,14 @@ class TableReader(Reader):
         if all(name.startswith(("env", "worker")) for name in self._roles["episode"]):
             return self._split_on_flags(ids)
         # With several, such as `run` and `episode`, each combination is an episode.
-        episodes: dict[str, list[int]] = {}
-        for row, labels in enumerate(zip(*ids, strict=True)):
-            episodes.setdefault("/".join(labels), []).append(row)
-        return {name: np.array(rows) for name, rows in episodes.items()}
+        return _rows_by_label(map("/".join, zip(*ids, strict=True)))
 
     def _split_on_flags(self, ids: list[list[str]]) -> dict[str, np.ndarray]:
         """Each environment's rows, or the whole file's, cut where a flag ends an episode."""
         terminals, others = self._endings(slice(None))
-        labels = np.array(
-            ["/".join((*row, "")) for row in zip(*ids, strict=True)] or [""] * len(others)
-        )
+        labels = ["/".join((*row, "")) for row in zip(*ids, strict=True)] or [""] * len(others)
         episodes: dict[str, np.ndarray] = {}
-        for label in dict.fromkeys(labels.tolist()):
-            rows = np.flatnonzero(labels == label)
+        for label, rows in _rows_by_label(labels).items():
             flagged = np.flatnonzero(terminals[rows]), np.flatnonzero(others[rows])
             ends, _ = flat.find_ends(len(rows), *flagged, self.options, self.warnings)
             episodes |= {
@@ -167,3 +161,10 @@ class TableReader(Reader):
                         "the column that tells episodes apart in `options.episode_column`",
                         name,
                     )
+
+
+def _rows_by_label(labels: Iterable[str]) -> dict[str, np.ndarray]:
+    rows: dict[str, list[int]] = {}
+    for row, label in enumerate(labels):
+        rows.setdefault(label, []).append(row)
+    return {label: np.array(numbers) for label, numbers in rows.items()}

@@ -229,7 +229,8 @@ def _progress(work: Work, plan: Plan) -> Iterator[None]:
         return sum(len(task.episodes) for task in plan.tasks if task.number in finished)
 
     over = threading.Event()
-    interval = 0.25 if isinstance(work.out, Path) else 10
+    # Each look lists every receipt, so a long job looks less often.
+    interval = (0.25 if isinstance(work.out, Path) else 10) + len(plan.tasks) / 1000
     with progress_bar("Converting", len(plan.episodes), done(), "episode") as bar:
 
         def watch() -> None:

@@ -52,17 +52,20 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     as_observation, as_action = groups[2] | groups[1] | groups[0], groups[2] | groups[0] | groups[1]
     # A field that only some episodes have is just what gets excluded, so no match is no fault.
     exclusions = {pattern: _matches(pattern, as_observation) for pattern in settings.exclude}
-    excluded = [name for names in exclusions.values() for name in names]
+    excluded = {name for names in exclusions.values() for name in names}
     idle = {p for p, names in exclusions.items() if not names and p != "language_instruction"}
 
     action_names = _match(settings.action, as_action, "action") if settings.action else list(acted)
     action_names = [name for name in action_names if name not in excluded]
-    observation_names = [name for name in observed if name in acted or name not in action_names]
+    only_actions = set(action_names) - acted.keys()
+    observation_names = [name for name in observed if name not in only_actions]
     if settings.observation:
         observation_names = _match(settings.observation, as_observation, "observation")
     observation_names = [name for name in observation_names if name not in excluded]
     kept = list(extra) if keeps_extra else _match(settings.keep, as_observation, "keep")
-    kept = [name for name in kept if name not in (*excluded, *observation_names, *action_names)]
+    chosen = {*observation_names, *action_names}
+    kept = [name for name in kept if name not in excluded and name not in chosen]
+    chosen.update(kept)
     if not observation_names:
         raise SettingMismatch(f"It has no observation. Choose from: {', '.join(as_observation)}")
 
@@ -94,7 +97,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     final = final and all(row_count(as_observation[n].column) > taken for n in observation_names)
     if taken + (final and not actions) < 1:
         raise BadSource("It has no steps. Remove it")
-    unused = [n for n in as_observation if n not in (*observation_names, *action_names, *kept)]
+    unused = [n for n in as_observation if n not in chosen]
     return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 

@@ -26,6 +26,7 @@ from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, read_json, remo
 
 WORK_FOLDER = "receipts"
 WORK_VERSION = 1
+_ANY_STOP = "any.stop"
 SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 
 
@@ -188,9 +189,17 @@ class Work:
             self.folder / f"{number:05}.stop",
             {"faults": to_json_data(list(faults)), "error": error},
         )
+        if not self.is_stopped():
+            write_json(self.folder / _ANY_STOP, {})
+
+    def is_stopped(self) -> bool:
+        """Every task asks, so this looks for one file where `stops` lists every receipt."""
+        _forget_listings(self.folder)
+        return (self.folder / _ANY_STOP).exists()
 
     def stops(self) -> list[dict[str, Any]]:
-        return [read_json(path) for path in self._list(self.folder) if path.suffix == ".stop"]
+        paths = (path for path in self._list(self.folder) if path.name != _ANY_STOP)
+        return [read_json(path) for path in paths if path.suffix == ".stop"]
 
     def tidy(self) -> None:
         """Remove what a killed or stopped run left."""
@@ -203,9 +212,13 @@ class Work:
 
     @staticmethod
     def _list(folder: AnyPath) -> list[AnyPath]:
-        if hasattr(folder, "fs"):  # Other machines write here, so a cached listing is stale.
-            folder.fs.invalidate_cache()
+        _forget_listings(folder)
         return sorted(folder.iterdir()) if folder.exists() else []
+
+
+def _forget_listings(folder: AnyPath) -> None:
+    if hasattr(folder, "fs"):  # Other machines write here, so a cached listing is stale.
+        folder.fs.invalidate_cache()
 
 
 def _is_intact(path: AnyPath, stamp: ShardStamp) -> bool:

@@ -63,7 +63,7 @@ class Worker:
 
     def run(self, task: Task, episodes: list[Planned]) -> None:
         """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
-        if self._work.stops() or self._work.is_finished(task.number):
+        if self._work.is_stopped() or self._work.is_finished(task.number):
             return
         for delay in (*_RETRY_DELAYS, None):
             try:

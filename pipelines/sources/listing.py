@@ -1,5 +1,6 @@
 """The files under a source, listed once, on a disk or in a bucket."""
 
+import bisect
 import fnmatch
 import os
 import posixpath
@@ -39,9 +40,10 @@ class Listing:
             prefix = str(leave_out).removeprefix(f"{source}/") + "/"
             self._files = {k: v for k, v in self._files.items() if not k.startswith(prefix)}
         # An earlier conversion's output is no raw data, unless nothing else is there.
-        outputs = tuple(n.removesuffix(_PLAN) for n in self._files if n.endswith(f"/{_PLAN}"))
-        others = {k: v for k, v in self._files.items() if not k.startswith(outputs)}
-        self._files = others or self._files
+        names = sorted(self._files)
+        outputs = (n.removesuffix(_PLAN) for n in names if n.endswith(f"/{_PLAN}"))
+        converted = {name for prefix in outputs for name in _starting_with(prefix, names)}
+        self._files = {k: v for k, v in self._files.items() if k not in converted} or self._files
         self.root = source if self._is_folder else source.parent
 
     def locate(self, name: str) -> AnyPath:
@@ -63,11 +65,10 @@ class Listing:
         # The version folder in a converted dataset holds the same episodes again.
         folders -= {posixpath.normpath(f"{folder}/{DATASET_VERSION}") for folder in folders}
         stamps = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}
+        names = sorted(self._files) if folders else []
         for folder in folders:
             prefix = "" if folder == "." else f"{folder}/"
-            inside = {
-                k.removeprefix(prefix): v for k, v in self._files.items() if k.startswith(prefix)
-            }
+            inside = {n.removeprefix(prefix): self._files[n] for n in _starting_with(prefix, names)}
             stamps[folder] = fingerprint(inside)
         # Dot files include the `._name` shadows that macOS leaves beside real ones.
         visible = [name for name in stamps if name == "." or "/." not in f"/{name}"]
@@ -89,6 +90,12 @@ class Listing:
     def _matches(name: str, reader: type[Reader]) -> bool:
         base = posixpath.basename(name).lower()
         return any(fnmatch.fnmatchcase(base, pattern.lower()) for pattern in reader.patterns)
+
+
+def _starting_with(prefix: str, names: list[str]) -> list[str]:
+    """`names` is sorted, so they lie together, and no other name need be looked at."""
+    first = bisect.bisect_left(names, prefix)
+    return names[first : bisect.bisect(names, prefix, first, key=lambda name: name[: len(prefix)])]
 
 
 def _stamps(folder: AnyPath) -> dict[str, str]:

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support import convert, read_episodes
@@ -33,6 +34,14 @@ def test_every_frame_matches_its_row_across_rollovers(tmp_path, codec):
 def test_lerobot_v2_follows_its_path_templates(tmp_path, version):
     convert(write_lerobot(tmp_path / "raw", [4, 9, 2], version), tmp_path / "out")
     assert_frames_match_rows(tmp_path / "out", [4, 9, 2], ["top"])
+
+
+def test_lerobot_v3_gathers_an_episode_whose_rows_lie_apart(tmp_path):
+    raw = write_lerobot(tmp_path / "raw", [3, 2, 2], "v3.0")
+    path = raw / "data/chunk-000/file-000.parquet"
+    pq.write_table(pq.read_table(path).take([5, 0, 3, 1, 6, 4, 2]), path, row_group_size=3)
+    convert(raw, tmp_path / "out")
+    assert_frames_match_rows(tmp_path / "out", [3, 2, 2], ["top"])
 
 
 def test_a_missing_camera_is_named_and_can_be_left_out(tmp_path):
