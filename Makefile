@@ -6,8 +6,9 @@ READY := $(VENV)/.ready
 MAZE_DATA := runs/data/pointmaze-large
 
 LEGACY := $(VENV)-rlds
+PEERS ?= $(VENV)-peers
 
-.PHONY: setup demo test test-long test-install interop benchmarks lint format pins
+.PHONY: setup demo test test-long test-install interop benchmarks benchmark-peers lint format pins
 
 setup: $(READY)
 
@@ -54,6 +55,15 @@ interop: $(READY) $(LEGACY)/.ready
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loader
+
+# LeRobot brings PyTorch, 8 GB in all, and pins other versions of NumPy and OpenCV than ours.
+$(PEERS)/%/.ready: benchmarks/peers/%.txt | $(UV)
+	$(UV) venv --quiet --clear --no-project --python 3.11 $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python --compile-bytecode -r $<
+	touch $@
+
+benchmark-peers: $(READY) $(PEERS)/grain/.ready $(PEERS)/lerobot/.ready
+	$(BIN)/python -m benchmarks.peers $(PEERS)
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .

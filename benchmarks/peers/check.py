@@ -6,7 +6,7 @@ from benchmarks.peers.crops import crop_into
 from benchmarks.peers.source import Samples, Source, normalised
 
 PICTURED_ROWS = 16
-# In levels of 255, on average over a frame. Another frame of the workload differs by about 45.
+# In levels of 255, on average over a frame. Another episode's frame differs by about 45.
 MAX_PIXEL_ERROR = 6.0
 
 
@@ -42,16 +42,23 @@ def check(source: Source, batch: Samples) -> float:
     spread = np.linspace(0, source.batch_size - 1, PICTURED_ROWS - 1, dtype=int)
     boxes, errors = [], []
     for row in {int(batch.step.argmin()), *spread.tolist()}:
-        frames = source.array("image")[batch.episode[row], history[row]]
-        box = find_box(source, frames[-1], batch.image[row, -1])
+        film = source.array("image")[batch.episode[row]]
+        box = find_box(source, film[batch.step[row]], batch.image[row, -1])
         boxes.append(box)
-        errors += [pixel_error(*pair, box) for pair in zip(frames, batch.image[row], strict=True)]
-    require(
-        max(errors) < MAX_PIXEL_ERROR,
-        f"A frame is {max(errors):.1f} levels from its source under its history's crop.",
-    )
+        for step, image in zip(history[row], batch.image[row], strict=True):
+            errors.append(check_frame(film, step, image, box))
     require(all(len(set(part)) > 2 for part in zip(*boxes, strict=True)), "The crops do not vary.")
     return float(np.mean(errors))
+
+
+def check_frame(film: np.ndarray, step: int, image: np.ndarray, box: tuple[int, int, int]) -> float:
+    error = pixel_error(film[step], image, box)
+    require(error < MAX_PIXEL_ERROR, f"A frame is {error:.1f} levels from its source.")
+    # Neighbours differ by little more than video loses, so no fixed limit would tell them apart.
+    for other in {max(step - 1, 0), min(step + 1, len(film) - 1)} - {step}:
+        is_nearest = error < pixel_error(film[other], image, box)
+        require(is_nearest, f"The frame for step {step} looks more like step {other}.")
+    return error
 
 
 def pixel_error(frame: np.ndarray, image: np.ndarray, box: tuple[int, int, int]) -> float:

@@ -25,7 +25,7 @@ class Source:
     """Episodes of one length, end to end in .npy files, beside Trackway's settings for them."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.robomimic_file = folder, folder / "demos.hdf5"
         self.config = json.loads((folder / "config.json").read_text())
         self.batch_size, self.n_obs, self.n_action = (
             self.config[key] for key in ("batch_size", "n_obs", "n_action")

@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 import json
-import shutil
+import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.harness import rate
 from benchmarks.peers.source import Source, Tuning
 
-TUNING_SECONDS, TUNING_WARM_UP = 1.0, 0.3
+TUNING_SECONDS = 1.5
 
 
 def stored_folder(work: Path, loader: str, storage: str) -> Path:
@@ -43,35 +43,30 @@ class Trial:
         self._folder = functools.partial(stored_folder, work, loader)
         self._loader = importlib.import_module(f"benchmarks.peers.with_{loader}")
 
-    def tune(self, choices: dict[str, list[Any]]) -> dict[str, Any]:
+    def prepare(self, storages: list[str], choices: dict[str, list[Any]]) -> dict[str, Any]:
+        """Write the data in each format, and find the fastest settings on the first."""
+        for storage in storages:
+            self._loader.write(self._source, self._folder(storage), storage)
+        os.sync()
         tried = []
 
         def measure(tuning: Tuning) -> float:
-            tried.append((tuning, self.measure(tuning, TUNING_SECONDS, TUNING_WARM_UP)))
+            tried.append((tuning, self.measure(tuning | {"storage": storages[0]}, TUNING_SECONDS)))
             return tried[-1][1]
 
-        return {"best": search(choices, measure), "tried": tried}
+        return {"best": search(choices, measure) if choices else {}, "tried": tried}
 
-    def measure(self, tuning: Tuning, seconds: float, warm_up: float, save: bool = False) -> float:
+    def measure(self, tuning: Tuning, seconds: float, save: bool = False) -> float:
         """Samples per second. `save` leaves the next batch in batch.npz, to be checked."""
         # Workers that each make whole batches finish them in bursts, so only whole bursts count.
         burst = tuning["workers"][1] if "workers" in tuning else 1
-        folder = self._stored(tuning["storage"])
+        folder = self._folder(tuning["storage"])
         with closing(self._loader.batches(self._source, folder, tuning)) as batches:
             bursts = itertools.islice(batches, burst - 1, None, burst)
-            result = rate(bursts, burst * self._source.batch_size, seconds, warm_up)
+            result = rate(bursts, burst * self._source.batch_size, seconds, seconds / 4)
             if save:
                 np.savez(self._work / "batch.npz", **next(batches)._asdict())
         return result
-
-    def _stored(self, storage: str) -> Path:
-        folder = self._folder(storage)
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")  # An interrupted write must not be reused.
-            shutil.rmtree(partial, ignore_errors=True)
-            self._loader.write(self._source, partial, storage)
-            partial.rename(folder)
-        return folder
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from benchmarks.peers.source import Samples, Source, Tuning
 def write(source: Source, folder: Path, storage: str) -> None:
     from pipelines.conversion import convert
 
-    convert(source.folder / "raw", folder)
+    convert(source.robomimic_file, folder)
 
 
 def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:

@@ -1,0 +1,117 @@
+"""Trackway's loader beside Grain's and LeRobot's: `make benchmark-peers`."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import print_machine, print_table
+from benchmarks.loader import CROP
+from benchmarks.peers.check import WrongSamples, check
+from benchmarks.peers.contenders import PEERS, TRACKWAY, Contender
+from benchmarks.peers.environment import Environment
+from benchmarks.peers.footage import write_footage
+from benchmarks.peers.source import Samples, Source, Tuning
+from benchmarks.peers.trial import stored_folder
+
+
+@dataclass
+class Row:
+    title: str
+    environment: Environment
+    tuning: Tuning
+    target: float | None
+    rates: list[float] = field(default_factory=list)
+    pixel_errors: list[float] = field(default_factory=list)
+
+    def measure(self, source: Source, seconds: float) -> None:
+        """Add a round's rate, and check the batch that followed the timed ones."""
+        self.rates.append(
+            self.environment.ask("measure", tuning=self.tuning, seconds=seconds, save=True)
+        )
+        with np.load(self.environment.work / "batch.npz") as batch:
+            try:
+                self.pixel_errors.append(check(source, Samples(**batch)))
+            except WrongSamples as error:
+                raise SystemExit(f"{self.title} gave a wrong batch. {error}") from error
+
+    def bytes_on_disk(self) -> int:
+        _, loader, work = self.environment
+        folder = stored_folder(work, loader, self.tuning["storage"])
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def tuned_rows(contender: Contender, environment: Environment) -> list[Row]:
+    storages = list(contender.storages)
+    answer = environment.ask("prepare", storages=storages, choices=contender.choices)
+    for tuning, rate in answer["tried"]:
+        print(f"{contender.loader}: {rate:7,.0f} samples/s with {tuning}", flush=True)
+    if contender.choices:
+        print(f"{contender.loader} keeps {answer['best']}", flush=True)
+    return [
+        Row(title, environment, answer["best"] | {"storage": storage}, contender.target)
+        for storage, title in contender.storages.items()
+    ]
+
+
+def cells(row: Row, trackway: Row) -> tuple[object, ...]:
+    ratios = [ours / theirs for ours, theirs in zip(trackway.rates, row.rates, strict=True)]
+    ratio = statistics.median(ratios)
+    return (
+        row.title,
+        f"{statistics.median(row.rates):,.0f}",
+        "" if row is trackway else f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        f"{row.target}{', missed' if ratio < row.target else ''}" if row.target else "",
+        f"{row.bytes_on_disk() / 1e6:.1f}",
+        f"{row.bytes_on_disk() / trackway.bytes_on_disk():.2f}",
+        f"{statistics.mean(row.pixel_errors):.1f}",
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+    parser.add_argument("environments", type=Path, help="holds a virtual environment for each peer")
+    names = [peer.loader for peer in PEERS]
+    parser.add_argument("--peers", nargs="+", choices=names, default=names)
+    parser.add_argument("--episodes", type=int, default=30, help="of 100 steps each")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3.0, help="for each row in each round")
+    arguments = parser.parse_args()
+    if arguments.episodes < 10 or arguments.rounds < 1:
+        parser.error("It needs at least 10 episodes, to judge the shuffle, and one round.")
+    arguments.pythons = {TRACKWAY.loader: Path(sys.executable)}
+    for name in arguments.peers:
+        arguments.pythons[name] = python = arguments.environments.absolute() / name / "bin/python"
+        if not python.exists():
+            parser.error(f"{python} does not exist. `make benchmark-peers` installs it.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print_machine()
+    with tempfile.TemporaryDirectory() as name:
+        work, rows = Path(name), []
+        source = write_footage(work / "source", arguments.episodes, CROP)
+        for contender in (TRACKWAY, *PEERS):
+            if python := arguments.pythons.get(contender.loader):
+                rows += tuned_rows(contender, Environment(python, contender.loader, work))
+        os.sync()
+        # In rounds, so that a slow spell of the machine falls on every row alike.
+        for _ in range(arguments.rounds):
+            for row in rows:
+                row.measure(source, arguments.seconds)
+        speed = ("Samples/s", "Trackway's rate over it", "Target")
+        print_table(
+            ("Loader", *speed, "MB on disk", "Over Trackway's", "Pixel error"),
+            [cells(row, rows[0]) for row in rows],
+        )
+
+
+if __name__ == "__main__":
+    main()
