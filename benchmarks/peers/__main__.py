@@ -78,12 +78,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("environments", type=Path, help="holds a virtual environment for each peer")
     names = [peer.loader for peer in PEERS]
     parser.add_argument("--peers", nargs="+", choices=names, default=names)
-    parser.add_argument("--episodes", type=int, default=30, help="of 100 steps each")
+    parser.add_argument("--episodes", type=int, default=20, help="of 100 steps each")
+    # At the other benchmarks' 256, each of LeRobot's workers takes over a second for a batch.
+    parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3.0, help="for each row in each round")
     arguments = parser.parse_args()
-    if arguments.episodes < 10 or arguments.rounds < 1:
-        parser.error("It needs at least 10 episodes, to judge the shuffle, and one round.")
+    if arguments.episodes < 10 or not 16 <= arguments.batch_size <= 256:
+        parser.error("To judge the shuffle, it needs 10 episodes or more and batches of 16 to 256.")
+    if arguments.rounds < 1:
+        parser.error("It needs at least one round.")
     arguments.pythons = {TRACKWAY.loader: Path(sys.executable)}
     for name in arguments.peers:
         arguments.pythons[name] = python = arguments.environments.absolute() / name / "bin/python"
@@ -97,7 +101,8 @@ def main() -> None:
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         work, rows = Path(name), []
-        source = write_footage(work / "source", arguments.episodes, CROP)
+        config = CROP | {"batch_size": arguments.batch_size}
+        source = write_footage(work / "source", arguments.episodes, config)
         for contender in (TRACKWAY, *PEERS):
             if python := arguments.pythons.get(contender.loader):
                 rows += tuned_rows(contender, Environment(python, contender.loader, work))

@@ -27,8 +27,8 @@ GRAIN = Contender(
         ],
         "maps": ["batches", "samples"],
         "decoder": ["simplejpeg", "simplejpeg, fast DCT", "cv2.imdecode"],
-        "resizer": ["cv2.resize", "cv2.warpAffine"],
-        "ahead": [1, 2],
+        "resizer": ["cv2.warpAffine", "cv2.resize"],
+        "ahead": [2, 8],  # batches for each worker
     },
     target=2.5,
 )
@@ -39,7 +39,6 @@ LEROBOT = Contender(
         "workers": [("processes", CORES), ("processes", 2 * CORES)],
         "decoder": ["torchcodec", "pyav"],
         "resizer": ["cv2.resize", "torchvision"],
-        "ahead": [2],
     },
 )
 PEERS = (GRAIN, LEROBOT)

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.harness import rate
 from benchmarks.peers.source import Source, Tuning
 
-TUNING_SECONDS = 1.5
+TUNING_SECONDS = 1.0
 
 
 def stored_folder(work: Path, loader: str, storage: str) -> Path:
@@ -26,12 +26,9 @@ def stored_folder(work: Path, loader: str, storage: str) -> Path:
 def search(choices: dict[str, list[Any]], measure: Callable[[Tuning], float]) -> Tuning:
     """From each setting's first value, vary one setting at a time and keep what is faster."""
     best = {name: values[0] for name, values in choices.items()}
-    best_rate = measure(best)
     for name, values in choices.items():
-        for value in values[1:]:
-            tuning = best | {name: value}
-            if (new_rate := measure(tuning)) > best_rate:
-                best, best_rate = tuning, new_rate
+        # The best so far is timed again, or one lucky timing would outlast every better setting.
+        best = max((best | {name: value} for value in values), key=measure)
     return best
 
 
@@ -54,7 +51,7 @@ class Trial:
             tried.append((tuning, self.measure(tuning | {"storage": storages[0]}, TUNING_SECONDS)))
             return tried[-1][1]
 
-        return {"best": search(choices, measure) if choices else {}, "tried": tried}
+        return {"best": search(choices, measure), "tried": tried}
 
     def measure(self, tuning: Tuning, seconds: float, save: bool = False) -> float:
         """Samples per second. `save` leaves the next batch in batch.npz, to be checked."""

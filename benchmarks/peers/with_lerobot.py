@@ -72,7 +72,7 @@ def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:
         # One endless epoch, so that the workers never run dry between shuffles.
         sampler=RandomSampler(dataset, num_samples=10**12),
         num_workers=tuning["workers"][1],
-        prefetch_factor=tuning["ahead"],
+        prefetch_factor=2,  # as in LeRobot's trainer
     )
 
     def normalise(batch: dict[str, Any], name: str) -> np.ndarray:
