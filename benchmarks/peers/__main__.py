@@ -12,11 +12,11 @@ import numpy as np
 
 from benchmarks.harness import print_machine, print_table
 from benchmarks.loader import CROP
-from benchmarks.peers.check import WrongSamples, check
+from benchmarks.peers.check import WrongBatch, check
 from benchmarks.peers.contenders import PEERS, TRACKWAY, Contender
 from benchmarks.peers.environment import Environment
 from benchmarks.peers.footage import write_footage
-from benchmarks.peers.source import Samples, Source, Tuning
+from benchmarks.peers.source import PlainBatch, Source, Tuning
 from benchmarks.peers.trial import stored_folder
 
 
@@ -36,8 +36,8 @@ class Row:
         )
         with np.load(self.environment.work / "batch.npz") as batch:
             try:
-                self.pixel_errors.append(check(source, Samples(**batch)))
-            except WrongSamples as error:
+                self.pixel_errors.append(check(source, PlainBatch(**batch)))
+            except WrongBatch as error:
                 raise SystemExit(f"{self.title} gave a wrong batch. {error}") from error
 
     def bytes_on_disk(self) -> int:

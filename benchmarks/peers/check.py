@@ -3,24 +3,24 @@
 import numpy as np
 
 from benchmarks.peers.crops import crop_into
-from benchmarks.peers.source import Samples, Source, normalised
+from benchmarks.peers.source import PlainBatch, Source, normalised
 
 PICTURED_ROWS = 16
 # In levels of 255, on average over a frame. Another episode's frame differs by about 45.
 MAX_PIXEL_ERROR = 6.0
 
 
-class WrongSamples(Exception):
+class WrongBatch(Exception):
     pass
 
 
 def require(condition: bool | np.bool_, complaint: str) -> None:
     if not condition:
-        raise WrongSamples(complaint)
+        raise WrongBatch(complaint)
 
 
-def check(source: Source, batch: Samples) -> float:
-    """Raise `WrongSamples`, or return the mean pixel error, which is what the format loses."""
+def check(source: Source, batch: PlainBatch) -> float:
+    """Raise `WrongBatch`, or return the mean pixel error, which is what the format loses."""
     shape = (source.batch_size, source.n_obs, source.height, source.width, 3)
     require(batch.image.shape == shape, f"The images are {batch.image.shape}, not {shape}.")
     require(batch.image.dtype == np.uint8, f"The images are {batch.image.dtype}, not uint8.")

@@ -10,7 +10,7 @@ import numpy as np
 Tuning = dict[str, Any]
 
 
-class Samples(NamedTuple):
+class PlainBatch(NamedTuple):
     """A batch, under the same names for every loader."""
 
     image: np.ndarray  # uint8 [B, n_obs, H, W, 3]

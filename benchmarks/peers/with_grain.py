@@ -16,7 +16,7 @@ from absl import flags
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from benchmarks.peers.crops import crop_into
-from benchmarks.peers.source import Samples, Source, Tuning, normalised
+from benchmarks.peers.source import PlainBatch, Source, Tuning, normalised
 
 RECORDS = "frames.array_record"
 QUALITY = 95  # with 4:2:0 chroma, as Trackway converts
@@ -48,7 +48,7 @@ class Sampler:
             return cv2.imdecode(np.frombuffer(record, np.uint8), cv2.IMREAD_COLOR_RGB)
         return simplejpeg.decode_jpeg(record, fastdct=self.decoder == "simplejpeg, fast DCT")
 
-    def __call__(self, numbers: Any, rng: np.random.Generator) -> Samples:
+    def __call__(self, numbers: Any, rng: np.random.Generator) -> PlainBatch:
         source = self.source
         episode, step = np.divmod(numbers, source.length)
         history, chunk, mask = source.windows(step)
@@ -61,10 +61,10 @@ class Sampler:
             for out, key in zip(row, row_keys, strict=True):
                 crop_into(out, self.decode(self.records[key]), box, self.resizer)
         state, action = self.state[owner, history], self.action[owner, chunk]
-        return Samples(image, state, action, mask, episode, step)
+        return PlainBatch(image, state, action, mask, episode, step)
 
 
-def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:
+def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[PlainBatch]:
     flags.FLAGS.mark_as_parsed()  # Grain reads absl's flags when it starts processes.
     (kind, count), size = tuning["workers"], source.batch_size
     threads, ahead = (count, tuning["ahead"]) if kind == "threads" else (0, 0)

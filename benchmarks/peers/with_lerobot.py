@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms.v2.functional import resized_crop
 
 from benchmarks.peers.crops import crop_into
-from benchmarks.peers.source import Samples, Source, Tuning
+from benchmarks.peers.source import PlainBatch, Source, Tuning
 
 NAME, FPS = "local/benchmark", 10
 KEYS = {"image": "observation.images.camera", "state": "observation.state", "action": "action"}
@@ -56,7 +56,7 @@ def crop(source: Source, resizer: str, frames: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(image)
 
 
-def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:
+def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[PlainBatch]:
     history = [step / FPS for step in range(1 - source.n_obs, 1)]
     chunk = [step / FPS for step in range(source.n_action)]
     dataset = LeRobotDataset(
@@ -81,7 +81,7 @@ def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:
         return (batch[KEYS[name]].numpy() - mean) / std
 
     for batch in loader:
-        yield Samples(
+        yield PlainBatch(
             batch[KEYS["image"]].numpy(),
             normalise(batch, "state"),
             normalise(batch, "action"),

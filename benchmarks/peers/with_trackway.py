@@ -4,7 +4,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 import trackway
-from benchmarks.peers.source import Samples, Source, Tuning
+from benchmarks.peers.source import PlainBatch, Source, Tuning
 
 
 def write(source: Source, folder: Path, storage: str) -> None:
@@ -13,9 +13,9 @@ def write(source: Source, folder: Path, storage: str) -> None:
     convert(source.robomimic_file, folder)
 
 
-def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[Samples]:
+def batches(source: Source, folder: Path, tuning: Tuning) -> Generator[PlainBatch]:
     for batch in trackway.load({"datasets": {"d": {"path": folder}}, **source.config}).batches():
-        yield Samples(
+        yield PlainBatch(
             batch["observation"]["image"]["camera"],
             batch["observation"]["state"],
             batch["action"],
