@@ -179,7 +179,9 @@ OFFERED_BY = {
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"
     ),
     "trackway.data.images.cameras": "images Structure _Look",
-    "trackway.data.indexed": "images Drawn Samples CannotIndex find_dataset read_splits StoredSplit Episodes is_remote",
+    "trackway.data.indexed": (
+        "images Drawn Samples CannotIndex find_dataset read_splits StoredSplit Episodes is_remote"
+    ),
     "trackway.data.observations": "images PolicySpec Inputs",
     "trackway.data.sampling.direct": "Slot",
     "trackway.data.sampling.episodes": "behaviour_fingerprint read_json write_json read_manifest",

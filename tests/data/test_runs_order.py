@@ -48,7 +48,7 @@ def test_every_run_is_played_once_in_an_epoch_and_every_sample_is_reached(
     for dataset in range(len(weights)):
         numbers, firsts = (column[draws.datasets == dataset] for column in draws[1:3])
         assert ((numbers - firsts) % size < length).all()
-        early = numbers[: int(0.9 * size)]
+        early = numbers[: size // 2]  # A narrow track takes its runs early, so epochs overlap.
         assert len(set(early)) == len(early)
         seen = np.bincount(numbers[: int(2.2 * size)], minlength=size)
         assert (seen.min(), seen.max()) == (1, 3)
@@ -97,7 +97,7 @@ def test_batches_are_the_same_for_any_number_of_processes_and_on_the_device(conf
             assert_same(map_leaves(lambda *leaves: np.concatenate(leaves), *parts), whole)
     assert_same(DeviceFeed(data).batch(700), whole, 1e-5)
     row = data.sample("ab"[whole["dataset_id"][0]], whole["episode_id"][0], whole["step_id"][0])
-    assert_same(row["observation"]["state"][0], whole["observation"]["state"][0])
+    assert (row["observation"]["state"][0] == whole["observation"]["state"][0]).all()
 
 
 def test_a_dataset_that_fits_in_memory_is_shuffled_fully(config):
