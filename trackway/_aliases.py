@@ -92,7 +92,7 @@ NAMES = {
     "Read": "trackway.data.fields.codec:Read",
     "augment": "trackway.data.images.augment",
     "images": "trackway.data.images.frames",
-    "FrameCache": "trackway.data.images.frames:FrameCache",
+    "FrameCache": "trackway.data.images.cache:FrameCache",
     "centre_view": "trackway.data.images.frames:centre_view",
     "crop_into": "trackway.data.images.frames:crop_into",
     "decode": "trackway.data.images.frames:decode",

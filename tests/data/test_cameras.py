@@ -9,6 +9,7 @@ import pytest
 import trackway
 from tests.support import assert_same, demo, make_dataset, smooth_frames, solid
 from trackway.data.images import frames
+from trackway.data.images.cache import FrameCache
 from trackway.policies.augment import augment_batch
 from trackway.trees import map_leaves
 
@@ -140,8 +141,35 @@ def test_the_decoded_cache_is_off_by_default_and_keeps_to_its_budget(folder, dec
         decoded.clear()
         batches.append(data.batch(1))
         repeats.append(data.sizes["d"] - len(decoded))
-    assert repeats == [0, 9, data.sizes["d"]]
+    assert repeats[0] == 0 < repeats[1] <= 9 and repeats[2] == data.sizes["d"]
     assert_same(batches[1:], batches[:2])
+
+
+def hit_rate(cache, keys, frame):
+    hits = 0
+    for key in keys:
+        if cache.get(key) is None:
+            cache.offer(key, frame)
+        else:
+            hits += 1
+    return hits / len(keys)
+
+
+def test_a_full_frame_cache_evicts_what_is_no_longer_read_and_stays_within_its_limit():
+    cache, frame = FrameCache(105_000), np.zeros(10_000, np.uint8)
+    hit_rate(cache, range(50), frame)
+    hit_rate(cache, [*range(100, 108)] * 30, frame)
+    assert hit_rate(cache, range(100, 108), frame) == 1
+    cache.offer("too large", np.zeros(105_000, np.uint8))
+    assert sum(cache.get(key) is not None for key in range(108)) == 10
+    cache.offer("large", np.zeros(100_000, np.uint8))
+    assert [key for key in (*range(108), "large") if cache.get(key) is not None] == ["large"]
+
+
+def test_a_frame_cache_of_half_the_data_serves_nearly_half_of_each_epoch():
+    cache, frame = FrameCache(500 * 10_400), np.zeros(10_000, np.uint8)
+    epochs = [np.random.default_rng(epoch).permutation(1000).tolist() for epoch in range(4)]
+    assert min([hit_rate(cache, keys, frame) for keys in epochs][1:]) > 0.45
 
 
 @pytest.mark.long

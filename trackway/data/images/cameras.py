@@ -11,6 +11,7 @@ from trackway.data.config import DataConfig
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment, frames
 from trackway.data.images.buffers import BufferPool
+from trackway.data.images.cache import FrameCache
 from trackway.data.sampling import mixing
 from trackway.data.sampling.episodes import Episodes
 from trackway.data.sampling.features import Batch
@@ -58,7 +59,7 @@ class Cameras:
     def __init__(self, config: DataConfig, structure: BatchSpec) -> None:
         self._config = config
         self._structure = structure
-        self.cache = frames.FrameCache(config.image_cache_bytes)
+        self.cache = FrameCache(config.image_cache_bytes)
         self._buffers: dict[tuple[str, str], BufferPool] = defaultdict(BufferPool)
 
     def fill(self, batch: Batch, requests: Sequence[Request], keys: np.ndarray | None) -> None:

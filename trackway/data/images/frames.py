@@ -1,7 +1,6 @@
 """Decodes, crops and colours single frames. Each step releases the GIL, so threads scale."""
 
-import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -56,26 +55,3 @@ def centre_view(frame: np.ndarray, size: Sequence[int], scale: float) -> np.ndar
     box = augment.pixel_boxes(augment.centre_crops(scale, 1), frame.shape[:2])[0]
     crop_into(out, frame, box.tolist())
     return out
-
-
-class FrameCache:
-    """Keeps the first frames that fit. Every epoch visits every frame, so eviction gains nothing."""
-
-    # The key, the dict slot and the array object.
-    _OVERHEAD = 400
-
-    def __init__(self, budget: int) -> None:
-        self.free = budget
-        self._frames: dict[Hashable, np.ndarray] = {}
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> np.ndarray | None:
-        return self._frames.get(key)
-
-    def offer(self, key: Hashable, frame: np.ndarray) -> None:
-        cost = frame.nbytes + self._OVERHEAD
-        if cost <= self.free:
-            with self._lock:
-                if cost <= self.free and key not in self._frames:
-                    self._frames[key] = frame
-                    self.free -= cost
