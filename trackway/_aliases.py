@@ -103,6 +103,7 @@ NAMES = {
     "METADATA": "trackway.data.sampling.episodes:METADATA",
     "Mixture": "trackway.data.sampling.mixture:Mixture",
     "EPISODE_ID": "trackway.data.storage.schema:EPISODE_ID",
+    "Field": "trackway.data.storage.schema:Field",
     "HAS_FILLER": "trackway.data.storage.schema:HAS_FILLER",
     "windows": "trackway.data.windows",
     "TrackwayError": "trackway.errors:TrackwayError",
@@ -151,7 +152,7 @@ OFFERED_BY = {
     "trackway.data.fields.codec": "Slot Structure",
     "trackway.data.fields.field_spec": "Slot",
     "trackway.data.fields.resolve": "Declared Slot Structure",
-    "trackway.data.fields.structure": "Slot Structure",
+    "trackway.data.fields.structure": "Field Slot Structure",
     "trackway.data.images": (
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"
     ),

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     check_command("bc", __doc__)
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import jax
@@ -25,12 +25,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from trackway.config import changed_settings
+from trackway.data.config import DataConfig
 from trackway.data.fields.codec import action_key
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
+from trackway.policies.checkpoint import read_spec
 from trackway.policies.execution import ExecutionConfig
 from trackway.policies.networks.cloning import NetworkConfig
 from trackway.policies.spec import PolicySpec
@@ -41,6 +43,7 @@ from train.common.data import open_training_data, require_actions
 from train.common.data_settings import BATCHES, CAMERAS, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Optimizer, TrainState
+from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
@@ -139,12 +142,23 @@ def _check_data(config: BCConfig, data: Loader) -> None:
                 )
 
 
+def _decoding_as_begun(data: DataConfig, run: Run) -> DataConfig:
+    """A run that began before JPEGs were decoded at a reduced scale keeps its pixels."""
+    if not (run.latest and data.images):
+        return data
+    layouts = read_spec(run.latest).structure.layouts.values()
+    reductions = [camera.reduction for layout in layouts for camera in layout.cameras.values()]
+    return replace(data, reduced_decoding=max(reductions, default=1) > 1)
+
+
 def train(config: BCConfig, folder: AnyPath) -> TrainState:
     run = open_run(folder, config)
     more: set[str] = set() if config.network.kind == "bc" else _FOR_A_USERS_NETWORK
     check_data_settings(run, config, "bc", _DATA_SETTINGS | more)
     _warn_of_unused(config)
-    data = open_training_data(config.data, config.record, run.saved_statistics())
+    data = open_training_data(
+        _decoding_as_begun(config.data, run), config.record, run.saved_statistics()
+    )
     run.check_same_data(data.fingerprints)
     return BehaviourCloning(config, data).train(run)
 

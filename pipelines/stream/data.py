@@ -156,7 +156,9 @@ class StreamData(SavesProcessor):
         layout = self.structure.layouts[dataset]
         raw = {spec.key: flat[spec.key][0] for spec in layout.state.values()}
         for camera in layout.cameras.values():
-            raw[camera.key] = frames.decode(np.frombuffer(flat[camera.key][0], np.uint8))
+            raw[camera.key] = frames.as_observed(
+                np.frombuffer(flat[camera.key][0], np.uint8), camera
+            )
         return raw, batch
 
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:

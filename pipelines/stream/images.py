@@ -1,9 +1,12 @@
 """The `stream` feed's decoding and augmentation, for one sample at a time."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from pipelines.stream.arrays import tf, xp
-from trackway.data.config import DataConfig
+from trackway.data.config import DataConfig, Resize
+from trackway.data.fields.cameras import Camera
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment
 from trackway.data.images.cameras import delivered_size
@@ -14,42 +17,70 @@ def decode_images(
     config: DataConfig, structure: BatchSpec, sample: Batch, seed: Any = None
 ) -> Batch:
     """Replace encoded frames with pixels. Without a `seed` they are centre crops."""
-    settings, goal = config.augment, config.goal
-    for number, (camera, size) in enumerate(config.images.items()):
-        for part in [
-            name for name, value in sample.items() if isinstance(value, dict) and "image" in value
-        ]:
-            crop, colour = tf.constant(augment.centre_crops(settings.centre_scale, 1)), None
-            if seed is not None:
-                apart = part == "goal" and goal is not None and not goal.aligned
-                key = tf.stack([seed, tf.constant(2 * number + apart, tf.int64)])
-                draws = tf.random.stateless_uniform((1, augment.DRAWS), key)
-                crop = augment.random_crops(settings, draws, xp)
-                colour = (
-                    augment.colour_matrices(settings, draws, xp)[0]
-                    if settings.changes_colour
-                    else None
-                )
-                if settings.on_device:
-                    size = delivered_size(config, structure, camera)
-                    look = {"box": augment.pixel_boxes(crop, size, xp)[0]}
-                    look |= {} if colour is None else {"colour": colour}
-                    sample[part].setdefault("augment", {})[camera] = look
-                    crop, colour = tf.constant(augment.centre_crops(1.0, 1)), None
-            frames = [
-                _frame(data, crop, colour, size)
-                for data in tf.unstack(sample[part]["image"][camera])
-            ]
-            sample[part]["image"][camera] = frames[0] if part == "goal" else tf.stack(frames)
+    parts = [name for name, value in sample.items() if isinstance(value, dict) and "image" in value]
+    is_deferred = config.augment.on_device and seed is not None
+    for part in parts:
+        for name, size in config.images.items():
+            crop, colour = _draw(config, name, part, seed)
+            if is_deferred:
+                size = delivered_size(config, structure, name)
+                look = {augment.BOX_KEYS[config.resize]: augment.pixel_boxes(crop, size, xp)[0]}
+                look |= {} if colour is None else {"colour": colour}
+                sample[part].setdefault("augment", {})[name] = look
+                crop, colour = tf.constant(augment.centre_crops(1.0, 1)), None
+            view = functools.partial(_view, crop, colour, size, config.resize)
+            frames = _as_its_dataset_stores(config, structure, sample, part, name, view)
+            sample[part]["image"][name] = frames[0] if part == "goal" else frames
     return sample
 
 
-def _frame(data: Any, crop: Any, colour: Any, size: tuple[int, int]) -> Any:
+def _draw(config: DataConfig, camera: str, part: str, seed: Any) -> tuple[Any, Any]:
+    """A crop [1, 4], and a colour matrix or None."""
+    settings, goal = config.augment, config.goal
+    if seed is None:
+        return tf.constant(augment.centre_crops(settings.centre_scale, 1)), None
+    apart = part == "goal" and goal is not None and not goal.aligned
+    key = tf.stack([seed, tf.constant(2 * list(config.images).index(camera) + apart, tf.int64)])
+    draws = tf.random.stateless_uniform((1, augment.DRAWS), key)
+    colour = augment.colour_matrices(settings, draws, xp)[0] if settings.changes_colour else None
+    return augment.random_crops(settings, draws, xp), colour
+
+
+def _as_its_dataset_stores(
+    config: DataConfig,
+    structure: BatchSpec,
+    sample: Batch,
+    part: str,
+    name: str,
+    view: Callable[[Camera, Any], Any],
+) -> Any:
+    """`view` of each frame. Decoders are fixed in the graph, so each dataset gets its own branch."""
+    encoded = tf.unstack(sample[part]["image"][name])
+    cameras = {
+        config.dataset_id(dataset): layout.cameras[name]
+        for dataset, layout in structure.layouts.items()
+        if name in layout.cameras
+    }
+    kinds = list(dict.fromkeys(cameras.values()))
+    branches = [lambda kind=kind: tf.stack([view(kind, one) for one in encoded]) for kind in kinds]
+    if len(kinds) == 1:
+        return branches[0]()
+    # A dataset that lacks the camera has no bytes, which every branch turns into zeros.
+    table = [kinds.index(cameras.get(number, kinds[0])) for number in range(len(config.datasets))]
+    return tf.switch_case(tf.gather(table, sample["dataset_id"]), branches)
+
+
+def _view(
+    crop: Any, colour: Any, size: tuple[int, int], method: Resize, camera: Camera, data: Any
+) -> Any:
     def decode() -> Any:
         # decode_jpeg reads PNG too.
-        frame = tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+        frame = tf.io.decode_jpeg(data, 3, camera.reduction, dct_method="INTEGER_ACCURATE")
         height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame)[:2], xp)[0])
-        pixels = tf.image.resize(frame[top : top + height, left : left + width], size)
+        region = frame[top : top + height, left : left + width]
+        if method == "area":  # It shrinks what is too large, and the next resize grows the rest.
+            region = tf.image.resize(region, tf.minimum(tf.shape(region)[:2], size), "area")
+        pixels = tf.image.resize(region, size)
         if colour is not None:
             pixels = tf.tensordot(pixels, colour[:, :3], [[2], [1]]) + colour[:, 3]
         return tf.saturate_cast(pixels + 0.5, tf.uint8)

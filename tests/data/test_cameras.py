@@ -49,7 +49,7 @@ def load(folder, camera, size, **config):
 def decoded(monkeypatch):
     shapes, decode = [], frames.decode
     monkeypatch.setattr(
-        frames, "decode", lambda data: shapes.append(decode(data).shape) or decode(data)
+        frames, "decode", lambda *data: shapes.append(decode(*data).shape) or decode(*data)
     )
     return shapes
 
@@ -247,7 +247,7 @@ def test_whole_jpegs_of_two_sizes_are_delivered_at_the_larger(tmp_path):
     }
     config = {"datasets": datasets, "batch_size": 4, "n_obs": 2}
     whole = trackway.load(
-        config | {"images": {"cam": [8, 8]}, "augment": {"on_device": True}}
+        config | {"images": {"cam": [32, 32]}, "augment": {"on_device": True}}
     ).batch(0)
     assert_same(
         whole["observation"]["image"],

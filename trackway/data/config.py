@@ -177,6 +177,7 @@ class DataConfig(Config):
         order: `global` permutes all samples, and `runs` reads consecutive ones together. By default
             `runs` if any path is remote.
         resize: How a crop gets its size. `area` averages, so that fine detail does not alias.
+        reduced_decoding: Decode JPEGs at 1/2, 1/4 or 1/8 of their size, where every crop allows it.
         disk_cache_bytes: How much of the data that is read from buckets may stay on the local disk.
     """
 
@@ -204,6 +205,7 @@ class DataConfig(Config):
     order: Order | None = None
     resize: Resize = "bilinear"
     disk_cache_bytes: NonNegativeInt = 0
+    reduced_decoding: bool = True
 
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):

@@ -20,7 +20,7 @@ def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]
 
 def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, str]]:
     if not config.images:
-        keys = ["augment", "image_cache_bytes", "resize", "goal.aligned"]
+        keys = ["augment", "image_cache_bytes", "resize", "reduced_decoding", "goal.aligned"]
         keys += [f"datasets.{name}.images" for name in config.datasets]
         yield from ((key, "without `images`") for key in keys)
     if not config.scales:

@@ -212,7 +212,9 @@ class IndexedData(SavesProcessor):
             for s in layout.state.values()
         }
         for camera in layout.cameras.values():
-            raw[camera.key] = frames.decode(source.frames(camera.key, episodes, steps)[0])
+            raw[camera.key] = frames.as_observed(
+                source.frames(camera.key, episodes, steps)[0], camera
+            )
         return raw, batch
 
     def _held_out(self, name: str) -> SampleIndex | None:

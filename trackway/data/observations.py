@@ -9,7 +9,8 @@ import numpy as np
 
 from trackway.config import Config
 from trackway.data import windows
-from trackway.data.config import DataConfig, GoalConfig
+from trackway.data.config import DataConfig, GoalConfig, Resize
+from trackway.data.fields.cameras import Camera
 from trackway.data.fields.codec import Codec, Read
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images.frames import centre_view, resize
@@ -37,6 +38,7 @@ class ProcessorSpec(Config):
     crop_scale: float
     transformed: tuple[str, ...]  # datasets that went through a trajectory transform
     default_dataset: str | None  # None where a mixture leaves the units open
+    resize: Resize = "bilinear"
 
     @classmethod
     def for_data(cls, config: DataConfig, structure: BatchSpec) -> "ProcessorSpec":
@@ -56,6 +58,7 @@ class ProcessorSpec(Config):
             config.augment.centre_scale,
             tuple(name for name in names if config.datasets[name].transform),
             robots[0] if len(robots) == 1 else None,
+            config.resize,
         )
 
     @property
@@ -200,11 +203,12 @@ class ObservationHistory:
         for declared in cameras:
             camera, size = self._layout.cameras[declared], self._spec.images[declared]
             name = find(camera.key, declared)
-            frames = (
-                _checked_frame(f"The {what}'s '{name}'", f, camera.stored) for f in entries[name]
-            )
+            frames = (_checked_frame(f"The {what}'s '{name}'", f, camera) for f in entries[name])
             step["camera", declared] = np.stack(
-                [centre_view(frame, size, self._spec.crop_scale) for frame in frames]
+                [
+                    centre_view(frame, size, self._spec.crop_scale, self._spec.resize)
+                    for frame in frames
+                ]
             )
         return step
 
@@ -241,12 +245,14 @@ def _checked_numbers(
     return values.reshape(count, -1).astype(np.float32 if is_narrow else np.float64)
 
 
-def _checked_frame(label: str, raw: Any, field: Field) -> np.ndarray:
+def _checked_frame(label: str, raw: Any, camera: Camera) -> np.ndarray:
     frame = np.atleast_3d(raw)
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
         raise TrackwayError(
             f"{label} is {frame.dtype}{list(frame.shape)}. Pass uint8 RGB [H, W, 3]."
         )
     frame = np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame[..., :3]
-    # Conversion may have resized the frames, and two resizes in a row blur more than one.
-    return frame if -1 in field.shape else resize(frame, field.shape[:2])
+    if camera.decoded_size is None:
+        return frame
+    # As conversion and then decoding did, because two resizes in a row blur more than one.
+    return resize(resize(frame, camera.stored.shape[:2]), camera.decoded_size)

@@ -206,8 +206,8 @@ def _read_checkpoint(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics
         saved = checkpoints.read_saved_spec(checkpoint)
         statistics = checkpoints.read_statistics(checkpoint)
     # The network is left out, so that a user's own kind need not be registered.
-    values = {field.name: saved[field.name] for field in dataclasses.fields(ProcessorSpec)}
-    return parse(ProcessorSpec, values), statistics
+    names = {field.name for field in dataclasses.fields(ProcessorSpec)}
+    return parse(ProcessorSpec, {name: saved[name] for name in names & saved.keys()}), statistics
 
 
 def _warn_of_transform(dataset: str) -> None:

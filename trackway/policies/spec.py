@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trackway.config import Config
-from trackway.data.config import GoalConfig
+from trackway.data.config import GoalConfig, Resize
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.loader import Loader
 from trackway.data.observations import ProcessorSpec
@@ -32,6 +32,7 @@ class PolicySpec(Config):
     transformed: tuple[str, ...]  # datasets that went through a trajectory transform
     default_dataset: str | None  # None where a mixture leaves the units open
     can_act: bool = True  # false until training has reached the part that gives actions
+    resize: Resize = "bilinear"
 
     @classmethod
     def for_data(

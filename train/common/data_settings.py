@@ -21,7 +21,7 @@ BATCHES = frozenset(
         *("n_action", "state", "action", "normalize"),
     }
 )
-CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize"})
+CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize", "reduced_decoding"})
 
 # Of one dataset: those that choose its episodes, and all of them.
 EPISODES = frozenset(

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 
 from trackway.data.config import DataConfig, DatasetConfig, FieldConfig, Mode, Source
 from trackway.data.fields import rotations
+from trackway.data.fields.cameras import Camera, choose_reduction
 from trackway.data.fields.field_spec import FieldSpec
-from trackway.data.fields.structure import BatchSpec, Camera, Layout
+from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.storage.schema import (
     LANGUAGE_KEYS,
     OBSERVATION,
@@ -83,10 +84,11 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     state = _anchored(state, config.state or {}, state)
     action = _anchored(action, config.action or {}, state)
     cameras = {}
-    for name in config.images:
+    for name, size in config.images.items():
         key = _find(dataset.images.get(name, name), "observation", schema)
         if key and schema.steps.get(key, TEXT).is_image:
-            cameras[name] = Camera(key, schema.steps[key])
+            stored = schema.steps[key]
+            cameras[name] = Camera(key, stored, choose_reduction(config, stored, size))
             if schema.steps[key].dtype != "uint8":
                 raise TrackwayError(f"'{name}' is a depth image. Name 8-bit cameras in `images`.")
         elif name in dataset.images:

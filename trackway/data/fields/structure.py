@@ -5,16 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trackway.config import Config
+from trackway.data.fields.cameras import Camera
 from trackway.data.fields.field_spec import FieldSpec
-from trackway.data.storage.schema import (
-    Field,
-)
-
-
-@dataclass(frozen=True)
-class Camera(Config):
-    key: str
-    stored: Field
 
 
 @dataclass(frozen=True)

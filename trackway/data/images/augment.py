@@ -8,6 +8,8 @@ import numpy as np
 from trackway.data.config import AugmentConfig
 
 DRAWS = 8  # for each sample and camera: four for the crop, four for the colour
+# Where a batch keeps a crop for the accelerator. The key says how to resize, so no caller can forget.
+BOX_KEYS = {"bilinear": "box", "area": "area_box"}
 
 _LUMA = np.tile(np.array([0.299, 0.587, 0.114], np.float32), (3, 1))
 _IDENTITY = np.eye(3, dtype=np.float32)

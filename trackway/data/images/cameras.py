@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackway.data.config import DataConfig
+from trackway.data.fields.cameras import Camera
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment, frames
 from trackway.data.images.buffers import BufferPool
@@ -42,17 +43,18 @@ class AugmentParams(NamedTuple):
 
 
 def delivered_size(config: DataConfig, structure: BatchSpec, camera: str) -> tuple[int, int]:
-    """The size of frames that the accelerator will crop: the largest that any dataset stores."""
-    stored = [
-        layout.cameras[camera].stored.shape[:2]
+    """The size of frames that the accelerator will crop: the largest that any dataset gives."""
+    sizes = [
+        layout.cameras[camera].decoded_size
         for layout in structure.layouts.values()
         if camera in layout.cameras
     ]
-    if any(-1 in size for size in stored):
+    if None in sizes:
         height, width = config.images[camera]
         scale = config.augment.scale_range[0]
         return round(height / scale), round(width / scale)
-    return max(size[0] for size in stored), max(size[1] for size in stored)
+    heights, widths = zip(*filter(None, sizes), strict=True)
+    return max(heights), max(widths)
 
 
 class Cameras:
@@ -116,7 +118,7 @@ class Cameras:
         return AugmentParams(augment.random_crops(settings, draws), colours)
 
     def _for_device(self, params: AugmentParams, size: tuple[int, int]) -> Batch:
-        box = {"box": augment.pixel_boxes(params.crops, size)}
+        box = {augment.BOX_KEYS[self._config.resize]: augment.pixel_boxes(params.crops, size)}
         return box | {"colour": params.colours} if self._config.augment.changes_colour else box
 
     def _fill_rows(
@@ -127,7 +129,7 @@ class Cameras:
         augments: Mapping[str, AugmentParams],
         outputs: Mapping[str, np.ndarray],
     ) -> None:
-        key = self._structure.layouts[request.dataset].cameras[camera].key
+        stored = self._structure.layouts[request.dataset].cameras[camera]
         rows = request.rows[part_of_rows]
         decoded: dict[tuple[int, int], np.ndarray] = {}
         for part, all_steps in request.steps.items():
@@ -137,7 +139,7 @@ class Cameras:
                 (request.episodes if episodes is None else episodes)[part_of_rows], steps.shape[1]
             )
             places = list(zip(owners.tolist(), steps.ravel().tolist(), strict=True))
-            encoded = request.source.frames(key, owners, steps.ravel())
+            encoded = request.source.frames(stored.key, owners, steps.ravel())
             boxes: dict[tuple[int, ...], list[list[int]]] = {}
             for index, place in enumerate(places):
                 sample, slot = divmod(index, steps.shape[1])
@@ -145,29 +147,35 @@ class Cameras:
                 if (
                     is_whole
                     and not self._config.image_cache_bytes
-                    and frames.decode_into(out, encoded[index])
+                    and frames.decode_into(out, encoded[index], stored.reduction)
                 ):
                     continue
                 if slot == 0 and len(request.steps) == 1:
                     decoded.clear()  # Its memory is still in the processor's cache for the next.
                 if place not in decoded:
-                    decoded[place] = self._decode(request, key, place, encoded[index])
+                    decoded[place] = self._decode(request, stored, place, encoded[index])
                 frame = decoded[place]
                 if frame.shape not in boxes:
                     boxes[frame.shape] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
-                frames.crop_into(out, frame, boxes[frame.shape][sample], colours[rows[sample]])
+                frames.crop_into(
+                    out,
+                    frame,
+                    boxes[frame.shape][sample],
+                    colours[rows[sample]],
+                    self._config.resize,
+                )
 
     def _decode(
-        self, request: Request, key: str, place: tuple[int, int], encoded: np.ndarray
+        self, request: Request, camera: Camera, place: tuple[int, int], encoded: np.ndarray
     ) -> np.ndarray:
-        name = (request.source.fingerprint, key, *place)
+        name = (request.source.fingerprint, camera.key, camera.reduction, *place)
         frame = self.cache.get(name)
         if frame is None:
-            frame = frames.decode(encoded)
+            frame = frames.decode(encoded, camera.reduction)
             if frame is None:
                 raise TrackwayError(
                     f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
-                    f"{place[1]}: {key} is not an image. Add that episode to `exclude`."
+                    f"{place[1]}: {camera.key} is not an image. Add that episode to `exclude`."
                 )
             self.cache.offer(name, frame)
         return frame
