@@ -11,16 +11,17 @@ STATE, ACTION, SIDE = 29, 8, 256
 STATE_EPISODE, IMAGE_EPISODE = 1000, 100  # steps
 
 
-def photographs(count: int) -> np.ndarray:
-    """Noise with a photograph's spectrum, whose JPEGs take about 20 KB at the default quality."""
+def photographs(count: int, size: tuple[int, int] = (SIDE, SIDE)) -> np.ndarray:
+    """Noise with a photograph's spectrum, whose 256x256 JPEGs take 20 KB at the default quality."""
     rng = np.random.default_rng(0)
-    frames = np.empty((count, SIDE, SIDE, 3), np.uint8)
+    frames = np.empty((count, *size, 3), np.uint8)
     for frame in frames:
-        total: Any = np.zeros((SIDE, SIDE, 3), np.float32)
+        total: Any = np.zeros((*size, 3), np.float32)
         for cells in (4, 8, 16, 32, 64, 128, 256):
-            layer = rng.normal(size=(cells, cells, 1)) + 0.3 * rng.normal(size=(cells, cells, 3))
+            grid = [cells * side // SIDE for side in size]  # as fine a grain at any size
+            layer = rng.normal(size=(*grid, 1)) + 0.3 * rng.normal(size=(*grid, 3))
             total += (
-                cv2.resize(layer.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+                cv2.resize(layer.astype(np.float32), size[::-1], interpolation=cv2.INTER_CUBIC)
                 / cells**0.78
             )
         frame[:] = np.clip(128 + 40 * total / total.std(), 0, 255)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pipelines.stream.arrays import tf, xp
-from pipelines.stream.images import decode_images
+from pipelines.stream.images import decode_images, encoded_frames
 from pipelines.stream.rows import EpisodeSource, columns_by_key
 from pipelines.stream.trajectories import Trajectories
 from trackway.cache import cached
@@ -156,9 +156,9 @@ class StreamData(SavesProcessor):
         layout = self.structure.layouts[dataset]
         raw = {spec.key: flat[spec.key][0] for spec in layout.state.values()}
         for camera in layout.cameras.values():
-            raw[camera.key] = frames.as_observed(
-                np.frombuffer(flat[camera.key][0], np.uint8), camera
-            )
+            stored = flat[camera.key][0]
+            stored = np.frombuffer(stored, np.uint8) if camera.stored.is_image else stored
+            raw[camera.key] = frames.as_observed(stored, camera)
         return raw, batch
 
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
@@ -209,9 +209,10 @@ class StreamData(SavesProcessor):
             rows = source.own_rows(step, key)
             batch, frame_steps = samples.build(config, self.codecs[name], rows, xp)
             for camera in config.images:
-                stored = layout.cameras[camera].key if camera in layout.cameras else None
                 for place, steps in frame_steps.items():
-                    encoded = source.texts(stored, rows.episode, steps)
+                    encoded = encoded_frames(
+                        source, layout.cameras.get(camera), rows.episode, steps
+                    )
                     batch[place].setdefault("image", {})[camera] = encoded
             return batch
 

@@ -5,12 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 from pipelines.stream.arrays import tf, xp
+from pipelines.stream.rows import EpisodeSource
 from trackway.data.config import DataConfig, Resize
 from trackway.data.fields.cameras import Camera
 from trackway.data.fields.structure import BatchSpec
-from trackway.data.images import augment
+from trackway.data.images import augment, depth
 from trackway.data.images.cameras import delivered_size
 from trackway.data.sampling.features import Batch
+
+
+def encoded_frames(source: EpisodeSource, camera: Camera | None, episodes: Any, steps: Any) -> Any:
+    """A string for each of `steps`, so that samples mix however their datasets store a camera."""
+    if camera is None or camera.stored.is_image:
+        return source.texts(camera and camera.key, episodes, steps)
+    planes = tf.cast(source.values(camera.key, episodes, steps), tf.float32)
+    planes = tf.reshape(planes, (-1, *camera.stored.shape[:2]))
+    strings = tf.map_fn(tf.io.serialize_tensor, planes, fn_output_signature=tf.string)
+    return tf.ensure_shape(tf.reshape(strings, tf.shape(steps)), steps.shape)
 
 
 def decode_images(
@@ -22,15 +33,24 @@ def decode_images(
     for part in parts:
         for name, size in config.images.items():
             crop, colour = _draw(config, name, part, seed)
-            if is_deferred:
+            is_depth = name in structure.depth_cameras
+            if is_deferred and not is_depth:
                 size = delivered_size(config, structure, name)
                 look = {augment.BOX_KEYS[config.resize]: augment.pixel_boxes(crop, size, xp)[0]}
                 look |= {} if colour is None else {"colour": colour}
                 sample[part].setdefault("augment", {})[name] = look
                 crop, colour = tf.constant(augment.centre_crops(1.0, 1)), None
-            view = functools.partial(_view, crop, colour, size, config.resize)
+            view = (
+                functools.partial(_depth_view, crop, size)
+                if is_depth
+                else functools.partial(_view, crop, colour, size, config.resize)
+            )
             frames = _as_its_dataset_stores(config, structure, sample, part, name, view)
             sample[part]["image"][name] = frames[0] if part == "goal" else frames
+            if is_depth:
+                depth.put(sample[part], name, sample[part]["image"].pop(name))
+        if not sample[part]["image"]:
+            del sample[part]["image"]
     return sample
 
 
@@ -40,7 +60,8 @@ def _draw(config: DataConfig, camera: str, part: str, seed: Any) -> tuple[Any, A
     if seed is None:
         return tf.constant(augment.centre_crops(settings.centre_scale, 1)), None
     apart = part == "goal" and goal is not None and not goal.aligned
-    key = tf.stack([seed, tf.constant(2 * list(config.images).index(camera) + apart, tf.int64)])
+    number = list(config.images).index(settings.same_as.get(camera, camera))
+    key = tf.stack([seed, tf.constant(2 * number + apart, tf.int64)])
     draws = tf.random.stateless_uniform((1, augment.DRAWS), key)
     colour = augment.colour_matrices(settings, draws, xp)[0] if settings.changes_colour else None
     return augment.random_crops(settings, draws, xp), colour
@@ -86,3 +107,22 @@ def _view(
         return tf.saturate_cast(pixels + 0.5, tf.uint8)
 
     return tf.cond(data == "", lambda: tf.zeros((*size, 3), tf.uint8), decode)
+
+
+def _depth_view(crop: Any, size: tuple[int, int], camera: Camera, data: Any) -> Any:
+    """As `trackway.data.images.depth.crop`."""
+
+    def decode() -> Any:
+        if not camera.stored.is_image:
+            frame = tf.ensure_shape(tf.io.parse_tensor(data, tf.float32), (None, None))
+        elif camera.stored.dtype == "float32":  # TFDS keeps each float's bytes as an RGBA pixel.
+            frame = tf.bitcast(tf.io.decode_png(data, 4), tf.float32)
+        else:
+            frame = tf.cast(tf.io.decode_png(data, 1, tf.uint16)[..., 0], tf.float32)
+        height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame), xp)[0])
+        rows = tf.gather(frame, depth.nearest(top, height, size[0]))
+        metres = tf.gather(rows, depth.nearest(left, width, size[1]), axis=1) * camera.depth_unit
+        return tf.where(tf.math.is_finite(metres) & (metres > 0), metres, 0.0)[..., None]
+
+    frame = tf.cond(tf.strings.length(data) > 0, decode, lambda: tf.zeros((*size, 1)))
+    return tf.ensure_shape(frame, (*size, 1))

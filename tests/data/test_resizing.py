@@ -3,6 +3,7 @@
 import io
 import json
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -98,6 +99,20 @@ def test_area_weighs_each_pixel_by_its_overlap_and_interpolates_an_axis_that_gro
     out = np.empty((4, 2, 3), np.uint8)
     frames.crop_into(out, frame, (2, 3, 0, 0), method="area")
     assert out[..., 0].tolist() == [[10, 70], [20, 80], [40, 100], [50, 110]]
+
+
+def test_area_is_opencvs_and_writes_nothing_beside_its_output():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        size = rng.integers(2, 60, 2)
+        frame = rng.integers(0, 256, (*size, 3), np.uint8)
+        height, width = rng.integers(2, size + 1).tolist()
+        top, left = rng.integers(0, size - (height, width) + 1).tolist()
+        padded = np.full((3, *rng.integers(1, (height, width)), 3), 7, np.uint8)
+        frames.crop_into(padded[1], frame, (height, width, top, left), method="area")
+        region = np.float32(frame[top : top + height, left : left + width])
+        expected = cv2.resize(region, padded.shape[2:0:-1], interpolation=cv2.INTER_AREA)
+        assert np.abs(padded[1] - expected).max() < 0.51 and (padded[[0, 2]] == 7).all()
 
 
 @pytest.mark.parametrize("feed", ["indexed", "stream"])

@@ -58,6 +58,7 @@ STAND_INS = {
     **dict.fromkeys(("data/a", "data/b"), dataset(wrist=smooth_frames(20))),
     "data/arm": dataset(action=7, pose=np.eye(7)[np.arange(20) % 4 + 3]),
     "data/bridge_dataset": dataset(state=7, action=7, image_0=smooth_frames(20)),
+    "data/rgbd": dataset(top=smooth_frames(20), top_depth=np.ones((20, 48, 64), np.uint16)),
     "data/cartpole": cartpole,
     "data/clips": lambda path: make_dataset(path, [{"obs": own["obs"]} for own in episodes()[:3]]),
     "data/pusht": dataset(state=5, scale=100),

@@ -47,6 +47,8 @@ SETTINGS = {
     "images": (CAMERA["images"], {}),
     "augment": ({"brightness": 0.5}, CAMERA),
     "image_cache_bytes": (1 << 20, CAMERA),
+    "resize": ("area", {"images": {"top": [5, 5]}}),
+    "reduced_decoding": (False, {"images": {"top": [5, 5]}}),
     "feed": ("stream", {}),
     "shuffle_bytes": (1, STREAM),
     "extra": (["reward"], {}),
@@ -57,6 +59,7 @@ SETTINGS = {
     "datasets.a.state": ({"state": "reward", "qpos": "qpos[1,0]", "usable": "usable"}, {}),
     "datasets.a.action": ({"action": "reward"}, {}),
     "datasets.a.images": ({"top": "side"}, CAMERA),
+    "datasets.a.depth_units": ({"depth": 0.01}, {"images": {"depth": [8, 8]}}),
     "datasets.a.language": ("episode_metadata/source_file", {}),
     "datasets.a.last_action": ("filler", {}),
     "datasets.a.action_mask": ("usable", {"state": ["state", "qpos", "usable"]}),
@@ -73,6 +76,7 @@ OF_SPEED = {"image_cache_bytes", "datasets.a.cache_key"}
 
 NEVER = {"language", "transitions", "extra", "datasets.a.language"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
+CAMERAS |= {"resize", "reduced_decoding", "datasets.a.depth_units"}
 SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
@@ -140,6 +144,7 @@ def folder(tmp_path_factory):
         observed |= {
             "top": smooth_frames(steps, (16, 16)),
             "side": smooth_frames(steps, (16, 16), 1),
+            "depth": smooth_frames(steps, (16, 16))[..., :1].astype(np.uint16),
         }
         return {
             "obs": observed,
@@ -148,7 +153,8 @@ def folder(tmp_path_factory):
             "dones": np.arange(steps) == steps - 1,
         }
 
-    make_dataset(root / "a", [episode(8 + n % 2 * 4) for n in range(12)], val_fraction=0.3)
+    episodes = [episode(8 + n % 2 * 4) for n in range(12)]
+    make_dataset(root / "a", episodes, val_fraction=0.3, images={"top": {"encoding": "jpeg"}})
     make_dataset(root / "b", [episode(10) for _ in range(3)])
     write_arm(root)
     with pytest.MonkeyPatch.context() as patch:

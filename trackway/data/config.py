@@ -104,6 +104,8 @@ class DatasetConfig(Config):
     # The user's name for what `filter` and `transform` do. Only with one are their results kept.
     cache_key: str | None = None
     index: str | None = None  # the folder that `trackway index --out` wrote
+    # Metres in one stored unit of each depth camera. By default 0.001 for integers, and 1 for floats.
+    depth_units: dict[str, PositiveFloat] = field(default_factory=dict)
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
         """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
@@ -137,6 +139,8 @@ class AugmentConfig(Config):
     saturation_range: FactorRange = (1.0, 1.0)
     hue: Annotated[float, Limits(ge=0, le=0.5)] = 0.0
     on_device: bool = False
+    # A camera, and the one whose draws it shares.
+    same_as: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def changes_colour(self) -> bool:
@@ -168,7 +172,7 @@ class DataConfig(Config):
         language: Add each sample's instruction.
         transitions: Add the reward, the next observation and how the episode ended.
         sequences: Draw whole chunks alone, with the states that they pass through.
-        images: Each camera to load, and its height and width in pixels.
+        images: Each colour or depth camera to load, and its height and width in pixels.
         augment: An `AugmentConfig` for those cameras.
         image_cache_bytes: How much memory decoded frames may keep.
         feed: `indexed` reads by offset, `device` holds all on the accelerator, `stream` reads in order.

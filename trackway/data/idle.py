@@ -21,7 +21,9 @@ def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]
 def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, str]]:
     if not config.images:
         keys = ["augment", "image_cache_bytes", "resize", "reduced_decoding", "goal.aligned"]
-        keys += [f"datasets.{name}.images" for name in config.datasets]
+        keys += [
+            f"datasets.{n}.{key}" for n in config.datasets for key in ("images", "depth_units")
+        ]
         yield from ((key, "without `images`") for key in keys)
     if not config.scales:
         modes = config.normalize if isinstance(config.normalize, dict) else ()

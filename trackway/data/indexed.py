@@ -15,7 +15,7 @@ from trackway.buckets import as_path, is_remote
 from trackway.data.config import DataConfig
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
-from trackway.data.images.cameras import Cameras, Request
+from trackway.data.images.cameras import Cameras, Request, stored_frames
 from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import direct, mixing, mixture, samples
 from trackway.data.sampling.episodes import Episodes, check_exclusions, warn_of_lost_terminals
@@ -212,9 +212,8 @@ class IndexedData(SavesProcessor):
             for s in layout.state.values()
         }
         for camera in layout.cameras.values():
-            raw[camera.key] = frames.as_observed(
-                source.frames(camera.key, episodes, steps)[0], camera
-            )
+            stored = stored_frames(source, camera, episodes, steps)[0]
+            raw[camera.key] = frames.as_observed(stored, camera)
         return raw, batch
 
     def _held_out(self, name: str) -> SampleIndex | None:

@@ -13,6 +13,7 @@ from trackway.data.config import DataConfig, GoalConfig, Resize
 from trackway.data.fields.cameras import Camera
 from trackway.data.fields.codec import Codec, Read
 from trackway.data.fields.structure import BatchSpec
+from trackway.data.images import depth
 from trackway.data.images.frames import centre_view, resize
 from trackway.data.sampling.features import Batch, Feature, Goal, History
 from trackway.data.sampling.rows import SampleRows
@@ -138,11 +139,14 @@ class ObservationHistory:
         batch, frames = assemble(self._features, rows._replace(goal=goal), self._codec)
         if "goal" in batch:
             del batch["goal"]["step_id"]
-        if self._spec.images:
-            batch["observation"]["image"] = self._frames(rows.read, frames["observation"])
-        if "goal" in frames:
-            images = self._frames(goal.read, frames["goal"])
-            batch["goal"]["image"] = {name: one[:, 0] for name, one in images.items()}
+        for part, steps in frames.items():
+            for name in self._spec.images:
+                pixels = self._frames(name, goal.read if part == "goal" else rows.read, steps)
+                pixels = pixels[:, 0] if part == "goal" else pixels
+                if name in self._spec.structure.depth_cameras:
+                    depth.put(batch[part], name, pixels)
+                else:
+                    batch[part].setdefault("image", {})[name] = pixels
         return batch
 
     def batch(self) -> Batch:
@@ -154,13 +158,20 @@ class ObservationHistory:
         newest = np.full(self._count, len(steps) - 1)
         return SampleRows(_reader(steps), newest, newest, newest, None, None)
 
-    def _frames(self, read: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            name: read(("camera", name), steps)
-            if name in self._layout.cameras
-            else np.zeros((*steps.shape, *size, 3), np.uint8)
-            for name, size in self._spec.images.items()
-        }
+    def _frames(self, camera: str, read: Any, steps: np.ndarray) -> np.ndarray:
+        if camera in self._layout.cameras:
+            return read(("camera", camera), steps)
+        shape = (*steps.shape, *self._spec.images[camera])
+        if camera in self._spec.structure.depth_cameras:
+            return np.zeros((*shape, 1), np.float32)
+        return np.zeros((*shape, 3), np.uint8)
+
+    def _view(self, label: str, raw: Any, declared: str) -> np.ndarray:
+        spec, camera = self._spec, self._layout.cameras[declared]
+        crop = spec.images[declared], spec.crop_scale
+        if camera.depth_unit is not None:
+            return depth.centre_view(_checked_depth(label, raw, camera), *crop, camera.depth_unit)
+        return centre_view(_checked_frame(label, raw, camera), *crop, spec.resize)
 
     def _parts(self, of_goal: bool) -> tuple[list[str], list[str]]:
         """The declared names of the state fields and the cameras."""
@@ -201,15 +212,9 @@ class ObservationHistory:
                     label, entries[name], spec.stored, (spec.stored_width,), count
                 )
         for declared in cameras:
-            camera, size = self._layout.cameras[declared], self._spec.images[declared]
-            name = find(camera.key, declared)
-            frames = (_checked_frame(f"The {what}'s '{name}'", f, camera) for f in entries[name])
-            step["camera", declared] = np.stack(
-                [
-                    centre_view(frame, size, self._spec.crop_scale, self._spec.resize)
-                    for frame in frames
-                ]
-            )
+            name = find(self._layout.cameras[declared].key, declared)
+            views = [self._view(f"The {what}'s '{name}'", raw, declared) for raw in entries[name]]
+            step["camera", declared] = np.stack(views)
         return step
 
 
@@ -256,3 +261,22 @@ def _checked_frame(label: str, raw: Any, camera: Camera) -> np.ndarray:
         return frame
     # As conversion and then decoding did, because two resizes in a row blur more than one.
     return resize(resize(frame, camera.stored.shape[:2]), camera.decoded_size)
+
+
+def _checked_depth(label: str, raw: Any, camera: Camera) -> np.ndarray:
+    frame = np.asarray(raw)
+    is_plane = frame.ndim >= 2 and frame.shape[2:] in ((), (1,)) and frame.size
+    if not is_plane or frame.dtype.kind not in "fiu" or frame.itemsize == 1:
+        raise TrackwayError(
+            f"{label} is {frame.dtype}{list(frame.shape)}. Pass {camera.stored.dtype} depth [H, W]."
+        )
+    # Sensors offer both integer millimetres and float metres, and a mix-up would pass unseen.
+    if (frame.dtype.kind == "f") != (np.dtype(camera.stored.dtype).kind == "f"):
+        raise TrackwayError(
+            f"{label} is {frame.dtype}, so it may be in other units than the dataset's depth. "
+            f"Pass {camera.stored.dtype}, in units of {camera.depth_unit:g} m."
+        )
+    frame = frame.reshape(frame.shape[:2])
+    if camera.decoded_size in (None, frame.shape):
+        return frame
+    return depth.resize(frame, camera.stored.shape[:2])  # As conversion did.

@@ -66,12 +66,13 @@ class Processor:
 
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
-                [H, W, 3] of any size. A lone field may be given as its array.
+                [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
             goal: Each of `goal_fields`. It holds until the next goal or `reset`.
 
         Returns:
             One row of `batch["observation"]`: `state` float32 [n_obs, S], normalised; any
-            `image[camera]` uint8 [n_obs, H, W, 3], cropped at the centre; and a mixture's masks.
+            `image[camera]` uint8 [n_obs, H, W, 3], cropped at the centre; any `depth[camera]`
+            float32 [n_obs, H, W, 1], in metres, with its `depth_mask`; and a mixture's masks.
             With goals, one row of `batch["goal"]` stands under `goal`, without its ids.
         """
         self.history.add(as_one_row(observation), as_one_row(goal), 1)

@@ -62,7 +62,7 @@ class Policy:
 
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
-                [H, W, 3] of any size. A lone field may be given as its array.
+                [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
             goal: Each of `goal_fields`. It holds until the next goal or `reset`.
 
         Returns:

@@ -10,6 +10,7 @@ import numpy as np
 from trackway.config import Config
 from trackway.data.config import GoalConfig, Resize
 from trackway.data.fields.structure import BatchSpec
+from trackway.data.images import depth
 from trackway.data.loader import Loader
 from trackway.data.observations import ProcessorSpec
 from trackway.policies.execution import ExecutionConfig
@@ -59,18 +60,24 @@ class PolicySpec(Config):
 
     def initial_params(self, key: jax.Array) -> Any:
         width = sum(self.structure.state.values())
-        frames = {name: np.zeros((1, *size, 3), np.uint8) for name, size in self.images.items()}
-        observation: dict[str, Any] = {
-            "state": np.zeros((1, self.n_obs, width), np.float32),
-            "image": {name: np.stack([one] * self.n_obs, axis=1) for name, one in frames.items()},
-        }
+        observation = self._blank_frames(1, self.n_obs)
+        observation["state"] = np.zeros((1, self.n_obs, width), np.float32)
         if self.structure.is_padded:
             observation["state_mask"] = np.ones((1, width), bool)
         inputs = {"observation": observation}
         if self.goal:
             inputs["goal"] = {"state": np.zeros((1, sum(self.structure.goal.values())), np.float32)}
-            inputs["goal"] |= {"image": frames} if self.has_goal_images else {}
+            inputs["goal"] |= self._blank_frames(1) if self.has_goal_images else {}
         return self.build_network().init(key, inputs, np.zeros(1, np.uint32))["params"]
+
+    def _blank_frames(self, *leading: int) -> dict[str, Any]:
+        part: dict[str, Any] = {"image": {}}
+        for name, size in self.images.items():
+            if name in self.structure.depth_cameras:
+                depth.put(part, name, np.zeros((*leading, *size, 1), np.float32))
+            else:
+                part["image"][name] = np.zeros((*leading, *size, 3), np.uint8)
+        return part
 
 
 def _processor_fields(spec: ProcessorSpec | PolicySpec) -> dict[str, Any]:

@@ -38,7 +38,7 @@ EPISODES = frozenset(
     }
 )
 DATASET = EPISODES | {
-    *("val_split", "state", "action", "images", "language"),
+    *("val_split", "state", "action", "images", "depth_units", "language"),
     *("last_action", "action_mask", "statistics_of"),
 }
 

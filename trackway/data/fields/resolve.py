@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from trackway.data.config import DataConfig, DatasetConfig, FieldConfig, Mode, Source
 from trackway.data.fields import rotations
-from trackway.data.fields.cameras import Camera, choose_reduction
+from trackway.data.fields.cameras import Camera, check_cameras, describe_camera
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.storage.schema import (
@@ -34,6 +34,7 @@ def resolve(
     state = _widths("state", {name: layout.state for name, layout in layouts.items()})
     action = _widths("action", {name: layout.action for name, layout in layouts.items()})
     _check_found(config, schemas, layouts, state, action)
+    check_cameras(config, {name: layout.cameras for name, layout in layouts.items()})
     _check_extra(config.extra, schemas)
     for name, layout in layouts.items():
         if gaps := _gaps(layout, state, action, config.images):
@@ -77,23 +78,14 @@ def resolve(
 
 def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layout:
     state = _field_specs(config, "observation", config.state, dataset.state, schema)
-    flag = _action_flag(dataset, schema)
-    if config.state is None and not dataset.state:  # The flag describes the data, not the robot.
-        state = {name: spec for name, spec in state.items() if spec.key != flag}
+    flag, cameras = _action_flag(dataset, schema), _cameras(config, dataset, schema)
+    if config.state is None and not dataset.state:
+        # The flag describes the data, not the robot, and a depth tensor is seen as an image.
+        others = {flag, *(camera.key for camera in cameras.values())}
+        state = {name: spec for name, spec in state.items() if spec.key not in others}
     action = _field_specs(config, "action", config.action, dataset.action, schema)
     state = _anchored(state, config.state or {}, state)
     action = _anchored(action, config.action or {}, state)
-    cameras = {}
-    for name, size in config.images.items():
-        key = _find(dataset.images.get(name, name), "observation", schema)
-        if key and schema.steps.get(key, TEXT).is_image:
-            stored = schema.steps[key]
-            cameras[name] = Camera(key, stored, choose_reduction(config, stored, size))
-            if schema.steps[key].dtype != "uint8":
-                raise TrackwayError(f"'{name}' is a depth image. Name 8-bit cameras in `images`.")
-        elif name in dataset.images:
-            known = ", ".join(schema.cameras) or "none"
-            raise TrackwayError(f"there is no camera '{dataset.images[name]}'. It has: {known}.")
     if config.transitions and "reward" not in schema.steps:
         raise TrackwayError("transitions need a `reward` field. Add one with `transform`.")
     texts = [key for key, field in schema.fields.items() if field == TEXT]
@@ -104,6 +96,25 @@ def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layou
     if dataset.language and not language:
         raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")
     return Layout(state, action, cameras, language, flag)
+
+
+def _cameras(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> dict[str, Camera]:
+    cameras, known = {}, ", ".join(schema.cameras) or "none"
+    for name in config.images:
+        stored_name = dataset.images.get(name, name)
+        key = _find(stored_name, "observation", schema) or ""
+        stored = schema.steps.get(key, TEXT)
+        if camera := describe_camera(config, name, key, stored, dataset.depth_units):
+            cameras[name] = camera
+        # In a mixture, a tensor may only happen to have the name of another dataset's camera.
+        elif stored.is_image or (len(stored.shape) > 1 and len(config.active_datasets()) == 1):
+            raise TrackwayError(
+                f"'{stored_name}' is {stored}, which is no camera. `images` takes 8-bit JPEGs and "
+                f"PNGs, and depth of one channel and 16 bits or more. Its images are: {known}."
+            )
+        elif name in dataset.images:
+            raise TrackwayError(f"there is no camera '{stored_name}'. It has: {known}.")
+    return cameras
 
 
 def _anchored(

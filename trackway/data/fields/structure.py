@@ -43,6 +43,12 @@ class BatchSpec(Config):
         ]
         return any(widths != forms[0] for widths in forms)
 
+    @functools.cached_property
+    def depth_cameras(self) -> frozenset[str]:
+        """The declared cameras that a batch has under `depth`, and not under `image`."""
+        cameras = (pair for layout in self.layouts.values() for pair in layout.cameras.items())
+        return frozenset(name for name, camera in cameras if camera.is_depth)
+
 
 def columns_of(widths: Mapping[str, int], names: Iterable[str] | None) -> tuple[int, ...]:
     """Where some of a group's fields lie once all are concatenated. None takes them all."""

@@ -1,6 +1,7 @@
 """Turns uniform draws into crops and colour changes, the same way for every feed."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ def random_crops(config: AugmentConfig, draws: Any, xp: Any = np) -> Any:
 
 def centre_crops(scale: float, count: int) -> np.ndarray:
     return np.tile(np.array([scale, scale, 0.5, 0.5], np.float32), (count, 1))
+
+
+def centre_box(scale: float, frame_shape: Sequence[int]) -> list[int]:
+    return pixel_boxes(centre_crops(scale, 1), frame_shape[:2])[0].tolist()
 
 
 def pixel_boxes(crops: Any, frame_size: Any, xp: Any = np) -> Any:

@@ -1,5 +1,6 @@
 """Fills a batch's images: only the frames that were drawn, on every core."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 from trackway.data.config import DataConfig
 from trackway.data.fields.cameras import Camera
 from trackway.data.fields.structure import BatchSpec
-from trackway.data.images import augment, frames
+from trackway.data.images import augment, depth, frames
 from trackway.data.images.buffers import BufferPool
 from trackway.data.images.cache import FrameCache
 from trackway.data.sampling import mixing
@@ -21,6 +22,8 @@ from trackway.machine import usable_cores
 
 _MAX_THREADS = 16  # Past this, the Python between native calls is what limits.
 _ROWS_PER_JOB = 16
+# A kind of camera's key in the batch, its type, and the bytes of a pixel.
+_COLOUR, _DEPTH = ("image", "uint8", 3), ("depth", "float32", 4)
 
 
 class Request(NamedTuple):
@@ -42,6 +45,16 @@ class AugmentParams(NamedTuple):
     is_whole: bool = False  # neither cropped nor coloured
 
 
+class _Job(NamedTuple):
+    """Some of a request's rows, for one camera."""
+
+    request: Request
+    samples: slice
+    camera: str
+    augments: Mapping[str, AugmentParams]  # by part of the batch
+    outputs: Mapping[str, np.ndarray]  # likewise, [B, K, H, W, C]
+
+
 def delivered_size(config: DataConfig, structure: BatchSpec, camera: str) -> tuple[int, int]:
     """The size of frames that the accelerator will crop: the largest that any dataset gives."""
     sizes = [
@@ -57,6 +70,16 @@ def delivered_size(config: DataConfig, structure: BatchSpec, camera: str) -> tup
     return max(heights), max(widths)
 
 
+def stored_frames(
+    source: Episodes, camera: Camera, episodes: np.ndarray, steps: np.ndarray
+) -> Sequence[np.ndarray]:
+    """Each one's encoded bytes, or its values [H, W] where depth is stored as a tensor."""
+    if camera.stored.is_image:
+        return source.frames(camera.key, episodes, steps)
+    values = source.values(camera.key, episodes, steps[:, None])
+    return list(values.reshape(-1, *camera.stored.shape[:2]))
+
+
 class Cameras:
     def __init__(self, config: DataConfig, structure: BatchSpec) -> None:
         self._config = config
@@ -66,42 +89,48 @@ class Cameras:
 
     def fill(self, batch: Batch, requests: Sequence[Request], keys: np.ndarray | None) -> None:
         """Add images to `batch`. `keys` [B] fix the augmentation; None gives centre crops."""
-        config = self._config
-        count = len(batch["step_id"])
-        deferred = config.augment.on_device and keys is not None
-        jobs = []
-        for camera, size in config.images.items():
-            augments = {
-                part: self._augment_params(camera, part, keys, count) for part in requests[0].steps
-            }
-            if deferred:
-                size = delivered_size(config, self._structure, camera)
-                for part, params in augments.items():
-                    batch[part].setdefault("augment", {})[camera] = self._for_device(params, size)
-                whole = AugmentParams(
-                    augment.centre_crops(1.0, count), [None] * count, is_whole=True
-                )
-                augments = dict.fromkeys(augments, whole)
-            outputs = {
-                part: self._buffers[camera, part].empty((count, steps.shape[1], *size, 3))
-                for part, steps in requests[0].steps.items()
-            }
-            present = np.zeros(count, bool)
-            for request in requests:
-                if camera in self._structure.layouts[request.dataset].cameras:
-                    present[request.rows] = True
-                    jobs += [
-                        (request, slice(start, start + _ROWS_PER_JOB), camera, augments, outputs)
-                        for start in range(0, len(request.rows), _ROWS_PER_JOB)
-                    ]
-            for part, output in outputs.items():
-                output[~present] = 0
-                batch[part].setdefault("image", {})[camera] = (
-                    output[:, 0] if part == "goal" else output
-                )
+        jobs = [
+            job for name in self._config.images for job in self._plan(batch, requests, keys, name)
+        ]
         # A pool for each batch costs little beside decoding, and survives a fork.
-        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
-            list(pool.map(lambda job: self._fill_rows(*job), jobs))
+        with ThreadPoolExecutor(_threads()) as pool:
+            list(pool.map(self._run, jobs))
+        for part in requests[0].steps:
+            for camera, metres in batch[part].get("depth", {}).items():
+                depth.put(batch[part], camera, metres)
+
+    def _plan(
+        self, batch: Batch, requests: Sequence[Request], keys: np.ndarray | None, camera: str
+    ) -> list[_Job]:
+        """Give `batch` a camera's arrays, and return the jobs that will fill them."""
+        count, size, parts = len(batch["step_id"]), self._config.images[camera], requests[0].steps
+        is_depth = camera in self._structure.depth_cameras
+        augments = {part: self._augment_params(camera, part, keys, count) for part in parts}
+        # Depth is always cropped here: that computes nothing, and leaves less to send.
+        if self._config.augment.on_device and keys is not None and not is_depth:
+            size = delivered_size(self._config, self._structure, camera)
+            for part, params in augments.items():
+                batch[part].setdefault("augment", {})[camera] = self._for_device(params, size)
+            whole = AugmentParams(augment.centre_crops(1.0, count), [None] * count, is_whole=True)
+            augments = dict.fromkeys(augments, whole)
+        owing = [r for r in requests if camera in self._structure.layouts[r.dataset].cameras]
+        is_absent = np.ones(count, bool)
+        for request in owing:
+            is_absent[request.rows] = False
+        outputs, (key, dtype, pixel_bytes) = {}, _DEPTH if is_depth else _COLOUR
+        for part, steps in parts.items():
+            shape = (count, steps.shape[1], *size, pixel_bytes)
+            outputs[part] = output = self._buffers[camera, part].empty(shape).view(dtype)
+            output[is_absent] = 0
+            batch[part].setdefault(key, {})[camera] = output[:, 0] if part == "goal" else output
+        share = min(
+            _ROWS_PER_JOB, math.ceil(count / _threads())
+        )  # A small batch too uses each core.
+        return [
+            _Job(request, slice(start, start + share), camera, augments, outputs)
+            for request in owing
+            for start in range(0, len(request.rows), share)
+        ]
 
     def _augment_params(
         self, camera: str, part: str, keys: np.ndarray | None, count: int
@@ -110,7 +139,8 @@ class Cameras:
         if keys is None:
             return AugmentParams(augment.centre_crops(settings.centre_scale, count), [None] * count)
         apart = part == "goal" and goal is not None and not goal.aligned
-        camera_keys = mixing.fold(keys, np.array([mixing.make_key(camera, apart)]))
+        leader = settings.same_as.get(camera, camera)
+        camera_keys = mixing.fold(keys, np.array([mixing.make_key(leader, apart)]))
         draws = mixing.uniform(camera_keys[:, None], np.arange(augment.DRAWS))
         colours = (
             augment.colour_matrices(settings, draws) if settings.changes_colour else [None] * count
@@ -121,61 +151,68 @@ class Cameras:
         box = {augment.BOX_KEYS[self._config.resize]: augment.pixel_boxes(params.crops, size)}
         return box | {"colour": params.colours} if self._config.augment.changes_colour else box
 
-    def _fill_rows(
-        self,
-        request: Request,
-        part_of_rows: slice,
-        camera: str,
-        augments: Mapping[str, AugmentParams],
-        outputs: Mapping[str, np.ndarray],
-    ) -> None:
-        stored = self._structure.layouts[request.dataset].cameras[camera]
-        rows = request.rows[part_of_rows]
-        decoded: dict[tuple[int, int], np.ndarray] = {}
-        for part, all_steps in request.steps.items():
-            steps, (crops, colours, is_whole) = all_steps[part_of_rows], augments[part]
-            episodes = request.goal_episodes if part == "goal" else None
-            owners = np.repeat(
-                (request.episodes if episodes is None else episodes)[part_of_rows], steps.shape[1]
-            )
-            places = list(zip(owners.tolist(), steps.ravel().tolist(), strict=True))
-            encoded = request.source.frames(stored.key, owners, steps.ravel())
-            boxes: dict[tuple[int, ...], list[list[int]]] = {}
-            for index, place in enumerate(places):
-                sample, slot = divmod(index, steps.shape[1])
-                out = outputs[part][rows[sample], slot]
-                if (
-                    is_whole
-                    and not self._config.image_cache_bytes
-                    and frames.decode_into(out, encoded[index], stored.reduction)
-                ):
+    def _run(self, job: _Job) -> None:
+        camera = self._structure.layouts[job.request.dataset].cameras[job.camera]
+        rows, method = job.request.rows[job.samples], self._config.resize
+        in_place = not self._config.image_cache_bytes
+        boxes: dict[tuple[str, tuple[int, ...]], list[list[int]]] = {}
+        # A sample at a time, so that a frame is still in the processor's cache when it is cropped.
+        for sample, (row, wanted) in enumerate(
+            zip(rows.tolist(), _wanted(job, camera), strict=True)
+        ):
+            decoded: dict[tuple[int, int], np.ndarray] = {}
+            for part, slot, place, stored in wanted:
+                out, (crops, colours, is_whole) = job.outputs[part][row, slot], job.augments[part]
+                if is_whole and in_place and frames.decode_into(out, stored, camera.reduction):
                     continue
-                if slot == 0 and len(request.steps) == 1:
-                    decoded.clear()  # Its memory is still in the processor's cache for the next.
-                if place not in decoded:
-                    decoded[place] = self._decode(request, stored, place, encoded[index])
-                frame = decoded[place]
-                if frame.shape not in boxes:
-                    boxes[frame.shape] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
-                frames.crop_into(
-                    out,
-                    frame,
-                    boxes[frame.shape][sample],
-                    colours[rows[sample]],
-                    self._config.resize,
-                )
+                if (frame := decoded.get(place)) is None:
+                    frame = decoded[place] = self._decode(job.request, camera, place, stored)
+                if (kind := (part, frame.shape)) not in boxes:
+                    boxes[kind] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
+                if camera.depth_unit is None:
+                    frames.crop_into(out, frame, boxes[kind][sample], colours[row], method)
+                else:
+                    out[:] = depth.crop(frame, boxes[kind][sample], out.shape, camera.depth_unit)
 
     def _decode(
-        self, request: Request, camera: Camera, place: tuple[int, int], encoded: np.ndarray
+        self, request: Request, camera: Camera, place: tuple[int, int], stored: np.ndarray
     ) -> np.ndarray:
-        name = (request.source.fingerprint, camera.key, camera.reduction, *place)
-        frame = self.cache.get(name)
+        if stored.ndim > 1:  # A tensor.
+            return stored
+        name = None
+        if self._config.image_cache_bytes:
+            name = (request.source.fingerprint, camera.key, camera.reduction, *place)
+            if (frame := self.cache.get(name)) is not None:
+                return frame
+        if camera.is_depth:
+            frame = depth.decode(stored, camera.stored.dtype)
+        else:
+            frame = frames.decode(stored, camera.reduction)
         if frame is None:
-            frame = frames.decode(encoded, camera.reduction)
-            if frame is None:
-                raise TrackwayError(
-                    f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
-                    f"{place[1]}: {camera.key} is not an image. Add that episode to `exclude`."
-                )
+            expected = f"a {camera.stored.dtype} depth image" if camera.is_depth else "an image"
+            raise TrackwayError(
+                f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
+                f"{place[1]}: {camera.key} is not {expected}. Add that episode to `exclude`."
+            )
+        if name:
             self.cache.offer(name, frame)
         return frame
+
+
+def _threads() -> int:
+    return min(usable_cores(), _MAX_THREADS)
+
+
+def _wanted(job: _Job, camera: Camera) -> list[list[tuple[str, int, tuple[int, int], np.ndarray]]]:
+    """For each sample, each frame's part of the batch, slot, (episode, step) and stored form."""
+    request = job.request
+    wanted: list[list[Any]] = [[] for _ in request.rows[job.samples]]
+    for part, all_steps in request.steps.items():
+        steps, slots = all_steps[job.samples].ravel(), all_steps.shape[1]
+        episodes = request.goal_episodes if part == "goal" else None
+        owners = np.repeat((request.episodes if episodes is None else episodes)[job.samples], slots)
+        places = zip(owners.tolist(), steps.tolist(), strict=True)
+        stored = stored_frames(request.source, camera, owners, steps)
+        for index, place in enumerate(places):
+            wanted[index // slots].append((part, index % slots, place, stored[index]))
+    return wanted

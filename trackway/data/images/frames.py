@@ -8,7 +8,7 @@ import simplejpeg
 
 from trackway.data.config import Resize
 from trackway.data.fields.cameras import Camera
-from trackway.data.images import augment
+from trackway.data.images import augment, depth
 from trackway.data.images.area import crop_and_average
 from trackway.data.images.resample import crop_and_resize
 
@@ -36,6 +36,8 @@ def decode_into(out: np.ndarray, encoded: np.ndarray, reduction: int = 1) -> boo
 
 def as_observed(stored: np.ndarray, camera: Camera) -> np.ndarray | None:
     """A frame of the stored size, of which a processor makes just what the loader makes of `stored`."""
+    if camera.is_depth:
+        return depth.decode(stored, camera.stored.dtype) if camera.stored.is_image else stored
     frame = decode(stored, camera.reduction)
     if frame is None or frame.shape[:2] != camera.decoded_size:
         return frame
@@ -72,8 +74,7 @@ def centre_view(
 ) -> np.ndarray:
     """What validation shows the model of a stored frame."""
     out = np.empty((*size, 3), np.uint8)
-    box = augment.pixel_boxes(augment.centre_crops(scale, 1), frame.shape[:2])[0]
-    crop_into(out, frame, box.tolist(), method=method)
+    crop_into(out, frame, augment.centre_box(scale, frame.shape), method=method)
     return out
 
 

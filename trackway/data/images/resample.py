@@ -8,7 +8,9 @@ Results are within two levels of exact.
 import numba
 import numpy as np
 
-from trackway.data.storage.intrinsics import LANES, blend, copy_bytes
+from trackway.data.storage.intrinsics import CACHE_LINE, LANES, blend, copy_bytes, prefetch
+
+_BYTES_AHEAD = 2048
 
 
 @numba.njit(cache=True, nogil=True)
@@ -58,12 +60,16 @@ def _resample(
             copy_bytes(np.intp(rows[2].ctypes.data), upper, size)
             copy_bytes(np.intp(rows[3].ctypes.data), lower, size)
             upper, lower = np.intp(rows[2].ctypes.data), np.intp(rows[3].ctypes.data)
+        target = np.intp(out.ctypes.data) + y * out_size
+        # A batch is far larger than the processor's caches, so each write would wait for memory.
+        for line in range(0, out_size, CACHE_LINE):
+            prefetch(target + _BYTES_AHEAD + line)
         for at in range(0, size, LANES):
             blend(between + at, upper + at, lower + at, np.intp(down.ctypes.data))
         for piece in range(len(pieces)):
             at, source = pieces[piece, 0], between + pieces[piece, 1]
             blend(result + at, source, source + 3, np.intp(across.ctypes.data) + 2 * at)
-        copy_bytes(np.intp(out.ctypes.data) + y * out_size, result, out_size)
+        copy_bytes(target, result, out_size)
 
 
 @numba.njit(cache=True, nogil=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pydantic import PositiveFloat, PositiveInt
 
 from trackway.config import Config
-from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder
+from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder, depth_channels
 from trackway.policies.networks.heads import HeadConfig
 from trackway.policies.networks.interface import NetworkSpec
 from trackway.policies.networks.layers import MLP, flat
@@ -61,11 +61,11 @@ class CloningNetwork(nn.Module):
         ]
         if config.magnify:
             constants.append(_magnified(state, config.magnify))
-        for number, camera in enumerate(sorted(observation.get("image", ()))):
-            frames = observation["image"][camera]
+        goal_views = _views(goal)
+        for number, (camera, frames) in enumerate(_views(observation).items()):
             frames = frames if config.image_history else frames[:, -1:]
-            if "image" in goal:
-                goal_frames = jnp.broadcast_to(goal["image"][camera][:, None], frames.shape)
+            if goal_views:
+                goal_frames = jnp.broadcast_to(goal_views[camera][:, None], frames.shape)
                 frames = jnp.concatenate([frames, goal_frames], axis=-1)
             encoder = ImageEncoder(config.encoder, self.dtype, name=f"encoder_{number}")
             features = encoder(frames.reshape(-1, *frames.shape[2:])).reshape(*frames.shape[:2], -1)
@@ -82,6 +82,14 @@ class CloningNetwork(nn.Module):
 @register_network("bc", NetworkConfig)
 def build(config: NetworkConfig, spec: NetworkSpec, dtype: Any) -> CloningNetwork:
     return CloningNetwork(config, spec.action_shape, dtype)
+
+
+def _views(part: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """What each camera's encoder is shown, in the order in which the encoders are numbered."""
+    views = dict(part.get("image", {}))
+    for camera, metres in part.get("depth", {}).items():
+        views[camera] = depth_channels(metres, part["depth_mask"][camera])
+    return {camera: views[camera] for camera in sorted(views)}
 
 
 def _magnified(state: jax.Array, gains: tuple[float, ...]) -> jax.Array:

@@ -120,6 +120,23 @@ class ViTEncoder(_Encoder):
         return vit(self.scaled(frames))
 
 
+def depth_channels(metres: jax.Array, mask: jax.Array) -> jax.Array:
+    """Depth as frames for an encoder, which maps 0 and 255 to -1 and 1.
+
+    The logarithm needs no range to be set, and resolves near things best, as sensors do.
+
+    Args:
+        metres: A batch's `depth[camera]`, [..., H, W, 1].
+        mask: Its `depth_mask[camera]`. Values where it is false have no effect.
+
+    Returns:
+        float32 [..., H, W, 2], which the encoder sees as the natural logarithm of the depth, or 0
+        where it is missing, and as 1 or -1 for whether it is there. Nothing is rounded or clipped.
+    """
+    logarithm = jnp.log(jnp.where(mask, metres, 1.0))
+    return jnp.concatenate([127.5 * (logarithm + 1), jnp.where(mask, 255.0, 0.0)], axis=-1)
+
+
 def spatial_softmax(maps: jax.Array) -> jax.Array:
     """[N, H, W, K] to each channel's expected (y, x) in [-1, 1], as [N, 2K]."""
     attention = nn.softmax(maps, axis=(1, 2))
