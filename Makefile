@@ -54,6 +54,7 @@ interop: $(READY) $(LEGACY)/.ready
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loader
+	$(BIN)/python -m benchmarks.images
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -17,7 +17,7 @@ from trackway.data.sampling.features import Batch
 def encoded_frames(source: EpisodeSource, camera: Camera | None, episodes: Any, steps: Any) -> Any:
     """A string for each of `steps`, so that samples mix however their datasets store a camera."""
     if camera is None or camera.stored.is_image:
-        return source.texts(camera and camera.key, episodes, steps)
+        return source.texts(camera.key if camera else None, episodes, steps)
     planes = tf.cast(source.values(camera.key, episodes, steps), tf.float32)
     planes = tf.reshape(planes, (-1, *camera.stored.shape[:2]))
     strings = tf.map_fn(tf.io.serialize_tensor, planes, fn_output_signature=tf.string)

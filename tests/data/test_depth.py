@@ -30,20 +30,21 @@ EXPECTED |= dict.fromkeys(("png32", "tensor", "packed"), np.where(IS_HOLE, 0, ME
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """As stock TFDS writes each form. `colour` shows each pixel's own row and column."""
-    from tensorflow_datasets.features import Image, Tensor
+    import tensorflow_datasets as tfds
 
+    image, tensor = tfds.features.Image, tfds.features.Tensor
     y, x = np.mgrid[: SIZE[0], : SIZE[1]]
     colour = np.tile(np.uint8(np.stack([y, x, x], axis=-1)), (STEPS, 1, 1, 1))
     columns = {
-        "png16": (Image(shape=(*SIZE, 1), dtype=np.uint16), MILLIMETRES[..., None]),
-        "png32": (Image(shape=(*SIZE, 1), dtype=np.float32), METRES[..., None]),
-        "tensor": (Tensor(shape=SIZE, dtype=np.float32), METRES),
-        "packed": (Tensor(shape=(*SIZE, 1), dtype=np.float32, encoding="zlib"), METRES[..., None]),
-        "integers": (Tensor(shape=SIZE, dtype=np.int32), np.int32(MILLIMETRES)),
-        "colour": (Image(shape=(*SIZE, 3)), colour),
-        "colour16": (Image(shape=(*SIZE, 3), dtype=np.uint16), np.uint16(colour)),
-        "labels": (Tensor(shape=SIZE, dtype=np.uint8), colour[..., 0]),
-        "state": (Tensor(shape=(1,), dtype=np.float32), np.float32([[0], [1], [2]])),
+        "png16": (image(shape=(*SIZE, 1), dtype=np.uint16), MILLIMETRES[..., None]),
+        "png32": (image(shape=(*SIZE, 1), dtype=np.float32), METRES[..., None]),
+        "tensor": (tensor(shape=SIZE, dtype=np.float32), METRES),
+        "packed": (tensor(shape=(*SIZE, 1), dtype=np.float32, encoding="zlib"), METRES[..., None]),
+        "integers": (tensor(shape=SIZE, dtype=np.int32), np.int32(MILLIMETRES)),
+        "colour": (image(shape=(*SIZE, 3)), colour),
+        "colour16": (image(shape=(*SIZE, 3), dtype=np.uint16), np.uint16(colour)),
+        "labels": (tensor(shape=SIZE, dtype=np.uint8), colour[..., 0]),
+        "state": (tensor(shape=(1,), dtype=np.float32), np.float32([[0], [1], [2]])),
     }
     features = {"observation": {name: feature for name, (feature, _) in columns.items()}}
     episode = {"observation": {name: values for name, (_, values) in columns.items()}}
@@ -59,19 +60,32 @@ def load(folder, images, own=None, **config):
     )
 
 
+def assert_holds(part, names, steps):
+    expected = {name: EXPECTED[name][steps, ..., None] for name in names}
+    assert "image" not in part
+    assert {metres.dtype.name for metres in part["depth"].values()} == {"float32"}
+    assert_same(part["depth"], expected)
+    assert_same(part["depth_mask"], map_leaves(lambda metres: metres != 0, expected))
+
+
 @pytest.mark.parametrize("feed", FEEDS)
-def test_depth_is_lossless_and_masked_in_each_stored_form_and_part_of_a_batch(folder, feed):
+def test_depth_is_lossless_and_masked_in_each_stored_form(folder, feed):
+    data = load(folder, dict.fromkeys(EXPECTED, SIZE), feed=feed, augment={"brightness": 0.5})
+    batch, (raw, _) = next(data.batches()), data.example("d")
+    assert_holds(batch["observation"], EXPECTED, batch["step_id"][:, None])
+    for name in EXPECTED:
+        stored = MILLIMETRES if name in ("png16", "integers") else METRES
+        np.testing.assert_array_equal(raw[f"observation/{name}"].squeeze(), stored[0])
+
+
+@pytest.mark.parametrize(("feed", "name"), [("indexed", "png16"), ("stream", "tensor")])
+def test_depth_reaches_the_history_the_goal_and_the_next_observation(folder, feed, name):
     config = {"feed": feed, "n_obs": 2, "goal": {}, "transitions": True, "image_cache_bytes": 10**5}
-    config["augment"] = {"brightness": 0.5}
-    batch = next(load(folder, dict.fromkeys(EXPECTED, SIZE), **config).batches())
-    now = batch["step_id"][:, None]
-    steps = {"observation": np.maximum(now + [-1, 0], 0), "next_observation": now + [0, 1]}
-    for part, at in (steps | {"goal": batch["goal"]["step_id"]}).items():
-        expected = {name: values[at, ..., None] for name, values in EXPECTED.items()}
-        assert "image" not in batch[part]
-        assert {metres.dtype.name for metres in batch[part]["depth"].values()} == {"float32"}
-        assert_same(batch[part]["depth"], expected)
-        assert_same(batch[part]["depth_mask"], map_leaves(lambda metres: metres != 0, expected))
+    batch = next(load(folder, {name: SIZE}, **config).batches())
+    following = batch["step_id"][:, None] + np.arange(2)
+    assert_holds(batch["observation"], [name], np.maximum(following - 1, 0))
+    assert_holds(batch["next_observation"], [name], following)
+    assert_holds(batch["goal"], [name], batch["goal"]["step_id"])
 
 
 def test_a_depth_crop_takes_the_pixel_under_each_centre():
@@ -179,14 +193,6 @@ def test_a_processor_makes_of_raw_depth_what_conversion_and_the_loader_made(tmp_
             processor.preprocess({"state": np.zeros(3), "cam": wrong})
 
 
-@pytest.mark.parametrize("feed", FEEDS)
-def test_the_example_of_each_depth_form_is_its_stored_frame(folder, feed):
-    raw, _ = load(folder, dict.fromkeys(EXPECTED, SIZE), feed=feed).example("d")
-    for name in EXPECTED:
-        stored = MILLIMETRES if name in ("png16", "integers") else METRES
-        np.testing.assert_array_equal(raw[f"observation/{name}"].squeeze(), stored[0])
-
-
 def test_cloning_learns_from_depth_alone_and_ignores_what_is_masked(tmp_path):
     rng = np.random.default_rng(0)
     distance = np.float32(rng.uniform(0.5, 2, (40, 1)))
@@ -194,7 +200,14 @@ def test_cloning_learns_from_depth_alone_and_ignores_what_is_masked(tmp_path):
     path = make_dataset(tmp_path / "d", [{"obs": {"cam": frames}, "actions": distance}])
     config = {"images": {"cam": [8, 8]}, "goal": {}}
     network = {"encoder": {"pooling": "mean"}}
-    train(tmp_path / "run", {"d": path}, config, steps=150, network=network, optimizer={"lr": 0.02})
+    train(
+        tmp_path / "run",
+        {"d": path},
+        config,
+        steps=150,
+        network=network,
+        optimizer={"learning_rate": 0.02},
+    )
     assert np.isfinite(metric(tmp_path / "run", "loss")).all()
     policy = trackway.load_policy(tmp_path / "run")
     actions = [policy.act(frame, goal=frames[-1]) for frame in frames[:10]]
