@@ -97,9 +97,12 @@ NOT_SERVED = {
     "shuffle_bytes": 1,
     "augment": {"hue": 0.1},
     "image_cache_bytes": 1,
+    "resize": "area",
+    "reduced_decoding": False,
 }
 DATASET_NOT_SERVED = {
     "images": {"a": "b"},
+    "depth_units": {"a": 1},
     "language": "text",
     "action_mask": "count",
     "transform": lambda trajectory: trajectory,

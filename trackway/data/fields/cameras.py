@@ -58,7 +58,11 @@ def describe_camera(
 def check_cameras(config: DataConfig, cameras: Mapping[str, Mapping[str, Camera]]) -> None:
     """`cameras` holds those that each dataset has."""
     for name in config.images:
-        kinds = {own[name].is_depth: dataset for dataset, own in cameras.items() if name in own}
+        kinds = {
+            by_name[name].is_depth: dataset
+            for dataset, by_name in cameras.items()
+            if name in by_name
+        }
         if len(kinds) > 1:
             raise TrackwayError(
                 f"Camera '{name}' is depth in dataset '{kinds[True]}' and colour in "
@@ -66,8 +70,8 @@ def check_cameras(config: DataConfig, cameras: Mapping[str, Mapping[str, Camera]
             )
     if not config.images:  # The settings below then do nothing, and the loader says so.
         return
-    for dataset, own in cameras.items():
-        depths = [name for name, camera in own.items() if camera.is_depth]
+    for dataset, by_name in cameras.items():
+        depths = [name for name, camera in by_name.items() if camera.is_depth]
         if unknown := config.datasets[dataset].depth_units.keys() - depths:
             raise TrackwayError(
                 f"Dataset '{dataset}': `depth_units` names '{min(unknown)}', which is none of its "

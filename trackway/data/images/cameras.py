@@ -25,6 +25,9 @@ _ROWS_PER_JOB = 16
 # A kind of camera's key in the batch, its type, and the bytes of a pixel.
 _COLOUR, _DEPTH = ("image", "uint8", 3), ("depth", "float32", 4)
 
+# A frame's part of the batch, its slot there, its (episode, step), and its stored form.
+_Frame = tuple[str, int, tuple[int, int], np.ndarray]
+
 
 class Request(NamedTuple):
     """The frames that one dataset owes to a batch."""
@@ -123,9 +126,8 @@ class Cameras:
             outputs[part] = output = self._buffers[camera, part].empty(shape).view(dtype)
             output[is_absent] = 0
             batch[part].setdefault(key, {})[camera] = output[:, 0] if part == "goal" else output
-        share = min(
-            _ROWS_PER_JOB, math.ceil(count / _threads())
-        )  # A small batch too uses each core.
+        # A small batch gets smaller jobs, so that it too uses every core.
+        share = min(_ROWS_PER_JOB, math.ceil(count / _threads()))
         return [
             _Job(request, slice(start, start + share), camera, augments, outputs)
             for request in owing
@@ -157,11 +159,10 @@ class Cameras:
         in_place = not self._config.image_cache_bytes
         boxes: dict[tuple[str, tuple[int, ...]], list[list[int]]] = {}
         # A sample at a time, so that a frame is still in the processor's cache when it is cropped.
-        for sample, (row, wanted) in enumerate(
-            zip(rows.tolist(), _wanted(job, camera), strict=True)
-        ):
+        for sample, needs in enumerate(_frames_by_sample(job, camera)):
+            row = rows[sample]
             decoded: dict[tuple[int, int], np.ndarray] = {}
-            for part, slot, place, stored in wanted:
+            for part, slot, place, stored in needs:
                 out, (crops, colours, is_whole) = job.outputs[part][row, slot], job.augments[part]
                 if is_whole and in_place and frames.decode_into(out, stored, camera.reduction):
                     continue
@@ -203,10 +204,9 @@ def _threads() -> int:
     return min(usable_cores(), _MAX_THREADS)
 
 
-def _wanted(job: _Job, camera: Camera) -> list[list[tuple[str, int, tuple[int, int], np.ndarray]]]:
-    """For each sample, each frame's part of the batch, slot, (episode, step) and stored form."""
+def _frames_by_sample(job: _Job, camera: Camera) -> list[list[_Frame]]:
     request = job.request
-    wanted: list[list[Any]] = [[] for _ in request.rows[job.samples]]
+    samples: list[list[_Frame]] = [[] for _ in request.rows[job.samples]]
     for part, all_steps in request.steps.items():
         steps, slots = all_steps[job.samples].ravel(), all_steps.shape[1]
         episodes = request.goal_episodes if part == "goal" else None
@@ -214,5 +214,5 @@ def _wanted(job: _Job, camera: Camera) -> list[list[tuple[str, int, tuple[int, i
         places = zip(owners.tolist(), steps.tolist(), strict=True)
         stored = stored_frames(request.source, camera, owners, steps)
         for index, place in enumerate(places):
-            wanted[index // slots].append((part, index % slots, place, stored[index]))
-    return wanted
+            samples[index // slots].append((part, index % slots, place, stored[index]))
+    return samples
