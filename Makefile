@@ -55,6 +55,7 @@ interop: $(READY) $(LEGACY)/.ready
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loader
+	$(BIN)/python -m benchmarks.images
 
 # LeRobot brings PyTorch, 8 GB in all, and pins other versions of NumPy and OpenCV than ours.
 $(PEERS)/%/.ready: benchmarks/peers/%.txt | $(UV)

@@ -93,7 +93,7 @@ NAMES = {
     "Read": "trackway.data.fields.codec:Read",
     "augment": "trackway.data.images.augment",
     "images": "trackway.data.images.frames",
-    "FrameCache": "trackway.data.images.frames:FrameCache",
+    "FrameCache": "trackway.data.images.cache:FrameCache",
     "centre_view": "trackway.data.images.frames:centre_view",
     "crop_into": "trackway.data.images.frames:crop_into",
     "decode": "trackway.data.images.frames:decode",
@@ -124,6 +124,7 @@ NAMES = {
     "StoredSplit": "trackway.data.storage.shards:StoredSplit",
     "Episodes": "trackway.data.sampling.episodes:Episodes",
     "EPISODE_ID": "trackway.data.storage.schema:EPISODE_ID",
+    "Field": "trackway.data.storage.schema:Field",
     "HAS_FILLER": "trackway.data.storage.schema:HAS_FILLER",
     "read_manifest": "trackway.data.storage.schema:read_manifest",
     "windows": "trackway.data.windows",
@@ -174,7 +175,7 @@ OFFERED_BY = {
     "trackway.data.fields.codec": "Slot Structure",
     "trackway.data.fields.field_spec": "Slot",
     "trackway.data.fields.resolve": "Declared Slot Structure",
-    "trackway.data.fields.structure": "Slot Structure",
+    "trackway.data.fields.structure": "Field Slot Structure",
     "trackway.data.images": (
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"
     ),

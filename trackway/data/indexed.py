@@ -15,7 +15,7 @@ import numpy as np
 from trackway.data.config import DataConfig, Order
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
-from trackway.data.images.cameras import Cameras, Request
+from trackway.data.images.cameras import Cameras, Request, stored_frames
 from trackway.data.opening import OpenedDataset
 from trackway.data.pins import Pin
 from trackway.data.processor import SavesProcessor
@@ -216,7 +216,8 @@ class IndexedData(SavesProcessor):
             for s in layout.state.values()
         }
         for camera in layout.cameras.values():
-            raw[camera.key] = frames.decode(source.frames(camera.key, episodes, steps)[0])
+            stored = stored_frames(source, camera, episodes, steps)[0]
+            raw[camera.key] = frames.as_observed(stored, camera)
         return raw, batch
 
     def _held_out(self, name: str) -> SampleIndex | None:

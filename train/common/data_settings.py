@@ -22,7 +22,7 @@ BATCHES = frozenset(
         *("n_action", "state", "action", "normalize"),
     }
 )
-CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize"})
+CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize", "reduced_decoding"})
 
 # Of one dataset: those that choose its episodes, and all of them.
 EPISODES = frozenset(
@@ -40,7 +40,7 @@ EPISODES = frozenset(
     }
 )
 DATASET = EPISODES | {
-    *("val_split", "state", "action", "images", "language"),
+    *("val_split", "state", "action", "images", "depth_units", "language"),
     *("last_action", "action_mask", "statistics_of"),
 }
 

@@ -5,16 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trackway.config import Config
+from trackway.data.fields.cameras import Camera
 from trackway.data.fields.field_spec import FieldSpec
-from trackway.data.storage.schema import (
-    Field,
-)
-
-
-@dataclass(frozen=True)
-class Camera(Config):
-    key: str
-    stored: Field
 
 
 @dataclass(frozen=True)
@@ -50,6 +42,12 @@ class BatchSpec(Config):
             for lay in self.layouts.values()
         ]
         return any(widths != forms[0] for widths in forms)
+
+    @functools.cached_property
+    def depth_cameras(self) -> frozenset[str]:
+        """The declared cameras that a batch has under `depth`, and not under `image`."""
+        cameras = (pair for layout in self.layouts.values() for pair in layout.cameras.items())
+        return frozenset(name for name, camera in cameras if camera.is_depth)
 
 
 def columns_of(widths: Mapping[str, int], names: Iterable[str] | None) -> tuple[int, ...]:

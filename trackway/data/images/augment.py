@@ -1,6 +1,7 @@
 """Turns uniform draws into crops and colour changes, the same way for every feed."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from trackway.data.config import AugmentConfig
 
 DRAWS = 8  # for each sample and camera: four for the crop, four for the colour
+# Where a batch keeps a crop for the accelerator. The key says how to resize, so no caller can forget.
+BOX_KEYS = {"bilinear": "box", "area": "area_box"}
 
 _LUMA = np.tile(np.array([0.299, 0.587, 0.114], np.float32), (3, 1))
 _IDENTITY = np.eye(3, dtype=np.float32)
@@ -26,6 +29,10 @@ def random_crops(config: AugmentConfig, draws: Any, xp: Any = np) -> Any:
 
 def centre_crops(scale: float, count: int) -> np.ndarray:
     return np.tile(np.array([scale, scale, 0.5, 0.5], np.float32), (count, 1))
+
+
+def centre_box(scale: float, frame_shape: Sequence[int]) -> list[int]:
+    return pixel_boxes(centre_crops(scale, 1), frame_shape[:2])[0].tolist()
 
 
 def pixel_boxes(crops: Any, frame_size: Any, xp: Any = np) -> Any:
