@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from pipelines.abandoning import Abandonable
 from pipelines.tensorflow_setup import import_tensorflow
 from trackway.errors import TrackwayError
 from trackway.extras import is_installed
@@ -79,7 +80,7 @@ def feed(
     opened = _opened(data)
     if service and isinstance(opened, IndexedData) and _is_on_gcs(opened.config):
         streamed = dataclasses.replace(opened.config, feed="stream", order=None)
-        opened = _opened(open_data(streamed, opened.statistics))
+        opened = _opened(open_data(streamed, opened.statistics, opened.pin))
     if not isinstance(opened, IndexedData):
         return opened.dataset(start_step, process_index, process_count, service)
     if service:
@@ -105,18 +106,22 @@ def batches(
         return
     tf = import_tensorflow()
     if isinstance(data, IndexedData):
-        dataset, count = _indexed_feed(data, start_step, process_index, process_count)
+        dataset, count, calls = _indexed_feed(data, start_step, process_index, process_count)
     else:
-        dataset, count = data.dataset(start_step, process_index, process_count), 1
+        dataset, count, calls = data.dataset(start_step, process_index, process_count), 1, None
     iterator = dataset.as_numpy_iterator()
-    for step in itertools.count(start_step):
-        try:
-            batch = next(iterator)
-        except tf.errors.OpError as error:
-            if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
-                data.consecutive(step, count, process_index, process_count)
-            raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
-        yield batch
+    try:
+        for step in itertools.count(start_step):
+            try:
+                batch = next(iterator)
+            except tf.errors.OpError as error:
+                if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
+                    data.consecutive(step, count, process_index, process_count)
+                raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
+            yield batch
+    finally:
+        if calls:
+            calls.abandon()
 
 
 def _batches_per_call(data: IndexedData, batch: Batch) -> int:
@@ -136,8 +141,8 @@ def _opened(data: Loader) -> IndexedData | StreamData:
 
 def _indexed_feed(
     data: IndexedData, start_step: int, process_index: int, process_count: int
-) -> tuple[Any, int]:
-    """A dataset of batches, and how many of them each call to the loader makes."""
+) -> tuple[Any, int, Abandonable | None]:
+    """A dataset of batches, how many each call to the loader makes, and any calls to a network."""
     tf = import_tensorflow()
     data.expect(start_step, process_index, process_count)
     first = data.batch(start_step, process_index, process_count)
@@ -151,8 +156,10 @@ def _indexed_feed(
         made = tf.nest.flatten(data.consecutive(int(step), count, process_index, process_count))
         return [leaf.reshape(shape) for leaf, shape in zip(made, shapes, strict=True)]
 
+    calls = None if data.is_mapped else Abandonable(make)
+
     def make_tensors(step: Any) -> dict[str, Any]:
-        tensors = tf.numpy_function(make, [step], dtypes, stateful=False)
+        tensors = tf.numpy_function(calls or make, [step], dtypes, stateful=False)
         return tf.nest.pack_sequence_as(layout, list(map(tf.ensure_shape, tensors, shapes)))
 
     def blocks_from(step: int) -> Any:
@@ -164,7 +171,7 @@ def _indexed_feed(
         return dataset.with_options(options)
 
     if count == 1:
-        return blocks_from(start_step), count
+        return blocks_from(start_step), count, calls
     from pipelines.blocks import Unbatched
 
-    return Unbatched(blocks_from, start_step, count), count
+    return Unbatched(blocks_from, start_step, count), count, calls

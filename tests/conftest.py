@@ -38,3 +38,20 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("set TRACKWAY_TEST_DATA to the folder of public trajectory files")
     return folder
+
+
+@pytest.fixture(scope="module")
+def bucket_server():
+    from tests.support.bucket import serve
+
+    with serve() as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def bucket(bucket_server):
+    """An S3 API on loopback, at which `s3://` and `gs://` both point."""
+    from tests.support.bucket import for_one_test
+
+    with for_one_test(bucket_server):
+        yield bucket_server

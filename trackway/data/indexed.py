@@ -30,6 +30,7 @@ from trackway.data.schedule import Schedule
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
+from trackway.machine import DaemonThread
 from trackway.trees import map_leaves
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class IndexedData(SavesProcessor):
         }
         sizes = {name: train.size for name, train in self.train.items()}
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
+        self.is_mapped = all(dataset.train.stored.is_mapped for dataset in datasets.values())
         self.cameras = Cameras(config, structure)
         self.schedule = Schedule(config, structure, self.mixer, self.train, pin.runs)
         pins = {name: dataset.pin for name, dataset in datasets.items()}
@@ -118,7 +120,8 @@ class IndexedData(SavesProcessor):
         )
         steps = itertools.count(start_step)
         self.expect(start_step, process_index, process_count)
-        pool = ThreadPoolExecutor(1)
+        # An executor's thread is waited for, even while a dead server is tried again and again.
+        pool = ThreadPoolExecutor(1) if self.is_mapped else DaemonThread()
         try:
             ahead = collections.deque(pool.submit(make, next(steps)) for _ in range(2))
             while True:

@@ -5,7 +5,9 @@ import datetime
 import functools
 import io
 import os
+import random
 import re
+import time
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
@@ -87,7 +89,7 @@ class _Bucket:
     def listing(self, folder: str) -> _Listing:
         if folder not in self.listings:
             with self._naming(folder):
-                listed = self._client.list_with_delimiter(folder or None)
+                listed = self._list(folder)
             self.listings[folder] = _Listing(
                 {_name(o["path"]): o for o in listed["objects"] if o["path"] != folder},
                 set(map(_name, listed["common_prefixes"])),
@@ -103,6 +105,21 @@ class _Bucket:
             if tag and (result.meta["e_tag"] or tag).strip('"') != tag.strip('"'):
                 raise self._replaced(key)
             return result.bytes()
+
+    def _list(self, folder: str) -> Any:
+        """obstore resumes an object whose body was cut off, but not a listing."""
+        from obstore.exceptions import GenericError
+
+        waits = _RETRIES["backoff"]
+        for attempt in range(_RETRIES["max_retries"]):
+            try:
+                return self._client.list_with_delimiter(folder or None)
+            except GenericError as error:
+                if "list response body" not in str(error):
+                    raise
+            longest = min(waits["init_backoff"] * waits["base"] ** attempt, waits["max_backoff"])
+            time.sleep(random.SystemRandom().uniform(0, longest.total_seconds()))
+        return self._client.list_with_delimiter(folder or None)
 
     @contextlib.contextmanager
     def _naming(self, key: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from trackway.buckets import file_version
 from trackway.cache import cached
-from trackway.data.storage.bucket import BucketPath, BucketStore
+from trackway.data.storage.bucket import BucketError, BucketPath, BucketStore
 from trackway.data.storage.indexer import (
     EPISODE_ARRAYS,
     ShardIndexer,
@@ -142,6 +142,8 @@ def open_index_file(path: AnyPath) -> SplitIndex | None:
     except (NewerFormat, PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged zip file raises many kinds.
+        if isinstance(error.__context__, BucketError):  # zipfile takes it for damage.
+            raise error.__context__ from None
         is_far = not isinstance(path, Path) and not isinstance(error, DamagedIndex)
         is_a_failed_request = is_far and isinstance(error, OSError | TrackwayError)
         if is_a_failed_request and not isinstance(error, FileNotFoundError):

@@ -1,0 +1,41 @@
+"""Lets go of tf.data's calls into Python. Closing an iterator waits for each of them to return."""
+
+import atexit
+import contextlib
+import weakref
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from typing import Any
+
+from trackway.machine import DaemonThread
+
+
+class Abandonable:
+    """A function that may wait for the network. Its callers stop waiting when told, or at the exit."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._abandoned: Future[None] = Future()
+        _living.add(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._abandoned.done():
+            thread = DaemonThread()
+            outcome = thread.submit(self._function, *arguments)
+            thread.shutdown()
+            if outcome in wait([outcome, self._abandoned], return_when=FIRST_COMPLETED).done:
+                return outcome.result()
+        raise StopIteration  # TensorFlow prints a traceback for any other.
+
+    def abandon(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self._abandoned.set_result(None)
+
+
+_living: weakref.WeakSet[Abandonable] = weakref.WeakSet()
+
+
+@atexit.register
+def _abandon_all() -> None:
+    for function in list(_living):
+        function.abandon()
