@@ -17,6 +17,7 @@ from trackway.data.config import DataConfig
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
 from trackway.data.loader import needs_index
+from trackway.data.pins import Pin
 from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import mixing, mixture, samples
 from trackway.data.sampling.episodes import warn_of_lost_terminals
@@ -38,11 +39,17 @@ _READS_IN_ORDER = "the `stream` feed reads in order"
 class StreamData(SavesProcessor):
     """The `Loader` of the `stream` feed."""
 
-    def __init__(self, config: DataConfig, statistics: dict[str, Statistics] | None = None) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        statistics: dict[str, Statistics] | None = None,
+        pin: Pin | None = None,
+    ) -> None:
         self.config = config
         self._sources = sources = {
-            n: Trajectories(n, d) for n, d in config.active_datasets().items()
+            n: Trajectories(n, d, pin) for n, d in config.active_datasets().items()
         }
+        self.pin = Pin(streams={name: source.pin for name, source in sources.items()})
         schemas = {name: source.schema for name, source in sources.items()}
         structure = resolve(
             config,

@@ -13,6 +13,7 @@ from pipelines.stream.paths import stream_path
 from trackway.buckets import file_version
 from trackway.cache import cached
 from trackway.data.config import DatasetConfig
+from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
 from trackway.data.sampling.function_hash import function_hash
 from trackway.data.sampling.mixture import choose_splits
@@ -44,7 +45,7 @@ _LIST_DTYPES = {
 
 
 class Trajectories:
-    def __init__(self, name: str, config: DatasetConfig) -> None:
+    def __init__(self, name: str, config: DatasetConfig, pin: Pin | None = None) -> None:
         self._name, self._config = name, config
         self.folder = find_dataset(stream_path(config.path))
         self._stored = read_schema(self.folder)
@@ -56,8 +57,17 @@ class Trajectories:
         self.is_whole &= config.fraction == 1
 
         functions = [function_hash(f) for f in (config.filter, config.transform)]
-        stamps = [self._stamp(shard.name) for shard in self.shards[config.split]]
         choices = [self._excluded, config.min_length, config.last_action, config.fraction]
+        pin = pin or Pin()
+        if before := pin.streams.get(name) or pin.datasets.get(name):
+            self._keep_to(before)
+        stamps = [self._stamp(shard.name) for shard in self.shards[config.split]]
+        if forms := pin.selections.get(name, "").split():
+            counts = range(len(stamps), 0, -1)
+            began = (n for n in counts if fingerprint([stamps[:n], functions, choices]) in forms)
+            count = next(began, None)
+            stamps, self.shards[config.split] = stamps[:count], self.shards[config.split][:count]
+        self.pin = ShardPin.of(self.splits, self.shards)
         self._stamps, self._selection = stamps, [functions, choices]
         self.fingerprint = fingerprint([stamps, functions, choices])  # as 0.1.0 saved it
         files = [FEATURES_FILE, *(shard.name for shard in self.shards[config.split])]
@@ -91,9 +101,8 @@ class Trajectories:
     def indexed_content(self) -> str | None:
         """The fingerprint in the dataset's own index, if the training shards still hold those records."""
         split = self.splits["train"]
-        return cached(
-            "contents", self._version, lambda: indexed_content(self.folder, split, self._stored)
-        )
+        shards = self.folder, split, self._stored, self.shards[split]
+        return cached("contents", self._version, lambda: indexed_content(*shards))
 
     def dataset(
         self,
@@ -128,6 +137,14 @@ class Trajectories:
             if config.transform:
                 dataset = dataset.map(self._transformer(config.transform), num_parallel_calls=2)
         return dataset
+
+    def _keep_to(self, pin: ShardPin) -> None:
+        """If this is other data, whoever compares the fingerprints then says so."""
+        if pin.splits["train"] == self._config.split and self.shards.keys() >= {
+            *pin.splits.values()
+        }:
+            self.splits = pin.splits
+            self.shards |= {s: self.shards[s][: pin.shards[role]] for role, s in pin.splits.items()}
 
     def _parse(self, ordinal: Any, record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         lists = indexed_lists(self._stored)

@@ -1,5 +1,6 @@
 """What every feed offers, and the choice between reading by index and streaming."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -11,18 +12,19 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 
-from trackway.buckets import is_remote
+from trackway.buckets import as_path, is_remote
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.idle import idle_settings
 from trackway.data.indexed import IndexedData
-from trackway.data.pins import Pin
+from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.features import Batch
+from trackway.data.sampling.mixture import choose_splits
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import BucketError
 from trackway.data.storage.scan import CannotIndex, NotIndexed
-from trackway.data.storage.schema import Schema
+from trackway.data.storage.schema import Schema, find_dataset, read_splits
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 
@@ -113,16 +115,23 @@ class StreamOnly:
     config: DataConfig
     reason: str
     saved_statistics: dict[str, Statistics] | None = None
+    saved_pin: Pin = dataclasses.field(default_factory=Pin)
 
     @functools.cached_property
     def stream(self) -> Any:
-        return pkgutil.resolve_name(STREAM_FEED)(self.config, self.saved_statistics)
+        feed = pkgutil.resolve_name(STREAM_FEED)
+        return feed(self.config, self.saved_statistics, self.saved_pin)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that listed the shards for itself might find more."""
+        is_pinned = self.saved_pin.streams.keys() >= self.config.active_datasets().keys()
+        return self.__dict__ if is_pinned else self.__dict__ | {"stream": self.stream}
 
     names, sizes, shares = map(_from_stream, ("names", "sizes", "shares"))
     structure, statistics, schemas = map(_from_stream, ("structure", "statistics", "schemas"))
     codecs, fingerprints = map(_from_stream, ("codecs", "fingerprints"))
     batches, validation, episodes = map(_from_stream, ("batches", "validation", "episodes"))
-    example, save_processor = map(_from_stream, ("example", "save_processor"))
+    example, save_processor, pin = map(_from_stream, ("example", "save_processor", "pin"))
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
         raise needs_index("Batches cannot be made by step", self.reason)
@@ -152,7 +161,8 @@ def open_mixture(
     if config.feed == "stream":
         if open_store:
             raise TrackwayError("The `stream` feed reads through TensorFlow. Drop `open_store`.")
-        return StreamOnly(config, "the config asks for the `stream` feed", statistics)
+        reason = "the config asks for the `stream` feed"
+        return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
     try:
         return IndexedData(config, statistics, open_store, pin)
     except (CannotIndex, BucketError) as error:
@@ -161,7 +171,8 @@ def open_mixture(
         may_stream = not any(path.startswith("s3") and is_remote(path) for path in paths)
         may_stream &= not (config.order or (pin and pin.datasets))
         if isinstance(error, BucketError):
-            if type(error) is not BucketError or not may_stream or config.feed == "device":
+            may_stream &= config.feed != "device" and not open_store
+            if type(error) is not BucketError or not may_stream:
                 raise
         elif not may_stream or (isinstance(error, NotIndexed) and config.feed == "device"):
             raise TrackwayError(f"{error}.") from None
@@ -171,4 +182,16 @@ def open_mixture(
             ) from None
         reason = str(error).removesuffix(".")
         log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", reason)
-        return StreamOnly(dataclasses.replace(config, feed="stream"), reason, statistics)
+        config = dataclasses.replace(config, feed="stream")
+        return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
+
+
+def _pin_local_shards(config: DataConfig) -> Pin:
+    """Remote ones are pinned when the stream opens, since only TensorFlow may be able to list them."""
+    streams = {}
+    for name, dataset in config.active_datasets().items():
+        if not is_remote(dataset.path):
+            with contextlib.suppress(TrackwayError, OSError):  # Opening will report it.
+                listed = read_splits(find_dataset(as_path(dataset.path)))
+                streams[name] = ShardPin.of(choose_splits(name, dataset, listed), listed)
+    return Pin(streams=streams)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from trackway.buckets import is_remote
 from trackway.config import differences, to_json_data
@@ -60,9 +61,8 @@ def open_for_run(
         return open_data(config, statistics)
     if run.has_streamed() and any(is_remote(d.path) for d in config.active_datasets().values()):
         config = dataclasses.replace(config, feed="stream")
-    data = open_data(config, statistics, run.pin(purpose))
-    if isinstance(data, IndexedData):
-        run.keep_pin(purpose, data.pin)
+    data: Any = open_data(config, statistics, run.pin(purpose))
+    run.keep_pin(purpose, data.pin)
     return data
 
 

@@ -80,15 +80,18 @@ class Run(Generic[C]):
         # A run from before pins drew in the global order, which was then the only one.
         order: Order | None = "global" if self.latest else None
         if pins:
-            return Pin(parse(Pin, next(iter(pins.values()))).datasets, order)
+            first = parse(Pin, next(iter(pins.values())))
+            return Pin(first.datasets, order, streams=first.streams)
         return Pin(order=order, selections=dict(self._progress.get("data", {})))
 
     def keep_pin(self, purpose: str, pin: Pin) -> None:
         self._progress.setdefault("pins", {})[purpose] = to_json_data(pin)
 
     def has_streamed(self) -> bool:
-        """Whether it began on remote data with no index, and so on the `stream` feed."""
-        if not self.latest or "pins" in self._progress:
+        """Whether it began on the `stream` feed, as remote data with no index does."""
+        if pins := self._progress.get("pins"):
+            return any(pin.get("streams") for pin in pins.values())
+        if not self.latest:
             return False
         datasets = read_json(self.latest / saved.CONFIG_FILE).get("data", {}).get("datasets", {})
         return any(buckets.is_remote(d["path"]) for d in datasets.values() if d.get("weight", 1))

@@ -114,14 +114,17 @@ def current_index(
     return index.first_shards(len(stamps)) if is_same else None
 
 
-def indexed_content(folder: AnyPath, split: str, schema: Schema) -> str | None:
-    """The fingerprint in a dataset's own index, if its shards still hold those records."""
+def indexed_content(
+    folder: AnyPath, split: str, schema: Schema, shards: Sequence[Shard] | None = None
+) -> str | None:
+    """The fingerprint in a dataset's own index, if `shards`, by default all, hold those records."""
     if (index := open_index_file(folder / index_name(split))) is None:
         return None
-    stamps = stamp_shards(folder, read_splits(folder)[split])
-    if len(stamps) != len(index.shards) or not _lists_shards(index, stamps, schema):
+    stamps = stamp_shards(folder, read_splits(folder)[split] if shards is None else shards)
+    if not _lists_shards(index, stamps, schema):
         return None
     try:
+        index = index.first_shards(len(stamps))
         is_same = _has_records(index, np.arange(len(index.sizes)), default_store(folder))
     except DamagedIndex:
         return None
