@@ -234,8 +234,10 @@ def test_a_shard_that_changes_under_a_loader_is_named(small, tmp_path, config, c
     assert_same(load(folder, None, open_store, **config).batch(0), expected)
 
 
-def test_an_index_that_is_emptied_under_a_loader_is_named(small, tmp_path):
-    data = load(folder := copied(small, tmp_path), **EVERYTHING)
+@FORMATS
+def test_an_index_that_is_emptied_under_a_loader_is_named(small, tmp_path, monkeypatch, version):
+    monkeypatch.setattr("trackway.data.storage.index._BYTES_ALWAYS_CHECKED", 0)
+    data = load(folder := copied(small, tmp_path, version), **PLAIN, language=True)
     data.batch(0)
     (folder / "index-train.zip").write_bytes(b"")
     with pytest.raises(TrackwayError, match=r"index-train\.zip is damaged"):

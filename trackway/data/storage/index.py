@@ -24,8 +24,14 @@ from trackway.data.storage.indexer import (
     seek_intervals,
     string_keys,
 )
-from trackway.data.storage.mapping import map_file
-from trackway.data.storage.pages import PAGE_BYTES, DamagedIndex, FetchedWords, MappedWords, Words
+from trackway.data.storage.pages import (
+    PAGE_BYTES,
+    DamagedIndex,
+    FetchedWords,
+    MappedIndexFile,
+    MappedWords,
+    Words,
+)
 from trackway.data.storage.ranges import counting
 from trackway.data.storage.schema import Schema
 from trackway.data.storage.split_index import (
@@ -185,11 +191,12 @@ def _read_format_1(path: AnyPath, archive: zipfile.ZipFile, header: dict) -> Spl
 
     if cached("checksums", file_version(path), checksum) != member.CRC:
         return None
-    mapped: Any = map_file(path)
+    file = MappedIndexFile(path)
+    mapped: Any = file.content
     # A zip member's data follows 30 fixed bytes, the last four of which size two more fields.
     sizes = struct.unpack_from("<HH", mapped, member.header_offset + 26)
     strings = np.ndarray(shape, "<u4", mapped, member.header_offset + 30 + sum(sizes))
-    return WholeIndex(header, arrays, strings)
+    return WholeIndex(header, arrays, strings, file)
 
 
 def _aligned_member() -> zipfile.ZipInfo:

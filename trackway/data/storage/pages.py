@@ -27,6 +27,18 @@ class DamagedIndex(TrackwayError):
         return f"{self.args[0]} is damaged, or was overwritten. Run `trackway index` to replace it."
 
 
+class MappedIndexFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self.content = path, map_file(path)
+        self._end = self.content[-32:]
+        self._ending = self._end.tobytes()
+
+    def confirm(self) -> None:
+        """Call after reading. A file that was cut short or overwritten no longer ends as it did."""
+        if self._end.tobytes() != self._ending:
+            raise DamagedIndex(self._path)
+
+
 class Words:
     """`count` words that start at byte `start` of a file, with a checksum for each page of them."""
 
@@ -57,10 +69,9 @@ class MappedWords(Words):
 
     def __init__(self, path: Path, start: int, count: int, checksums: np.ndarray) -> None:
         super().__init__(path, start, count, checksums)
-        self._file = map_file(path)
+        self._mapped = MappedIndexFile(path)
+        self._file = self._mapped.content
         self._words = np.ndarray(count, "<u4", self._file, start)
-        self._end = self._file[-32:]
-        self._ending = self._end.tobytes()
         self._is_checked = np.zeros(len(checksums), bool)
 
     def take(self, places: np.ndarray) -> np.ndarray:
@@ -72,8 +83,7 @@ class MappedWords(Words):
             self._check(pages, [self._file[a:b] for a, b in zip(starts, stops, strict=True)])
             self._is_checked[pages] = True
         words = self._words[places]
-        if self._end.tobytes() != self._ending:
-            raise DamagedIndex(self.path)
+        self._mapped.confirm()
         return words
 
 

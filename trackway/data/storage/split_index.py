@@ -11,7 +11,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from trackway.data.storage.indexer import BLOCK_BITS, EPISODE_ARRAYS, ShardStamp
-from trackway.data.storage.pages import PAGE_WORDS, Words
+from trackway.data.storage.pages import PAGE_WORDS, MappedIndexFile, Words
 from trackway.data.storage.ranges import OFFSET_MASK, SHARD_BITS, counting
 from trackway.data.storage.records import FOOTER_BYTES, HEADER_BYTES, unmasked
 from trackway.files import fingerprint
@@ -184,8 +184,14 @@ class WholeIndex(SplitIndex):
     block_bits = SHARD_BITS
 
     def __init__(
-        self, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], strings: np.ndarray
+        self,
+        header: Mapping[str, Any],
+        arrays: Mapping[str, np.ndarray],
+        strings: np.ndarray,
+        file: MappedIndexFile | None = None,
     ) -> None:
+        """`file` is the one that `strings` lies in, if it was not read into memory."""
+        self._file = file
         digests, endings, sizes, first = [], [], [np.empty(0, np.int64)], 0
         for shard in header["shards"]:
             rows = slice(first, first := first + shard["episodes"])
@@ -211,7 +217,10 @@ class WholeIndex(SplitIndex):
         return self._spans[episodes, column].astype(np.int64)
 
     def strings(self, episodes: np.ndarray, steps: np.ndarray, column: int) -> np.ndarray:
-        return self._strings[self._first_steps[episodes] + steps, column].astype(np.int64)
+        places = self._strings[self._first_steps[episodes] + steps, column].astype(np.int64)
+        if self._file:
+            self._file.confirm()
+        return places
 
     def first_blocks(self, episodes: np.ndarray) -> np.ndarray:
         return episodes.astype(np.int64)
