@@ -16,10 +16,11 @@ import pytest
 
 import pipelines
 import trackway
-from tests.support import ROOT, assert_same, demo, make_dataset, run
+from tests.support import ROOT, assert_same, convert, demo, make_dataset, run, write_demos
 from tests.support.bucket import DROP, DROP_IN_BODY, INDEXES, LISTINGS, SHARDS, serve
 from tests.support.foreign import varied_rlds
 from trackway import TrackwayError
+from trackway.config import parse
 from trackway.data.storage.bucket import AccessDenied, BucketError, NoSuchObject
 from trackway.data.storage.disk_cache import BLOCK_BYTES, BlockFile
 from trackway.trees import map_leaves
@@ -168,6 +169,45 @@ def test_another_tools_dataset_is_read_by_an_index_kept_elsewhere(bucket, tmp_pa
     for index in (str(indexes), bucket.upload(indexes)):
         far = load(url, {"index": index}, **config)
         assert_same([far.batch(0), *far.validation("d")], expected)
+
+
+def test_a_preset_does_not_record_a_dataset_that_is_already_in_a_bucket(url, tmp_path, monkeypatch):
+    from train.common.data import open_training_data
+
+    monkeypatch.chdir(tmp_path)
+    config = parse(trackway.DataConfig, {"datasets": {"d": {"path": url}}, **STATE})
+    # Recording from this would raise.
+    assert open_training_data(config, {"d": None}, None).names == ["d"]
+
+
+def test_an_index_is_read_in_pieces_of_which_few_are_kept(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("trackway.data.storage.pages._KEPT_PAGES", 2)
+    monkeypatch.setattr("trackway.data.storage.bucket._BUFFER_BYTES", 4096)
+    monkeypatch.setattr("trackway.data.storage.scan._RECORDS_COMPARED_FAR_AWAY", 1)
+    # A seek for each step makes a table of many pages.
+    wide = [np.random.default_rng(n).integers(0, 200, (6000, 129), np.int32) for n in range(3)]
+    raw, folder = tmp_path / "raw", tmp_path / "d"
+    for number, counts in enumerate(wide):
+        write_demos(raw / f"{number}.hdf5", [demo(len(counts), count=counts)])
+        if number:
+            convert(raw, folder)
+        if number == 1:
+            data = load(url := bucket.upload(folder), extra=["observation/count"], **STATE)
+            read = sum(request.size for request in bucket.requests(url, INDEXES))
+            assert read < (folder / "index-train.zip").stat().st_size / 2
+    bucket.upload(folder, url)  # An append replaces the index under the loader.
+    for batch in map(data.batch, range(0, 4000, 1000)):
+        places = zip(batch["episode_id"], batch["step_id"], strict=True)
+        assert (batch["extra"]["observation/count"] == [wide[n][step] for n, step in places]).all()
+
+
+def test_a_forked_worker_is_told_to_spawn(url):
+    data = load(url, **RUNS)
+    data.batch(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trackway.data.storage.bucket._first_process", lambda: -1)
+        with pytest.raises(TrackwayError, match="Start workers with"):
+            data.batch(1000)
 
 
 def test_gcs_gives_the_batches_of_a_disk(url, folder):

@@ -13,6 +13,7 @@ from trackway.data.indexed import IndexedData
 from trackway.data.loader import Loader
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import INFO_FILE
+from trackway.data.storage.stores import locate_folder
 from trackway.errors import TrackwayError
 from trackway.extras import needs_extra
 from trackway.files import fingerprint, read_json, write_json
@@ -86,6 +87,8 @@ def require_state_alone(data: Loader, trainer: str) -> None:
 
 
 def _make_if_missing(recording: RecordConfig, path: str) -> None:
+    if is_remote(path) and (locate_folder(path) / INFO_FILE).exists():
+        return
     raw, note = Path(f"{path}.hdf5"), Path(f"{path}.recorded.json")
     is_converted = (Path(path) / INFO_FILE).exists()
     if note.exists() and (is_converted or raw.exists()):
