@@ -21,6 +21,7 @@ from trackway.files import fingerprint
 
 CAMERA = {"images": {"top": [8, 8]}}
 STREAM = {"feed": "stream"}
+IN_A_BUCKET = {"datasets": {"b": {"path": "s3://lab/b"}}}
 
 
 def squared(trajectory):
@@ -52,6 +53,8 @@ SETTINGS = {
     "feed": ("stream", {}),
     "shuffle_bytes": (1, STREAM),
     "extra": (["reward"], {}),
+    "order": ("runs", {}),
+    "disk_cache_bytes": (1 << 20, IN_A_BUCKET),
     "datasets.a.path": ("b", {}),
     "datasets.a.weight": (3, {}),
     "datasets.a.split": ("val", {}),
@@ -70,9 +73,10 @@ SETTINGS = {
     "datasets.a.filter": (lambda trajectory: trajectory["_len"][0] > 9, {}),
     "datasets.a.transform": (squared, {}),
     "datasets.a.cache_key": ("v1", {"datasets": {"a": {"transform": squared}}}),
+    "datasets.a.index": ("indexes", {}),
 }
 # These change only the speed, so their effect is that the loader has them.
-OF_SPEED = {"image_cache_bytes", "datasets.a.cache_key"}
+OF_SPEED = {"image_cache_bytes", "disk_cache_bytes", "datasets.a.cache_key", "datasets.a.index"}
 
 NEVER = {"language", "transitions", "extra", "datasets.a.language"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
@@ -80,7 +84,7 @@ CAMERAS |= {"resize", "reduced_decoding", "datasets.a.depth_units"}
 SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
-PPO_TAKES |= {"filter", "transform", "cache_key"}
+PPO_TAKES |= {"filter", "transform", "cache_key", "index"}
 REFUSED = {
     "bc": NEVER | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
@@ -90,7 +94,7 @@ REFUSED = {
     "supe on given skills": FIXED_BY_SKILLS,
     "supe without skills": FIXED_BY_SKILLS - {"state", "action"},
     "ppo": set(SETTINGS)
-    - {"weight_by_size", "batch_size", *(f"datasets.a.{k}" for k in PPO_TAKES)},
+    - {"weight_by_size", "batch_size", "disk_cache_bytes", *(f"datasets.a.{k}" for k in PPO_TAKES)},
 }
 WARNED_OF = {
     (case, "batch_size") for case in ("supe on given skills", "supe without skills", "ppo")
@@ -131,7 +135,7 @@ class Stopped(Exception):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, bucket_server):
     root, rng = tmp_path_factory.mktemp("settings"), np.random.default_rng(0)
 
     def episode(steps):
@@ -156,6 +160,8 @@ def folder(tmp_path_factory):
     episodes = [episode(8 + n % 2 * 4) for n in range(12)]
     make_dataset(root / "a", episodes, val_fraction=0.3, images={"top": {"encoding": "jpeg"}})
     make_dataset(root / "b", [episode(10) for _ in range(3)])
+    bucket_server.upload(root / "b", "s3://lab/b")
+    shutil.copytree(root / "a", root / "indexes", ignore=shutil.ignore_patterns("*.tfrecord*"))
     write_arm(root)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
@@ -233,7 +239,7 @@ def test_every_other_setting_changes_what_a_trainer_learns(
     def stop_online(learner, run):
         raise Stopped([learner.statistics, learner._pretrained.weights, learner.offline.rows])
 
-    def stop_ppo(config):
+    def stop_ppo(config, run):
         raise Stopped(load_clips(config.data, {}, config.env, Body(config.env))[:3])
 
     opened, open_data = [], pipelines.open_data
@@ -272,7 +278,8 @@ def test_every_other_setting_changes_what_a_trainer_learns(
             assert f"`data.{key}` does nothing" in caplog.text
         elif key in OF_SPEED:
             assert outcome(context) == outcome(data)
-            assert opened[-1].image_cache_bytes or opened[-1].datasets["a"].cache_key
+            owner = opened[-1].datasets["a"] if "." in key else opened[-1]
+            assert getattr(owner, key.split(".")[-1]) == SETTINGS[key][0]
         else:
             assert outcome(data) != outcome(context), key
 
