@@ -142,6 +142,7 @@ def test_every_way_to_read_gives_what_a_disk_gives(url, folder):
     assert far.trace(halves[0], 0) == origin | {"shard": f"{url}/{Path(origin['shard']).name}"}
 
 
+@pytest.mark.long
 def test_feed_makes_blocks_of_state_batches_from_runs(url, folder):
     far, near = pair(url, folder, shuffle_bytes=3000, **STATE)
     batches = take(pipelines.batches(far, 2), 140)[::20]
@@ -180,6 +181,7 @@ def test_a_preset_does_not_record_a_dataset_that_is_already_in_a_bucket(url, tmp
     assert open_training_data(config, {"d": None}, None).names == ["d"]
 
 
+@pytest.mark.long
 def test_an_index_is_read_in_pieces_of_which_few_are_kept(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("trackway.data.storage.pages._KEPT_PAGES", 2)
     monkeypatch.setattr("trackway.data.storage.bucket._BUFFER_BYTES", 4096)

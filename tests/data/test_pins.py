@@ -23,7 +23,11 @@ from trackway.checkpoints import list_checkpoints, write_checksums
 from trackway.config import merged, parse
 from trackway.files import read_json
 
-PLACES = [("disk", "indexed"), ("bucket", "indexed"), ("disk", "stream")]
+PLACES = [
+    ("disk", "indexed"),
+    ("bucket", "indexed"),
+    pytest.param("disk", "stream", marks=pytest.mark.long),
+]
 QUIET = {"tensorboard": False, "curves": False}
 
 
@@ -63,10 +67,8 @@ def doubled(trajectory):
 
 
 @pytest.mark.parametrize(("place", "feed"), PLACES)
-def test_a_loader_and_its_copies_do_not_see_an_append(tmp_path, bucket, place, feed, monkeypatch):
-    if feed == "stream":
-        monkeypatch.setattr("trackway.data.loader.STREAM_FEED", "pipelines.stream.data:StreamData")
-    dataset = Growing(tmp_path / "d", bucket if place == "bucket" else None).append()
+def test_a_loader_and_its_copies_do_not_see_an_append(tmp_path, bucket_server, place, feed):
+    dataset = Growing(tmp_path / "d", bucket_server if place == "bucket" else None).append()
     expected = everything(used := load(dataset.path, feed=feed))
     unused = load(dataset.path, feed=feed)  # Its validation split is not open yet.
     early = pickle.dumps(unused)
@@ -78,12 +80,13 @@ def test_a_loader_and_its_copies_do_not_see_an_append(tmp_path, bucket, place, f
         assert_same(everything(data), expected)
 
 
-def test_a_copy_of_a_remote_stream_does_not_see_an_append(tmp_path):
+def test_a_stream_and_its_copies_count_no_appended_episode(tmp_path):
     dataset = Growing(tmp_path / "d").append()
-    data = load(f"file://{dataset.path}", feed="stream")
-    early, size = pickle.dumps(data), load(dataset.path).sizes
+    sizes, unopened = load(dataset.path).sizes, load(dataset.path, feed="stream")
+    remote = pickle.dumps(load(f"file://{dataset.path}", feed="stream"))
     dataset.append()
-    assert pickle.loads(early).sizes == data.sizes == size
+    copy = pickle.loads(pickle.dumps(unopened))
+    assert copy.sizes == unopened.sizes == pickle.loads(remote).sizes == sizes
 
 
 def test_a_copy_keeps_its_selection_and_its_transformed_episodes(tmp_path):
@@ -126,7 +129,9 @@ def settings_of(trainer, path, feed):
 
 
 def stop_at_first_checkpoint(run):
-    for checkpoint in list_checkpoints(run)[1:]:
+    _, *later = list_checkpoints(run)
+    assert later
+    for checkpoint in later:
         shutil.rmtree(checkpoint)
 
 
@@ -134,7 +139,7 @@ def stop_at_first_checkpoint(run):
     ("trainer", "place", "feed"),
     [
         ("bc", "bucket", "indexed"),
-        ("bc", "disk", "stream"),
+        pytest.param("bc", "disk", "stream", marks=pytest.mark.long),
         *(
             pytest.param(trainer, place, "indexed", marks=pytest.mark.long)
             for trainer, place in itertools.product(write.RUNS, ("bucket", "disk"))
@@ -158,6 +163,7 @@ def test_a_run_resumes_after_an_append_as_it_would_have_without(
     assert_same(train(trainer, settings, run), expected)
 
 
+@pytest.mark.long
 def test_a_streamed_run_from_before_pins_resumes_after_an_append(tmp_path):
     dataset = Growing(tmp_path / "d").append()
     settings, run = settings_of("bc", dataset.path, "stream"), tmp_path / "run"
@@ -177,6 +183,7 @@ def index_version(path):
     return json.loads(zipfile.ZipFile(path).read("index.json"))["format_version"]
 
 
+@pytest.mark.long
 def test_a_run_and_a_dataset_of_the_first_release_outlast_an_append(tmp_path, monkeypatch, cache):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "stored"))
     run, index = Path("runs/bc"), Path("corridor/index-train.zip")

@@ -123,9 +123,8 @@ class StreamOnly:
         return feed(self.config, self.saved_statistics, self.saved_pin)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy that listed the shards for itself might find more."""
-        is_pinned = self.saved_pin.streams.keys() >= self.config.active_datasets().keys()
-        return self.__dict__ if is_pinned else self.__dict__ | {"stream": self.stream}
+        """A copy that opened the data for itself might find other shards or statistics."""
+        return self.__dict__ | {"stream": self.stream}
 
     names, sizes, shares = map(_from_stream, ("names", "sizes", "shares"))
     structure, statistics, schemas = map(_from_stream, ("structure", "statistics", "schemas"))
