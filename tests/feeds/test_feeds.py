@@ -211,7 +211,7 @@ def test_the_stream_feed_reads_every_encoding_through_gfile(tmp_path, caplog):
         tf.io.gfile.copy(str(path), f"ram://bucket/foreign/{path.name}", overwrite=True)
     config = {"images": {"front": [20, 20], "side": [48, 64]}, "language": True, "batch_size": 18}
     data = trackway.load({"datasets": {"d": {"path": "ram://bucket/foreign"}}, **config})
-    assert "not on a local disk" in caplog.text
+    assert "Falling back to the `stream` feed" in caplog.text
     assert_rows_match_the_index(
         take(pipelines.feed(data), 1)[0],
         trackway.load({"datasets": {"d": {"path": folder}}, **config}),
