@@ -124,7 +124,6 @@ NAMES = {
     "StoredSplit": "trackway.data.storage.shards:StoredSplit",
     "Episodes": "trackway.data.sampling.episodes:Episodes",
     "EPISODE_ID": "trackway.data.storage.schema:EPISODE_ID",
-    "Field": "trackway.data.storage.schema:Field",
     "HAS_FILLER": "trackway.data.storage.schema:HAS_FILLER",
     "read_manifest": "trackway.data.storage.schema:read_manifest",
     "windows": "trackway.data.windows",

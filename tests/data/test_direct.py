@@ -100,7 +100,6 @@ NOT_SERVED = {
     "resize": "area",
     "augment": {"hue": 0.1},
     "image_cache_bytes": 1,
-    "resize": "area",
     "reduced_decoding": False,
 }
 DATASET_NOT_SERVED = {
