@@ -15,6 +15,7 @@ import trackway
 from tests.support import ROOT, demo, make_dataset, run
 from trackway import TrackwayError
 from trackway.cache import Hold, cached, entry_path, limit, trim
+from trackway.data.stats.normalization import Normalizer
 from trackway.data.storage.table import Table
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -163,3 +164,10 @@ def test_a_limit_that_is_no_size_is_refused(set_limit, text):
     set_limit(text)
     with pytest.raises(TrackwayError, match=f"TRACKWAY_CACHE_BYTES is '{text}'"):
         cached("sizes", "key", int)
+
+
+def test_normalising_episodes_of_many_lengths_keeps_few_tables():
+    normalizer = Normalizer(np.array([[1.0], [2.0], [-9.0], [9.0]]))
+    for length in [*range(1, 40), 1]:
+        assert (normalizer.normalize(np.full((1, length, 1), 5, np.float32)) == 2).all()
+    assert len(normalizer._tiled) <= 16

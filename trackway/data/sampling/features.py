@@ -226,7 +226,7 @@ def _goal_ahead(rows: SampleRows, otherwise: Any, xp: Any) -> Any:
     return xp.where(is_ahead, rows.goal.step, otherwise)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)  # One for each dataset of a mixture, at most.
 def _mask_table(length: int, present: bytes) -> np.ndarray:
     """[length, length, A]: entry n is the mask of a chunk with n + 1 real actions."""
     return np.tri(length, dtype=bool)[:, :, None] & np.frombuffer(present, bool)

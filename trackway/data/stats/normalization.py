@@ -14,6 +14,7 @@ from trackway.errors import TrackwayError
 # A dimension that barely moved in training would turn a small nudge into a huge input.
 INPUT_LIMIT = 10.0
 _NEGLIGIBLE = 1e-4  # in normalised units
+_MOST_SHAPES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +79,13 @@ class Normalizer:
                 scaled = (values - centre) * gain
             return xp.astype(xp.minimum(xp.maximum(scaled, low), high), xp.float32)
         shape = values.shape[1:]
-        if shape not in self._tiled:  # One long row for each sample vectorises well.
-            self._tiled[shape] = np.stack(
-                [np.broadcast_to(row, shape).ravel() for row in self.forward]
-            )
+        if (tiled := self._tiled.get(shape)) is None:  # One long row for each sample vectorises.
+            if len(self._tiled) >= _MOST_SHAPES:  # Whole episodes come in every length.
+                self._tiled.clear()
+            tiled = np.stack([np.broadcast_to(row, shape).ravel() for row in self.forward])
+            self._tiled[shape] = tiled
         rows = np.ascontiguousarray(values).reshape(len(values), -1)
-        return _normalize(rows, self._tiled[shape]).reshape(values.shape)
+        return _normalize(rows, tiled).reshape(values.shape)
 
     def unnormalize(self, values: np.ndarray) -> np.ndarray:
         """Normalised [..., D] to float64 in the dataset's units."""
