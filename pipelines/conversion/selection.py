@@ -63,9 +63,9 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
         observation_names = _match(settings.observation, as_observation, "observation")
     observation_names = [name for name in observation_names if name not in excluded]
     kept = list(extra) if keeps_extra else _match(settings.keep, as_observation, "keep")
-    chosen = {*observation_names, *action_names}
-    kept = [name for name in kept if name not in excluded and name not in chosen]
-    chosen.update(kept)
+    in_use = {*observation_names, *action_names}
+    kept = [name for name in kept if name not in excluded and name not in in_use]
+    in_use.update(kept)
     if not observation_names:
         raise SettingMismatch(f"It has no observation. Choose from: {', '.join(as_observation)}")
 
@@ -97,7 +97,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     final = final and all(row_count(as_observation[n].column) > taken for n in observation_names)
     if taken + (final and not actions) < 1:
         raise BadSource("It has no steps. Remove it")
-    unused = [n for n in as_observation if n not in chosen]
+    unused = [n for n in as_observation if n not in in_use]
     return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 
