@@ -33,6 +33,7 @@ _SKILLS, _NO_DATA = "skills=runs/supe-{seed}-skills", "offline_ratio=0"
 _PLAIN_SAC = ("use_skills=false", _NO_DATA, "sac.backup_entropy=true", *_NO_RND)
 _SACS_BUDGET = ("steps=200000", "updates_per_skill=0.25")
 _TWO_PERCENT = "data.datasets.pointmaze.fraction=0.02"
+_RUNS, _BYTES = "data.order=runs", "data.shuffle_bytes="
 
 EXPERIMENTS = {
     "few_actions": [
@@ -42,6 +43,12 @@ EXPERIMENTS = {
     "hindsight": [
         Variant("hindsight-planner", "Planner", "tseq", "hindsight"),
         Variant("hindsight-bc", "BC", "bc", "pointmaze_hindsight"),
+    ],
+    # The maze's data would fit the default memory, and then be shuffled fully.
+    "orders": [
+        Variant("order-global", "`global`", "bc", "pointmaze"),
+        Variant("order-runs-8", "`runs`, 8 lanes", "bc", "pointmaze", (_RUNS, _BYTES + "12000000")),
+        Variant("order-runs-1", "`runs`, 1 lane", "bc", "pointmaze", (_RUNS, _BYTES + "1500000")),
     ],
     "skills": [
         Variant("supe", "SUPE", "supe", "pointmaze"),

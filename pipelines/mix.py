@@ -12,10 +12,12 @@ from trackway.data.flags import with_data
 from trackway.data.indexed import IndexedData
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
+from trackway.data.sampling.forecast import WINDOW_STEPS, requests_per_sample, shuffle_quality
+from trackway.data.sampling.orders import GlobalOrder
 from trackway.errors import TrackwayError
 from trackway.flags import typed
 from trackway.pages.mixture import write_mixture_page
-from trackway.text import table
+from trackway.text import counted, table
 from trackway.trees import flatten, map_leaves
 
 
@@ -58,6 +60,42 @@ def describe_mixture(data: Loader, steps: int | None) -> str:
     if skipped := [name for name in sorted(data.config.datasets) if name not in data.sizes]:
         lines.append(f"Skipped for a weight of 0: {', '.join(skipped)}.")
     return "\n".join(lines)
+
+
+def describe_reading(data: Loader, steps_per_second: float) -> str | None:
+    """The memory, the requests and the shuffle. None in the `global` order on a local disk."""
+    if not isinstance(data, IndexedData) or not (budget := data.schedule.budget):
+        return None
+    size, footprints = data.config.batch_size, data.schedule.footprints
+    rows: list[tuple[str, ...]] = [("dataset", "run", "memory", "requests/s", "MB/s")]
+    for name, length in budget.shape.run_lengths.items():
+        is_whole, samples = name in budget.kept_whole, size * data.shares[name] * steps_per_second
+        requests = 0 if is_whole else samples * requests_per_sample(footprints[name], length)
+        traffic = budget.bytes_per_step(name) * steps_per_second / 1e6
+        run, memory = "all of it" if is_whole else str(length), _megabytes(budget.memory[name])
+        rows.append((name, run, memory, f"{requests:,.0f}", f"{traffic:,.1f}"))
+    ours, best = (
+        shuffle_quality(order, footprints, size)
+        for order in (data.schedule.order, GlobalOrder(data.mixer, size))
+    )
+    lanes = f", with {counted(budget.shape.lanes, 'lane')} for each row" * bool(data.schedule.shape)
+    return "\n".join(
+        [
+            f"The order is `{data.config.order}`{lanes}.",
+            table(rows),
+            f"Requests are those to a bucket at {steps_per_second:g} steps per second "
+            "(see --steps-per-second).",
+            f"Memory: {_megabytes(budget.playing_bytes)}, and up to {_megabytes(budget.ahead_bytes)} "
+            "read ahead, over all processes. `shuffle_bytes` sets it.",
+            f"Shuffle: a batch of {size} has {ours.in_a_batch:,.0f} different episodes, and "
+            f"{WINDOW_STEPS} batches have {ours.in_a_window:,.0f}. "
+            f"The `global` order gives {best.in_a_batch:,.0f} and {best.in_a_window:,.0f}.",
+        ]
+    )
+
+
+def _megabytes(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def write_page(path: Path, title: str, data: Loader, steps: int | None, step: int) -> None:

@@ -1,4 +1,4 @@
-"""Show a mixture's shares, sizes and repeats."""
+"""Show a mixture's shares, sizes and repeats, and what reading it will cost."""
 
 import argparse
 import sys
@@ -19,6 +19,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_data_flag(parser)
     parser.add_argument(
         "--steps", metavar="N", type=flags.positive_int, help="the length of the run"
+    )
+    parser.add_argument(
+        "--steps-per-second",
+        metavar="N",
+        type=flags.positive_int,
+        default=10,
+        help="the speed of training, for the requests to a bucket (default: 10)",
     )
     parser.add_argument(
         "--html",
@@ -43,6 +50,8 @@ def run(parsed: argparse.Namespace) -> None:
     data, steps = mix.open_config(flags.read_config(config), datasets, parsed.overrides)
     steps = parsed.steps or steps
     print(mix.describe_mixture(data, steps), flush=True)
+    if reading := mix.describe_reading(data, parsed.steps_per_second):
+        print(f"\n{reading}", flush=True)
     if parsed.html:
         mix.write_page(
             parsed.html, parsed.config or " + ".join(data.names), data, steps, parsed.batch

@@ -48,7 +48,12 @@ class Budget:
 
     @property
     def playing_bytes(self) -> float:
-        return sum(self._memory(self.shape, self.kept_whole).values())
+        return sum(self.memory.values())
+
+    @property
+    def memory(self) -> dict[str, float]:
+        """The bytes of each dataset's playing runs, over all processes."""
+        return self._memory(self.shape, self.kept_whole)
 
     def bytes_per_step(self, name: str) -> float:
         """What one batch reads of a dataset, on average."""

@@ -1,6 +1,7 @@
 """What samples read of a dataset: which fields, how many steps around their own, how many bytes."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -39,12 +40,20 @@ class Footprint:
         before, after = config.n_obs - 1, max((config.n_action, *config.scales))
         reaches = dict.fromkeys(numeric_keys(config, self._layout), _Reach(before, after))
         if goal and goal.source in ("future", "final"):
-            horizon = (goal.source == "future" and goal.horizon) or int(source.lengths.max())
+            horizon = int(self._goal_horizon)
             if horizon * sum(map(source.bytes_per_step, self._state)) <= _BYTES_READ_FOR_GOALS:
                 reaches |= dict.fromkeys(self._state, _Reach(before, max(after, horizon)))
         if config.language and self._layout.language:
             reaches[self._layout.language] = _Reach(0, 0)
         return reaches | dict.fromkeys(self._cameras, _Reach(before, int(config.transitions)))
+
+    @property
+    def _goal_horizon(self) -> float:
+        """The furthest that a goal lies ahead. Another sampler's may lie anywhere."""
+        goal = self._config.goal
+        if not goal or goal.source not in ("future", "final"):
+            return math.inf
+        return (goal.source == "future" and goal.horizon) or int(self.index.source.lengths.max())
 
     @functools.cached_property
     def _step_bytes(self) -> dict[str, float]:
@@ -68,6 +77,15 @@ class Footprint:
         goal = self._config.goal
         has_frames = goal and goal.is_relabelled and goal.images
         return sum(self._step_bytes[key] for key in self._cameras) if has_frames else 0.0
+
+    @property
+    def goal_requests(self) -> int:
+        """For one sample's goal, at most."""
+        goal = self._config.goal
+        if not goal or not goal.is_relabelled:
+            return 0
+        is_near = all(self._reaches[key].after >= self._goal_horizon for key in self._state)
+        return len(self._cameras) * goal.images + len(self._state) * (not is_near)
 
     def run_bytes(self, length: int) -> float:
         episode = self._steps / len(self.index.last)

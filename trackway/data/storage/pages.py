@@ -14,7 +14,7 @@ from trackway.files import AnyPath
 
 PAGE_BYTES = 4096
 PAGE_WORDS = PAGE_BYTES // 4
-_KEPT_PAGES = 8192  # of a table that is far away
+KEPT_BYTES = 32 << 20  # of a table that is far away
 
 
 class DamagedIndex(TrackwayError):
@@ -85,7 +85,7 @@ class FetchedWords(Words):
     ) -> None:
         super().__init__(path, start, count, checksums)
         self._store, self._lock, self._clock = store, threading.Lock(), 0
-        slots = min(len(checksums), _KEPT_PAGES) + 1  # Slot 0 stands for "not here".
+        slots = min(len(checksums), KEPT_BYTES // PAGE_BYTES) + 1  # Slot 0 stands for "not here".
         self._kept = np.empty((slots, PAGE_WORDS), "<u4")
         self._slot_of = np.zeros(len(checksums), np.uint16)
         self._page_in, self._used = np.full(slots, -1), np.zeros(slots, np.int64)

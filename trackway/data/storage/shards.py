@@ -11,6 +11,7 @@ from trackway.data.storage.examples import INT64_LIST, Span
 from trackway.data.storage.fetched_records import BYTES_BRIDGED, FetchedRecords
 from trackway.data.storage.indexer import indexed_lists
 from trackway.data.storage.mapped_records import MappedRecords
+from trackway.data.storage.pages import KEPT_BYTES
 from trackway.data.storage.ranges import SHARD_BITS, merge_ranges
 from trackway.data.storage.scan import open_split_index
 from trackway.data.storage.schema import TEXT, Field, read_schema
@@ -135,12 +136,14 @@ class StoredSplit:
         return self.records.hold(self._joined_ranges(windows), only_missing) if windows else None
 
     def count_requests(self, windows: Windows) -> int:
-        """About how many `hold` would make, were the shards in a bucket."""
+        """About how many `hold` would make for one run, were the shards in a bucket."""
         if not windows:
             return 0
         episodes, starts, stops = self._joined_ranges(windows)
         origins = self.index.positions[episodes]
-        return len(merge_ranges(origins + starts, origins + stops, BYTES_BRIDGED)[0])
+        requests = len(merge_ranges(origins + starts, origins + stops, BYTES_BRIDGED)[0])
+        # A table too large to keep is asked once more for each run.
+        return requests + (4 * self.index.block_count > KEPT_BYTES)
 
     def in_order(self, keys: Iterable[str], episodes: np.ndarray) -> Iterator[int]:
         """Each of `episodes`, while its `keys` are in memory."""
@@ -152,8 +155,13 @@ class StoredSplit:
             first += len(some)
             yield from some.tolist()
 
+    def prefetch_index(self, windows: Windows) -> None:
+        """Read the index's entries for all of these at once."""
+        if windows:
+            self.index.prefetch(*map(np.concatenate, zip(*windows.values(), strict=True)))
+
     def _joined_ranges(self, windows: Windows) -> Ranges:
-        self.index.prefetch(*map(np.concatenate, zip(*windows.values(), strict=True)))
+        self.prefetch_index(windows)
         ranges = [
             self._ranges(self._name(key), episodes, firsts, lasts + 1)
             for key, (episodes, firsts, lasts) in windows.items()
