@@ -56,6 +56,8 @@ benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.buckets
+	$(BIN)/python -m benchmarks.scale
 
 # LeRobot brings PyTorch, 8 GB in all, and pins other versions of NumPy and OpenCV than ours.
 $(PEERS)/%/.ready: benchmarks/peers/%.txt | $(UV)

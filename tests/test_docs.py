@@ -21,7 +21,7 @@ from train.common.cli import parse_command
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
-NOT_RUN = re.compile(r"SOURCE|gs://|--coordinator|mouse_arm")
+NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
 # test_own_loop.py and test_extending.py run the first two, and the third holds full-length runs.
 ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/benchmarks.md")
 SLOW = [

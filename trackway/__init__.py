@@ -90,7 +90,7 @@ def load(config: DataConfig | Mapping[str, Any], *, open_store: OpenStore | None
             `images` gives each camera's size, and `normalize` the units. `help(trackway.DataConfig)`
             lists them all.
         open_store: Makes the `ShardStore` for a dataset's folder. By default shards on a disk are
-            mapped, and those elsewhere go to the `stream` feed.
+            mapped, and those in a bucket are read in ranges.
 
     Returns:
         A `Loader`. Its `batch(step)` depends only on the data, the config and the step. It holds

@@ -32,7 +32,7 @@ def test_shares_are_exact_after_any_number_of_steps(seed):
     for number, weight in enumerate(weights):
         share = float(Fraction(weight) / sum(map(Fraction, weights)))
         drawn = (datasets == number).sum(axis=1).cumsum()
-        assert np.abs(drawn - share * size * np.arange(1, 401)).max() <= max(2, count / 2)
+        assert np.abs(drawn - share * size * np.arange(1, 401)).max() <= count / 2
 
 
 @pytest.mark.parametrize(

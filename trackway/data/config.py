@@ -176,7 +176,7 @@ class DataConfig(Config):
         augment: An `AugmentConfig` for those cameras.
         image_cache_bytes: How much memory decoded frames may keep.
         feed: `indexed` reads by offset, `device` holds all on the accelerator, `stream` reads in order.
-        shuffle_bytes: The memory that the `runs` order or the `stream` feed shuffles within.
+        shuffle_bytes: The memory for shuffling in the `runs` order or on `stream`, and for reading ahead.
         extra: Further stored numeric fields, delivered as they are under `batch["extra"]`.
         order: `global` permutes all samples, and `runs` reads consecutive ones together. By default
             `runs` if any path is remote.

@@ -20,7 +20,7 @@ Offsets = Sequence[int] | np.ndarray
 class ShardStore(Protocol):
     """The bytes of one dataset's shards, which are named by their file names.
 
-    The loader calls it once for each column of a batch, and from several threads.
+    The loader calls it with many ranges at a time, and from several threads.
     docs/extending.md has a whole one.
     """
 
