@@ -8,13 +8,14 @@ import csv
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.harness import print_machine, print_table
+from trackway.checkpoints import PROGRESS_FILE, list_checkpoints
 from trackway.files import read_json, write_json
 
 RUNS = Path("runs")
@@ -47,8 +48,8 @@ EXPERIMENTS = {
     # The maze's data would fit the default memory, and then be shuffled fully.
     "orders": [
         Variant("order-global", "`global`", "bc", "pointmaze"),
-        Variant("order-runs-8", "`runs`, 8 lanes", "bc", "pointmaze", (_RUNS, _BYTES + "12000000")),
-        Variant("order-runs-1", "`runs`, 1 lane", "bc", "pointmaze", (_RUNS, _BYTES + "1500000")),
+        Variant("order-runs-4", "`runs`, 4 lanes", "bc", "pointmaze", (_RUNS, _BYTES + "8500000")),
+        Variant("order-runs-1", "`runs`, 1 lane", "bc", "pointmaze", (_RUNS, _BYTES + "2200000")),
     ],
     "skills": [
         Variant("supe", "SUPE", "supe", "pointmaze"),
@@ -104,6 +105,16 @@ def draw_curves(variants: Sequence[Variant], seeds: Sequence[int], path: Path) -
     figure.savefig(path, dpi=90)
 
 
+def _losses(variants: Sequence[Variant], seeds: Sequence[int]) -> Iterator[tuple[str, ...]]:
+    for variant in variants:
+        curves = (curve(RUNS / f"{variant.name}-{seed}", "val/pointmaze/loss") for seed in seeds)
+        progress = read_json(
+            list_checkpoints(RUNS / f"{variant.name}-{seeds[0]}")[-1] / PROGRESS_FILE
+        )
+        losses = ", ".join(f"{losses[-1]:.4f}" for _, losses in curves)
+        yield variant.label, losses, progress["pins"]["training"]["runs"] or ""
+
+
 def _python(module: str, *arguments: str) -> None:
     subprocess.run([sys.executable, "-m", module, *arguments], check=True)
 
@@ -126,6 +137,8 @@ def main() -> None:
         rows.append((variant.label, f"{np.mean(rates):.0%}", by_seed, f"{slowest:.0f} s"))
     print_machine()
     print_table(("", f"Success over {episodes} episodes", "By seed", "Slowest run"), rows)
+    if parsed.experiment == "orders":  # Every run may succeed, so the loss tells more.
+        print_table(("", "Last validation loss, by seed", "Runs"), _losses(variants, parsed.seeds))
     if parsed.experiment == "skills":
         draw_curves(variants, parsed.seeds, RUNS / "skills.png")
 

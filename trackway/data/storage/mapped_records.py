@@ -21,7 +21,7 @@ from trackway.machine import memory_bytes
 # A word notes which of 56 blocks are checked. Its top byte tells the groups that share it apart.
 _GROUP, _MOST_WORDS = 56, 1 << 22
 _BYTES_CHECKED_AT_ONCE = 1 << 20
-_EPISODES_CHECKED_AT_ONCE = 16_384
+_EPISODES_CHECKED_AT_ONCE = 2048
 
 
 @dataclasses.dataclass
@@ -42,7 +42,9 @@ class MappedRecords(Records):
         self._shards = [self._sized(n, shard, sizes[n]) for n, shard in enumerate(shards)]
         self._bases = addresses_of(self._shards)
         self._tails = self._bases + sizes - 4
-        groups = index.block_count // _GROUP + 1
+        pages = (sizes >> index.block_bits) + 1
+        self._first_pages = pages.cumsum() - pages
+        groups = (pages.sum() + len(index.sizes)) // _GROUP + 1
         self._checked = np.zeros(max(min(groups, _MOST_WORDS), groups // 255 + 1), np.uint64)
         self._stays_cached = sizes.sum() < memory_bytes() / 2
         self._sweeps: dict[int, _Sweep] = {}
@@ -53,15 +55,21 @@ class MappedRecords(Records):
         if not self._stays_cached:
             read_ahead(addresses, ranges.stops - ranges.starts)
         blocks = blocks_under(self._index, ranges)
-        if len(rows := _unchecked(self._checked, blocks.numbers)):
-            blocks = blocks.take(rows[np.unique(blocks.numbers[rows], return_index=True)[1]])
+        # Records that share a page differ in their episode, so each block has a place of its own.
+        places = ((blocks.starts & OFFSET_MASK) >> self._index.block_bits) + ranges.episodes[
+            blocks.rows
+        ]
+        places += self._first_pages[blocks.starts >> SHARD_BITS]
+        if len(rows := _unchecked(self._checked, places)):
+            places, firsts = np.unique(places[rows], return_index=True)
+            blocks = blocks.take(rows[firsts])
             read_ahead(self._addresses(blocks.starts), blocks.stops - blocks.starts)
             shards = blocks.starts >> SHARD_BITS
             try:
                 self._verify(blocks, self._shards, shards, shards << SHARD_BITS)
             finally:
                 self.confirm(ranges.episodes)  # Its error says more.
-            _note_checked(self._checked, blocks.numbers)
+            _note_checked(self._checked, places)
         return addresses, self
 
     def confirm(self, episodes: np.ndarray) -> None:
