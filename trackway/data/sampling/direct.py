@@ -21,7 +21,7 @@ from trackway.data.stats.normalization import Normalizer, normalize_row
 from trackway.data.storage import examples
 from trackway.data.storage.intrinsics import CACHE_LINE, copy_bytes, prefetch
 
-_SAMPLES_AHEAD, _MOST_PREFETCHED = 8, 1024
+_SAMPLES_AHEAD, _MOST_PREFETCHED = 4, 1024
 
 # All that the shortcut serves. Anything else, and so anything new, takes the general path.
 _FEATURES = {History, Chunk, Ids}
@@ -167,11 +167,17 @@ def _fill(
     assert layout[:, 1].sum() == step_bytes and length * out.shape[2] == len(scratch)
     flat, target = out.reshape(len(out), len(scratch)), np.intp(scratch.ctypes.data)
     is_contiguous = len(layout) == 1 and layout[0, 0] == step_bytes
+    # Each sample lies in another page. In a tight loop, the processor looks many up at once.
+    for sample in range(len(rows)):
+        assert 0 <= episodes[sample] < len(last) and 0 <= rows[sample] < len(out)
+        for field in range(len(layout)):
+            prefetch(
+                addresses[episodes[sample], field] + (steps[sample] + first) * layout[field, 0]
+            )
     for sample in range(-_SAMPLES_AHEAD, len(rows)):
         # Each sample misses the processor's caches, so ask for later ones while copying this one.
         later = sample + _SAMPLES_AHEAD
         if later < len(rows):
-            assert 0 <= episodes[later] < len(last) and 0 <= rows[later] < len(out)
             for field in range(len(layout)):
                 start = (
                     addresses[episodes[later], field] + (steps[later] + first) * layout[field, 0]

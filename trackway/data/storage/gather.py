@@ -32,6 +32,9 @@ def gather_rows(
     """Fill `out` [B, K, bytes] from lists whose step 0 is, or would be, at `starts` [B]."""
     count, slots, width = out.shape
     stride, target = skip + width, np.intp(out.ctypes.data)
+    # Each sample lies in another page. In a tight loop, the processor looks many up at once.
+    for sample in range(count):
+        prefetch(starts[sample] + steps[sample, 0] * stride)
     for sample in range(-_SAMPLES_AHEAD, count):
         # Each sample misses the processor's caches, so ask for later ones while copying this one.
         later = sample + _SAMPLES_AHEAD
