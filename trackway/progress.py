@@ -1,6 +1,9 @@
 """The progress bar that every command shows."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -27,3 +30,29 @@ def progress_bar(
         maxinterval=60,
         dynamic_ncols=True,
     )
+
+
+@contextlib.contextmanager
+def watched_progress(
+    label: str, total: int, done: Callable[[], int], unit: str, interval: float
+) -> Iterator[None]:
+    """A bar for work that happens elsewhere. It asks `done` every `interval` seconds."""
+    over = threading.Event()
+    with progress_bar(label, total, done(), unit) as bar:
+
+        def look() -> None:
+            with contextlib.suppress(OSError):  # A failed listing is no reason to stop the work.
+                bar.update(done() - bar.n)
+
+        def watch() -> None:
+            while not over.wait(interval):
+                look()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
+            watcher.join()
+            look()

@@ -7,7 +7,7 @@ Only task descriptions pass through the shuffle. Episode bytes go from the sourc
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -102,12 +102,28 @@ class Launch:
             raise TrackwayError(f"Dataflow's workers cannot reach {local[0]}. Use a gs:// path.")
 
     def run(self, job: Job, workers: int, size: float) -> None:
+        def build(pipeline: beam.Pipeline) -> object:
+            return (
+                pipeline
+                | "Plan" >> beam.Create([job.out])
+                | "ListTasks" >> beam.FlatMap(assignments)
+                | "Pack" >> beam.Map(pack)
+                | "Spread" >> beam.Reshuffle()
+                | "WriteShards" >> beam.ParDo(WriteShards(job))
+            )
+
+        self.execute(build, workers, size, job.root, job.out)
+
+    def execute(
+        self, build: Callable[[beam.Pipeline], object], workers: int, size: float, *locations: str
+    ) -> None:
+        """Run the pipeline that `build` fills, which handles `size` bytes at `locations`."""
         direct = self.options.view_as(DirectOptions)
         explicit = self.options.get_all_options(drop_default=True)
         if type(self.runner).__name__ == "FnApiRunner" and "direct_num_workers" not in explicit:
             direct.direct_num_workers = workers
             if workers > 1 and "direct_running_mode" not in explicit:
-                is_private = "memory://" in f"{job.root} {job.out}"  # to this process
+                is_private = "memory://" in " ".join(locations)  # to this process
                 use_threads = size < _BYTES_WORTH_A_PROCESS or is_private
                 direct.direct_running_mode = (
                     "multi_threading" if use_threads else "multi_processing"
@@ -115,14 +131,7 @@ class Launch:
         # Everything a worker runs is importable or inside the job.
         self.options.view_as(SetupOptions).save_main_session = False
         pipeline = beam.Pipeline(self.runner, self.options)
-        _ = (
-            pipeline
-            | "Plan" >> beam.Create([job.out])
-            | "ListTasks" >> beam.FlatMap(assignments)
-            | "Pack" >> beam.Map(pack)
-            | "Spread" >> beam.Reshuffle()
-            | "WriteShards" >> beam.ParDo(WriteShards(job))
-        )
+        build(pipeline)
         if direct.direct_running_mode == "multi_processing":
             run_with_worker_processes(pipeline.run)
         elif self.is_dry_run:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from trackway.data.storage.schema import INFO_FILE
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, exclusive, fingerprint
 from trackway.machine import usable_cores
-from trackway.progress import progress_bar
+from trackway.progress import watched_progress
 from trackway.text import counted
 
 log = logging.getLogger("trackway.convert")
@@ -49,7 +48,7 @@ def convert(
     stamps = find_sources(listing, source_format)
 
     # Imported only now, so that bad input is refused at once.
-    with _quiet_root_logger():
+    with quiet_root_logger():
         from pipelines.conversion.pipeline import Launch
         from pipelines.conversion.publish import link_version, publish
 
@@ -105,7 +104,7 @@ def check_same_settings(out: Any, old: Mapping[str, Any], new: Mapping[str, Any]
 
 
 @contextlib.contextmanager
-def _quiet_root_logger() -> Iterator[None]:
+def quiet_root_logger() -> Iterator[None]:
     """Importing Beam warns about BigQuery, and that would install a root handler for good."""
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
@@ -220,28 +219,13 @@ def _check_finished(work: Work, plan: Plan) -> None:
         )
 
 
-@contextlib.contextmanager
-def _progress(work: Work, plan: Plan) -> Iterator[None]:
+def _progress(work: Work, plan: Plan) -> contextlib.AbstractContextManager[None]:
     """Watch the receipts appear, which works wherever the tasks run."""
 
     def done() -> int:
         finished = work.finished()
         return sum(len(task.episodes) for task in plan.tasks if task.number in finished)
 
-    over = threading.Event()
     # Each look lists every receipt, so a long job looks less often.
     interval = (0.25 if isinstance(work.out, Path) else 10) + len(plan.tasks) / 1000
-    with progress_bar("Converting", len(plan.episodes), done(), "episode") as bar:
-
-        def watch() -> None:
-            while not over.wait(interval):
-                bar.update(done() - bar.n)
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            over.set()
-            watcher.join()
-            bar.update(done() - bar.n)
+    return watched_progress("Converting", len(plan.episodes), done, "episode", interval)

@@ -111,7 +111,7 @@ def _needs(config: DataConfig, structure: BatchSpec, dataset: str) -> dict[str, 
 def _from_stored(need: _Need, stored: Statistics) -> dict[str, Any] | None:
     spec = need.spec
     # Stored observations count the final one and stored actions omit the filler: no crossing over.
-    same_rows = spec.key.startswith(OBSERVATION) == (need.role != "action")
+    same_rows = f"{spec.key}/".startswith(OBSERVATION) == (need.role != "action")
     if (
         need.flag
         or not (spec.is_untransformed and same_rows)

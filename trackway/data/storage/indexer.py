@@ -121,6 +121,8 @@ class EpisodeLocator:
 class ShardIndexer:
     """Indexes one shard, a record at a time."""
 
+    latest: Located  # the parts of the record that was added last
+
     def __init__(self, schema: Schema) -> None:
         self._locator, self._lists = EpisodeLocator(schema), indexed_lists(schema)
         self._intervals = seek_intervals(schema)
@@ -132,7 +134,8 @@ class ShardIndexer:
         return len(self._rows)
 
     def add(self, record: bytes, offset: int, checksum: int, fallback_id: int) -> None:
-        spans, strings, *episode_info = self._locator.locate(record, fallback_id)
+        self.latest = self._locator.locate(record, fallback_id)
+        spans, strings, *episode_info = self.latest
         flags = self._locator.numbers(record, spans, "steps/is_terminal")
         is_terminal = flags is not None and len(flags) > 0 and flags[-1].flat[0] > 0
         places = [spans[name][1:] for name in self._lists]

@@ -81,7 +81,7 @@ def open_split_index(
     log.info("Scanning split %s of %s once, because %s.", split, folder, why)
     splits = splits or read_splits(folder)
     is_whole = len(stamps) == len(splits[split])
-    path = beside if is_whole and _is_writable(beside.parent) else elsewhere
+    path = beside if is_whole and is_writable(beside.parent) else elsewhere
     _hold = cache.Hold(elsewhere.parent) if path is elsewhere else None
     path.parent.mkdir(parents=True, exist_ok=True)
     write_index(
@@ -200,7 +200,7 @@ def _has_records(index: SplitIndex, episodes: np.ndarray, store: ShardStore) -> 
     return b"".join(footer.tobytes() for footer in footers) == expected.tobytes()
 
 
-def _is_writable(folder: AnyPath) -> bool:
+def is_writable(folder: AnyPath) -> bool:
     if not isinstance(folder, Path):  # Loading never writes to a bucket.
         return False
     # Root may write anywhere, but a folder without write bits asks not to be written to.
