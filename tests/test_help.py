@@ -30,7 +30,12 @@ def test_every_trainer_has_the_same_flags_and_names_its_presets():
 
 
 @pytest.mark.parametrize(
-    "command", ["train.evaluate", "train.record", "pipelines.cli convert", "pipelines.cli inspect"]
+    "command",
+    [
+        "train.evaluate",
+        "train.record",
+        *(f"pipelines.cli {c}" for c in ("convert", "index", "inspect")),
+    ],
 )
 def test_help_of_the_other_commands_imports_nothing_slow(command):
     assert "usage:" in help_of(*command.split())
