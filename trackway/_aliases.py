@@ -60,6 +60,7 @@ MODULES = {
 NAMES = {
     "GfilePath": "pipelines.stream.paths:stream_path",
     "plain": "trackway.config:to_json_data",
+    "progress_bar": "trackway.progress:progress_bar",
     "Declared": "trackway.data.config:FieldConfig",
     "Slot": "trackway.data.fields.field_spec:FieldSpec",
     "Structure": "trackway.data.fields.structure:BatchSpec",
@@ -156,7 +157,7 @@ OFFERED_BY = {
     "pipelines.conversion.frames": "images",
     "pipelines.conversion.pipeline": "plain",
     "pipelines.conversion.publish": "plain",
-    "pipelines.conversion.run": "plain",
+    "pipelines.conversion.run": "plain progress_bar",
     "pipelines.conversion.source": "Config",
     "pipelines.conversion.steps": "EPISODE_ID HAS_FILLER",
     "pipelines.conversion.work": "plain",
