@@ -41,6 +41,7 @@ class Buckets:
             return 200, [], json.dumps(counts).encode()
         await asyncio.sleep(self._delay)
         path = self._root / unquote(url.path).strip("/")
+        answer: tuple[int, list, bytes]
         if "list-type" in url.query:
             answer = 200, [], _listing(path, dict(parse_qsl(url.query)).get("prefix", ""))
         else:

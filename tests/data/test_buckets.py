@@ -183,7 +183,7 @@ def test_a_preset_does_not_record_a_dataset_that_is_already_in_a_bucket(url, tmp
 
 @pytest.mark.long
 def test_an_index_is_read_in_pieces_of_which_few_are_kept(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("trackway.data.storage.pages._KEPT_PAGES", 2)
+    monkeypatch.setattr("trackway.data.storage.pages.KEPT_BYTES", 2 * 4096)
     monkeypatch.setattr("trackway.data.storage.bucket._BUFFER_BYTES", 4096)
     monkeypatch.setattr("trackway.data.storage.scan._RECORDS_COMPARED_FAR_AWAY", 1)
     # A seek for each step makes a table of many pages.
