@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from typing import Any
 
-from trackway.machine import DaemonThread
+from trackway.threads import DaemonPool
 
 
 class Abandonable:
@@ -20,7 +20,7 @@ class Abandonable:
 
     def __call__(self, *arguments: Any) -> Any:
         if not self._abandoned.done():
-            thread = DaemonThread()
+            thread = DaemonPool(1)
             outcome = thread.submit(self._function, *arguments)
             thread.shutdown()
             if outcome in wait([outcome, self._abandoned], return_when=FIRST_COMPLETED).done:

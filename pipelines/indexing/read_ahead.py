@@ -1,13 +1,13 @@
 """Overlaps the requests for a remote shard with each other, and with the work on its records."""
 
 from collections.abc import Sequence
-from multiprocessing.pool import AsyncResult
+from concurrent.futures import Future
 
 import numpy as np
 
 from trackway.data.storage.indexer import ShardStamp
 from trackway.data.storage.stores import Offsets, ShardStore
-from trackway.machine import daemon_pool
+from trackway.threads import shared_pool
 
 PIECE_BYTES = 8 << 20
 _PIECES_AHEAD, _THREADS = 4, 64
@@ -18,7 +18,7 @@ class ReadAhead:
 
     def __init__(self, store: ShardStore, stamp: ShardStamp) -> None:
         self._store, self._stamp = store, stamp
-        self._pieces: dict[int, AsyncResult[np.ndarray]] = {}
+        self._pieces: dict[int, Future[np.ndarray]] = {}
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
         return [self._read(int(a), int(b)) for a, b in zip(starts, stops, strict=True)]
@@ -35,12 +35,12 @@ class ReadAhead:
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
     def _piece(self, first: int) -> np.ndarray:
-        pool = daemon_pool("scanning", _THREADS)
+        pool = shared_pool("scanning", _THREADS)
         self._pieces = {
-            start: self._pieces.get(start) or pool.apply_async(self._fetch, (start,))
+            start: self._pieces.get(start) or pool.submit(self._fetch, start)
             for start in range(first, self._stamp.size, PIECE_BYTES)[: 1 + _PIECES_AHEAD]
         }
-        return self._pieces[first].get()
+        return self._pieces[first].result()
 
     def _fetch(self, start: int) -> np.ndarray:
         stop = min(start + PIECE_BYTES, self._stamp.size)

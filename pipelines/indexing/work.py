@@ -26,7 +26,7 @@ from trackway.files import (
     remove_file,
     write_json,
 )
-from trackway.machine import daemon_pool
+from trackway.threads import shared_pool
 
 WORK_FOLDER = "index-receipts"
 WORK_VERSION = 1
@@ -86,7 +86,7 @@ class Work:
 
     def read_receipts(self, keys: Sequence[str]) -> Iterator[Arrays | None]:
         """In order, and only a few at a time. None stands for one that is damaged."""
-        pool = daemon_pool("receipts", _READ_AT_ONCE)
+        pool = shared_pool("receipts", _READ_AT_ONCE)
         for first in range(0, len(keys), _READ_AT_ONCE):
             paths = map(self._receipt, keys[first : first + _READ_AT_ONCE])
             yield from map(_unpacked, pool.map(lambda path: path.read_bytes(), paths))
@@ -95,7 +95,7 @@ class Work:
         return sum(self._receipt(key).stat().st_size for key in self.finished())
 
     def remove_receipts(self, keys: Collection[str]) -> None:
-        daemon_pool("receipts", _READ_AT_ONCE).map(remove_file, map(self._receipt, keys))
+        list(shared_pool("receipts", _READ_AT_ONCE).map(remove_file, map(self._receipt, keys)))
 
     def stop(self, reason: str) -> None:
         """Ask the other tasks not to start, and leave the reason for the launcher."""

@@ -30,7 +30,7 @@ from trackway.data.schedule import Schedule
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
-from trackway.machine import DaemonThread
+from trackway.threads import DaemonPool
 from trackway.trees import map_leaves
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,9 @@ class IndexedData(SavesProcessor):
         steps = itertools.count(start_step)
         self.expect(start_step, process_index, process_count)
         # An executor's thread is waited for, even while a dead server is tried again and again.
-        pool = ThreadPoolExecutor(1) if self.is_mapped else DaemonThread()
+        # A second one decodes while the first is between batches.
+        threads = 2 if self.config.images else 1
+        pool = ThreadPoolExecutor(threads) if self.is_mapped else DaemonPool(threads)
         try:
             ahead = collections.deque(pool.submit(make, next(steps)) for _ in range(2))
             while True:

@@ -22,7 +22,7 @@ from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.features import Batch
 from trackway.data.sampling.mixture import choose_splits
 from trackway.data.stats.statistics import Statistics
-from trackway.data.storage.bucket import BucketError
+from trackway.data.storage.bucket import NoCredentials
 from trackway.data.storage.scan import CannotIndex, NotIndexed
 from trackway.data.storage.schema import Schema, find_dataset, read_splits
 from trackway.data.storage.stores import OpenStore
@@ -164,25 +164,28 @@ def open_mixture(
         return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
     try:
         return IndexedData(config, statistics, open_store, pin)
-    except (CannotIndex, BucketError) as error:
-        # TensorFlow cannot read S3, but it has its own ways to find Google's credentials.
-        paths = [dataset.path for dataset in config.active_datasets().values()]
-        may_stream = not any(path.startswith("s3") and is_remote(path) for path in paths)
-        may_stream &= not (config.order or (pin and pin.datasets))
-        if isinstance(error, BucketError):
-            may_stream &= config.feed != "device" and not open_store
-            if type(error) is not BucketError or not may_stream:
-                raise
-        elif not may_stream or (isinstance(error, NotIndexed) and config.feed == "device"):
-            raise TrackwayError(f"{error}.") from None
-        if config.feed == "device" or open_store:
-            raise TrackwayError(
-                f"The `{config.feed}` feed needs an index, but {error}. Use `stream`."
-            ) from None
+    except (CannotIndex, NoCredentials) as error:
+        _check_may_stream(config, error, is_bound=bool(open_store or (pin and pin.datasets)))
         reason = str(error).removesuffix(".")
         log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", reason)
         config = dataclasses.replace(config, feed="stream")
         return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
+
+
+def _check_may_stream(config: DataConfig, error: TrackwayError, is_bound: bool) -> None:
+    """TensorFlow needs no index and has its own ways to Google's credentials, but cannot read S3."""
+    paths = [dataset.path for dataset in config.active_datasets().values()]
+    is_on_s3 = any(path.startswith("s3") and is_remote(path) for path in paths)
+    if not (is_on_s3 or is_bound or config.order or config.feed == "device"):
+        return
+    if isinstance(error, NoCredentials):
+        raise error
+    if isinstance(error, NotIndexed):
+        raise TrackwayError(f"{error}.") from None
+    remedy = "Copy it to a disk or to GCS, and use `stream`" if is_on_s3 else "Use `stream`"
+    raise TrackwayError(
+        f"The `{config.feed}` feed needs an index, but {error}. {remedy}."
+    ) from None
 
 
 def _pin_local_shards(config: DataConfig) -> Pin:

@@ -4,7 +4,8 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping
-from multiprocessing.pool import AsyncResult
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from trackway.data.sampling.budget import WAVES_AHEAD, Budget
 from trackway.data.sampling.footprint import Footprint
 from trackway.data.sampling.orders import SampleOrder
-from trackway.machine import daemon_pool
+from trackway.threads import shared_pool
 
 _THREADS = 32
 _STEPS_SKIPPED = 64  # at most, by a reader that still counts as going in order
@@ -25,7 +26,7 @@ class _Read:
     firsts: np.ndarray  # of its runs
     start: int  # the first step that needs it
     stop: int  # and the one after the last
-    hold: AsyncResult
+    hold: Future
 
 
 @dataclasses.dataclass
@@ -81,7 +82,7 @@ class ReadAhead:
             holds = [read.hold for read in cursor.reads if read.start < steps.stop]
             holds += self._whole.values()
         try:
-            return [hold.get() for hold in holds]
+            return [hold.result() for hold in holds]
         except Exception:
             with self._lock:  # So that asking again reads again.
                 self._cursors.clear()
@@ -92,7 +93,7 @@ class ReadAhead:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._cursors: dict[tuple[int, int], _Cursor] = {}
         self._last_steps: dict[tuple[int, int], int] = {}
-        self._whole: dict[int, AsyncResult] = {}
+        self._whole: dict[int, Future] = {}
 
     def _cursor_near(self, steps: range, rows: slice) -> _Cursor | None:
         """One batch on its own fetches only its samples. A second one after it starts a cursor."""
@@ -150,9 +151,9 @@ class ReadAhead:
             cursor.reads.append(_Read(dataset, some, steps.start, stop, hold))
 
 
-def start(function: Callable, *arguments: Any) -> AsyncResult:
+def start(function: Callable, *arguments: Any) -> Future:
     """Call it on one of the threads that wait for reads."""
-    return daemon_pool("reading ahead", _THREADS).apply_async(function, arguments)
+    return shared_pool("reading ahead", _THREADS).submit(function, *arguments)
 
 
 def _runs(footprint: Footprint, firsts: Any, length: int) -> object:
@@ -160,8 +161,7 @@ def _runs(footprint: Footprint, firsts: Any, length: int) -> object:
 
 
 def _goals(
-    footprint: Footprint, numbers: np.ndarray, keys: np.ndarray, runs: list[AsyncResult]
+    footprint: Footprint, numbers: np.ndarray, keys: np.ndarray, runs: list[Future]
 ) -> object:
-    for run in runs:  # Most goals lie in them. They were started first, so this cannot deadlock.
-        run.wait()
+    futures.wait(runs)  # Most goals lie in them. They were started first, so this cannot deadlock.
     return footprint.index.source.hold(footprint.of_goals(numbers, keys), only_missing=True)

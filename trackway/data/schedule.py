@@ -71,7 +71,7 @@ class Schedule:
             reads.append(start(hold, footprint.of_runs(numbers[rows], 1)))
             if keys is not None:
                 reads.append(start(hold, footprint.of_goals(numbers[rows], keys[rows])))
-        return [read.get() for read in reads]
+        return [read.result() for read in reads]
 
     def _footprint(self, name: str, index: SampleIndex) -> Footprint:
         if index not in self._footprints:

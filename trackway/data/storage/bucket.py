@@ -16,7 +16,7 @@ import numpy as np
 
 from trackway.data.storage.shard_file import ShardFile
 from trackway.errors import TrackwayError
-from trackway.machine import daemon_pool
+from trackway.threads import shared_pool
 
 _ADDRESS = re.compile(r"(s3a?|gc?s)://([^/]+)/?(.*)", re.DOTALL)
 _IN_FLIGHT = 256  # 5,000 requests a second at 50 ms each
@@ -39,6 +39,10 @@ class BucketError(TrackwayError, OSError):
 
 class NoSuchObject(BucketError, FileNotFoundError):
     """A 404."""
+
+
+class NoCredentials(BucketError):
+    """Nothing gave a token with which to ask."""
 
 
 class AccessDenied(BucketError, PermissionError):
@@ -138,6 +142,11 @@ class _Bucket:
             cause = str(error).split("\n\nDebug source")[0]
             status = re.search(r"status code: (\d+)", cause)
             code = status and status[1]
+            if "token request" in cause:
+                raise NoCredentials(
+                    f"{url} cannot be asked for: {cause}. Set the {self._variables}* variables to "
+                    f"credentials, or {self._variables}SKIP_SIGNATURE=true for a public bucket."
+                ) from None
             if code == "404":
                 raise NoSuchObject(f"{url} does not exist (404). Check its name.") from None
             if code == "416":  # It has shrunk.
@@ -253,7 +262,7 @@ class BucketStore:
         def fetch(row: int) -> np.ndarray:
             return paths[shards[row]].read_range(int(starts[row]), int(stops[row]), self._is_pinned)
 
-        each: Any = daemon_pool("requests", _IN_FLIGHT).imap if len(shards) > 1 else map
+        each: Any = shared_pool("requests", _IN_FLIGHT).map if len(shards) > 1 else map
         return list(each(fetch, range(len(shards))))
 
     def prefetch(self, shards: Sequence[str], starts: Any, stops: Any) -> None:

@@ -64,29 +64,36 @@ def open_split_index(
 
     It is looked for in `index_folder`, which is the dataset's own by default, and then in the cache.
     """
-    splits = read_splits(folder) if shards is None else {}
+    splits = read_splits(folder)
     stamps = stamp_shards(folder, splits[split] if shards is None else shards)
+    first_id = first_episode_ids(splits)[split]
+
+    def usable(path: AnyPath) -> SplitIndex | None:
+        index = current_index(path, folder, stamps, schema, store)
+        # Episodes that carry no id are renumbered when an earlier split grows.
+        is_renumbered = (
+            index and not schema.is_converted and (index.episode_ids[:1] != first_id).any()
+        )
+        return None if is_renumbered else index
+
     beside = (index_folder or folder) / index_name(split)
-    if index := current_index(beside, folder, stamps, schema, store):
+    if index := usable(beside):
         return index
     address = str(folder.resolve() if isinstance(folder, Path) else folder)
     elsewhere = cache.entry_path("indexes", address) / index_name(split)
     _hold = cache.Hold(elsewhere.parent) if elsewhere.exists() else None
-    if index := current_index(elsewhere, folder, stamps, schema, store):
+    if index := usable(elsewhere):
         return index
 
     why = "its index is damaged or of other shards" if beside.exists() else "it has no index"
     if not may_scan:
         raise NotIndexed(_how_to_index(folder, split, why))
     log.info("Scanning split %s of %s once, because %s.", split, folder, why)
-    splits = splits or read_splits(folder)
     is_whole = len(stamps) == len(splits[split])
     path = beside if is_whole and is_writable(beside.parent) else elsewhere
     _hold = cache.Hold(elsewhere.parent) if path is elsewhere else None
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_index(
-        path, schema, _scan(folder, store, stamps, schema, first_episode_ids(splits)[split])
-    )
+    write_index(path, schema, _scan(folder, store, stamps, schema, first_id))
     index = open_index_file(path)  # It stays mapped, whatever is evicted.
     assert index is not None
     if path is elsewhere:
