@@ -20,15 +20,18 @@ import numpy as np
 import trackway
 from benchmarks import workload
 from benchmarks.harness import isolated, print_machine, print_table
+from trackway.data.sampling import budget
 
 FRAMES, STEPS = 40_000, 2_000_000  # in each of the two datasets
-SECONDS, WARM_UP, ROUNDS = 5.0, 2.0, 3
+SECONDS, WARM_UP, ROUNDS = 4.0, 2.0, 5
 
 STATE: dict[str, Any] = {"n_obs": 2, "n_action": 16, "shuffle_bytes": 128 << 20, "batch_size": 256}
 CAMERA = STATE | {"images": {"camera": [224, 224]}, "augment": {"scale_range": [0.8, 1.0]}}
+_NO_COLUMNS = "The same, with no columns kept"  # as for a dataset of millions of frames
 WORKLOADS = {
     "Camera, batch 64": ("camera", CAMERA | {"batch_size": 64}),
     "Camera, batch 256": ("camera", CAMERA),
+    _NO_COLUMNS: ("camera", CAMERA),
     "State, batch 256": ("state", STATE),
 }
 
@@ -86,6 +89,8 @@ def measure(data: Any, start_step: int, port: int) -> Round:
 
 def compare(server: Path, root: Path, name: str, latency: float) -> list[str]:
     kind, config = WORKLOADS[name]
+    if name == _NO_COLUMNS:
+        budget.COLUMNS_SHARE = 0
     near = load(str(root / "bucket"), kind, config | {"shuffle_bytes": 256 << 20})
     with bucket(server, root, latency) as port:
         start = time.perf_counter()

@@ -70,7 +70,7 @@ def describe_reading(data: Loader, steps_per_second: float) -> str | None:
     rows: list[tuple[str, ...]] = [("dataset", "run", "memory", "requests/s", "MB/s")]
     for name, length in budget.shape.run_lengths.items():
         is_whole, samples = name in budget.kept_whole, size * data.shares[name] * steps_per_second
-        requests = 0 if is_whole else samples * requests_per_sample(footprints[name], length)
+        requests = 0 if is_whole else samples * requests_per_sample(budget.streamed[name], length)
         traffic = budget.bytes_per_step(name) * steps_per_second / 1e6
         run, memory = "all of it" if is_whole else str(length), _megabytes(budget.memory[name])
         rows.append((name, run, memory, f"{requests:,.0f}", f"{traffic:,.1f}"))

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -27,6 +27,7 @@ class _Read:
     start: int  # the first step that needs it
     stop: int  # and the one after the last
     hold: Future
+    is_for_goals: bool = False
 
 
 @dataclasses.dataclass
@@ -49,11 +50,12 @@ class ReadAhead:
         self,
         order: SampleOrder,
         budget: Budget,
-        footprints: Mapping[str, Footprint],
         row_keys: Callable[[range, slice], np.ndarray] | None,
     ) -> None:
         self._order, self._budget, self._row_keys = order, budget, row_keys
+        footprints = budget.streamed
         self._footprints = list(footprints.values())
+        self._columns = [budget.kept_columns.get(name) for name in footprints]
         self._lengths = [budget.shape.run_lengths[name] for name in footprints]
         self._is_whole = [name in budget.kept_whole for name in footprints]
         self._reset()
@@ -85,15 +87,19 @@ class ReadAhead:
             return [hold.result() for hold in holds]
         except Exception:
             with self._lock:  # So that asking again reads again.
-                self._cursors.clear()
-                self._whole.clear()
+                self._forget()
             raise
 
     def _reset(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()
-        self._cursors: dict[tuple[int, int], _Cursor] = {}
         self._last_steps: dict[tuple[int, int], int] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._cursors: dict[tuple[int, int], _Cursor] = {}
         self._whole: dict[int, Future] = {}
+        self._has_columns: dict[int, np.ndarray] = {}  # for each episode of a dataset
+        self._column_holds: list[Future] = []
 
     def _cursor_near(self, steps: range, rows: slice) -> _Cursor | None:
         """One batch on its own fetches only its samples. A second one after it starts a cursor."""
@@ -121,6 +127,8 @@ class ReadAhead:
             is_mapped, is_ours = footprint.index.source.stored.is_mapped, draws.datasets == dataset
             if is_mapped and length == 1:
                 continue
+            if (columns := self._columns[dataset]) and not is_mapped:
+                self._plan_columns(cursor, dataset, columns, steps, draws.firsts[is_ours])
             if self._is_whole[dataset]:
                 if dataset not in self._whole:
                     self._whole[dataset] = start(_runs, footprint, [0], footprint.index.size)
@@ -128,9 +136,24 @@ class ReadAhead:
             stops = at[is_ours] + draws.steps_left[is_ours] + 1
             self._plan_runs(cursor, dataset, steps, draws.firsts[is_ours], stops)
             if keys is not None and not is_mapped:
-                earlier = [read.hold for read in cursor.reads if len(read.firsts)]
+                earlier = [read.hold for read in cursor.reads if not read.is_for_goals]
                 hold = start(_goals, footprint, draws.numbers[is_ours], keys[is_ours], earlier)
-                cursor.reads.append(_Read(dataset, at[:0], steps.start, steps.stop, hold))
+                cursor.reads.append(_Read(dataset, at[:0], steps.start, steps.stop, hold, True))
+
+    def _plan_columns(
+        self, cursor: _Cursor, dataset: int, columns: Footprint, steps: range, firsts: np.ndarray
+    ) -> None:
+        has = self._has_columns.setdefault(dataset, np.zeros(len(columns.index.last), bool))
+        if has.all():
+            return
+        episodes = np.unique(columns.pieces(firsts, self._lengths[dataset])[0])
+        # The rest come at once, or they would trickle in as many tiny holds.
+        episodes = np.flatnonzero(~has) if has.mean() > 0.5 else episodes[~has[episodes]]
+        if len(episodes):
+            has[episodes] = True
+            hold = start(columns.index.source.hold, columns.of_episodes(episodes))
+            self._column_holds.append(hold)
+            cursor.reads.append(_Read(dataset, firsts[:0], steps.start, steps.stop, hold))
 
     def _plan_runs(
         self, cursor: _Cursor, dataset: int, steps: range, firsts: np.ndarray, stops: np.ndarray
@@ -161,7 +184,9 @@ def _runs(footprint: Footprint, firsts: Any, length: int) -> object:
 
 
 def _goals(
-    footprint: Footprint, numbers: np.ndarray, keys: np.ndarray, runs: list[Future]
+    footprint: Footprint, numbers: np.ndarray, keys: np.ndarray, earlier: list[Future]
 ) -> object:
-    futures.wait(runs)  # Most goals lie in them. They were started first, so this cannot deadlock.
+    futures.wait(
+        earlier
+    )  # Most goals lie in them. They were started first, so this cannot deadlock.
     return footprint.index.source.hold(footprint.of_goals(numbers, keys), only_missing=True)

@@ -42,7 +42,7 @@ class Schedule:
             self.shape = self.budget.shape
             self.order = RunsOrder(mixer, config.batch_size, self.shape)
         goal_keys = self.row_keys if config.goal and config.goal.is_relabelled else None
-        self._read_ahead = ReadAhead(self.order, self.budget, self.footprints, goal_keys)
+        self._read_ahead = ReadAhead(self.order, self.budget, goal_keys)
 
     def expect(self, step: int, rows: slice) -> None:
         """As `ReadAhead.expect`."""

@@ -84,8 +84,21 @@ class Footprint:
         goal = self._config.goal
         if not goal or not goal.is_relabelled:
             return 0
-        is_near = all(self._reaches[key].after >= self._goal_horizon for key in self._state)
-        return len(self._cameras) * goal.images + len(self._state) * (not is_near)
+        reaches = [self._reaches[key] for key in self._state if key in self._reaches]
+        far = sum(reach.after < self._goal_horizon for reach in reaches)
+        return len(self._cameras) * goal.images + far
+
+    def split(self) -> tuple["Footprint", "Footprint"]:
+        """The cameras' part of it, and the rest."""
+        frames, columns = (Footprint(self._config, self._layout, self.index) for _ in range(2))
+        frames._reaches = {k: reach for k, reach in self._reaches.items() if k in self._cameras}
+        columns._reaches = {
+            k: reach for k, reach in self._reaches.items() if k not in self._cameras
+        }
+        return frames, columns
+
+    def of_episodes(self, episodes: np.ndarray) -> Windows:
+        return dict.fromkeys(self._reaches, (episodes, 0 * episodes, self.index.last[episodes]))
 
     def run_bytes(self, length: int) -> float:
         episode = self._steps / len(self.index.last)
@@ -96,6 +109,15 @@ class Footprint:
 
     def of_runs(self, firsts: np.ndarray, length: int) -> Windows:
         """For `length` samples from each of `firsts`, wrapping around at the dataset's end."""
+        episodes, begins, ends = self.pieces(firsts, length)
+        last = self.index.last[episodes]
+        return {
+            key: (episodes, np.maximum(begins - before, 0), np.minimum(ends + after, last))
+            for key, (before, after) in self._reaches.items()
+        }
+
+    def pieces(self, firsts: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
+        """The episodes that those runs pass through, and their first and last step in each."""
         index = self.index
         stops = firsts + min(length, index.size)
         wrapped = stops[stops > index.size] - index.size
@@ -109,12 +131,7 @@ class Footprint:
         starts = index.starts[episodes]
         begins = np.maximum(firsts.repeat(counts) - starts, 0)
         ends = np.minimum(stops.repeat(counts), index.ends[episodes]) - starts - 1
-        episodes, begins, ends = (column[ends >= begins] for column in (episodes, begins, ends))
-        last = index.last[episodes]
-        return {
-            key: (episodes, np.maximum(begins - before, 0), np.minimum(ends + after, last))
-            for key, (before, after) in self._reaches.items()
-        }
+        return tuple(column[ends >= begins] for column in (episodes, begins, ends))
 
     def of_goals(self, numbers: np.ndarray, keys: np.ndarray) -> Windows:
         """For the goals of these samples, which are drawn with these keys."""
