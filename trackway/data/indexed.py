@@ -16,7 +16,7 @@ from trackway.data.config import DataConfig, Order
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
 from trackway.data.images.cameras import Cameras, Request, stored_frames
-from trackway.data.opening import OpenedDataset
+from trackway.data.opening import open_datasets
 from trackway.data.pins import Pin
 from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import direct, mixing, mixture, samples
@@ -48,9 +48,7 @@ class IndexedData(SavesProcessor):
     ) -> None:
         """`statistics` replaces the datasets' own, and `pin` is an earlier loader's, as on resuming."""
         pin, self._open_store = pin or Pin(), open_store
-        self._datasets = datasets = {
-            name: OpenedDataset(name, config, open_store, pin) for name in config.active_datasets()
-        }
+        self._datasets = datasets = open_datasets(config, open_store, pin)
         usual: Order = "global" if all(d.is_local for d in datasets.values()) else "runs"
         config = dataclasses.replace(config, order=config.order or pin.order or usual)
         self.train: dict[str, SampleIndex] = {}

@@ -1,5 +1,6 @@
 """Opens one dataset of a mixture: its folder, its store, and the shards that its loader keeps to."""
 
+import functools
 import logging
 from pathlib import Path
 
@@ -18,8 +19,11 @@ from trackway.data.storage.split_index import SplitIndex, WholeIndex
 from trackway.data.storage.stores import OpenStore, ShardStore, default_store, locate_folder
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, cache_folder
+from trackway.threads import shared_pool
 
 log = logging.getLogger(__name__)
+
+_OPENED_AT_ONCE = 16
 
 
 class OpenedDataset:
@@ -43,9 +47,13 @@ class OpenedDataset:
         elif name in pin.selections and not (self._config.filter or self._config.transform):
             index = self._as_selected(index, pin.selections[name])
         self._shards["train"] = self._shards["train"][: len(index.shards)]
-        self.train = self._episodes("train", index)
+        self._train_index = index
         counts = {role: len(shards) for role, shards in self._shards.items()}
         self.pin = DatasetPin(self.splits, counts, index.digest, index.fingerprint)
+
+    @functools.cached_property
+    def train(self) -> Episodes:
+        return self._episodes("train", self._train_index)
 
     def validation(self) -> Episodes | None:
         if "val" not in self.splits:
@@ -115,6 +123,24 @@ class OpenedDataset:
                 *(self._name, left_out, len(index.sizes), self.splits[role]),
             )
         return episodes
+
+
+def open_datasets(
+    config: DataConfig, open_store: OpenStore | None, pin: Pin
+) -> dict[str, OpenedDataset]:
+    """Those in buckets open side by side, since each waits for a dozen answers in turn."""
+    datasets, pool = config.active_datasets(), shared_pool("opening", _OPENED_AT_ONCE)
+    early = {
+        name: pool.submit(OpenedDataset, name, config, None, pin)
+        for name, dataset in datasets.items()
+        if is_bucket(dataset.path) and not open_store
+    }
+    return {
+        name: early[name].result()
+        if name in early
+        else OpenedDataset(name, config, open_store, pin)
+        for name in datasets
+    }
 
 
 def _locate(path: str) -> AnyPath:
