@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -86,12 +87,11 @@ def test_pusht_chunks_and_deltas_equal_plain_numpy(public_data, tmp_path):
     assert np.abs(frame - source["data/img"][100]).mean() < 2
 
 
-def test_bridge_loads_in_place_and_its_folder_is_left_alone(public_data, cache):
+def test_bridge_loads_in_place_and_its_folder_is_left_alone(public_data, tmp_path, cache):
     import tensorflow_datasets as tfds
 
-    folder = public_data / "bridge_dataset/1.0.0"
-    if folder.stat().st_mode & 0o222:
-        pytest.skip("the public files are writable here, and would gain an index")
+    folder, unindexed = tmp_path / "bridge/1.0.0", shutil.ignore_patterns("index-*")
+    shutil.copytree(public_data / "bridge_dataset/1.0.0", folder, ignore=unindexed).chmod(0o555)
     before = sorted(folder.iterdir())
     config = {
         "images": {"image_0": [64, 64]},

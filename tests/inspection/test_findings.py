@@ -205,7 +205,7 @@ def test_verify_reaches_every_record_and_the_index_and_names_all_damage(sharded,
     assert [path.name in damage["summary"] for path in shards] == [False, True, True, True]
 
     folder = shutil.copytree(sharded, tmp_path / "e")
-    flip_a_bit(folder / "index-train.zip", 250)
+    flip_a_bit(folder / "index-train.zip", 4100)
     with pytest.raises(TrackwayError, match=r"index-train\.zip is damaged"):
         inspect(folder, "--verify")
 

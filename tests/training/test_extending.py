@@ -115,7 +115,7 @@ def test_the_built_in_kinds_are_registered_and_save_the_json_of_the_release():
     assert {"future", "final", "recorded"} <= set(GOAL_SAMPLERS)
     for path in (ROOT / "tests/stored/v1/runs").glob("*/checkpoints/*/policy.json"):
         spec = json.loads(path.read_text())["spec"]
-        assert to_json_data(trackway.load_policy(path.parent).spec) == spec
+        assert to_json_data(trackway.load_policy(path.parent).spec) == spec | {"resize": "bilinear"}
 
 
 @dataclasses.dataclass(frozen=True)

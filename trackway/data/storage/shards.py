@@ -101,6 +101,7 @@ class StoredSplit:
                 np.frombuffer(data, np.uint8, size, start)
                 for (data, _), (start, size) in zip(lists, places, strict=True)
             ]
+        episodes, steps = np.asarray(episodes), np.asarray(steps)
         gather.step_bounds(self.lengths[episodes], steps[:, None])
         starts, sizes = self.index.strings(episodes, steps, self.index.string_keys.index(key)).T
         return self._copies(Ranges(episodes, starts, starts + sizes))
