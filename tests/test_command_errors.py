@@ -42,6 +42,7 @@ def test_convert_names_bad_input_in_one_line(tmp_path, source, flags, words):
         (["--config.data.batch_size=30"], ["30", "4 devices", "32"]),
     ],
 )
+@pytest.mark.long
 def test_train_names_bad_input_in_one_line(tmp_path, dataset, flags, words):
     result = run(
         *("python", "-m", "train.bc", "--data", dataset, "--path", tmp_path / "runs", *flags),

@@ -33,6 +33,7 @@ def test_a_preset_parses_and_has_no_setting_that_its_trainer_refuses(preset, tmp
 
 
 @pytest.mark.parametrize("preset", ["robomimic", "bridge", "mixture"])
+@pytest.mark.long
 def test_an_update_of_a_large_preset_fits_its_data(preset, tmp_path):
     def dataset(name, cameras, **fields):
         frames = dict.fromkeys(cameras, smooth_frames(4))
@@ -61,6 +62,7 @@ def test_an_update_of_a_large_preset_fits_its_data(preset, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["pusht", "pusht_pixels"])
+@pytest.mark.long
 def test_the_pusht_presets_fit_the_simulator(preset, tmp_path):
     episode = demo(20, state=5, scale=100, img=smooth_frames(20, (96, 96)))
     flags = [

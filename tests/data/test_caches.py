@@ -178,9 +178,10 @@ def test_a_flipped_bit_never_gives_another_index(tmp_path):
     folder = Path(make_dataset(tmp_path / "d", [demo(3, top=smooth_frames(3))]))
     path, damaged = folder / "index-train.zip", tmp_path / "damaged.zip"
     content, right, refused = path.read_bytes(), to_json_data(read_index(path)), 0
-    for at in range(len(content)):
+    places = [*range(100), *range(PAGE_BYTES, len(content))]  # Between them is padding.
+    for at in places:
         damaged.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
         index = read_index(damaged)
         refused += index is None
         assert index is None or to_json_data(index) == right, at
-    assert refused > (len(content) - PAGE_BYTES) / 2  # The first page is padding.
+    assert refused > len(places) / 2

@@ -193,6 +193,7 @@ def test_a_processor_makes_of_raw_depth_what_conversion_and_the_loader_made(tmp_
             processor.preprocess({"state": np.zeros(3), "cam": wrong})
 
 
+@pytest.mark.long
 def test_cloning_learns_from_depth_alone_and_ignores_what_is_masked(tmp_path):
     rng = np.random.default_rng(0)
     distance = np.float32(rng.uniform(0.5, 2, (40, 1)))

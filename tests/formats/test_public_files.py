@@ -57,6 +57,7 @@ def test_mouse_arm_clips(public_data, tmp_path):
     assert "action" not in trackway.load({"datasets": {"d": {"path": tmp_path / "out"}}}).batch(0)
 
 
+@pytest.mark.long
 def test_pusht_chunks_and_deltas_equal_plain_numpy(public_data, tmp_path):
     convert(public_data / "pusht.zarr", tmp_path / "out", chunk=16, scales=[1, 4, 16], workers=2)
     episodes = read_episodes(tmp_path / "out", decode_images=False)

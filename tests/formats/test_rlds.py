@@ -74,7 +74,7 @@ def test_damaged_shards_are_named_by_the_converter_and_the_loader(foreign, tmp_p
     shard.unlink() if damaged is None else shard.write_bytes(damaged)
     for attempt in (
         lambda: convert(folder, tmp_path / "out"),
-        lambda: trackway.load(config).batch(0),
+        lambda: trackway.load(config | {"images": {"front": [8, 8]}}).batch(0),
     ):
         with pytest.raises(TrackwayError, match=message) as raised:
             attempt()

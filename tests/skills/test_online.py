@@ -148,6 +148,7 @@ def test_plain_sac_needs_no_skills(wandering, tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_skills_that_do_not_fit_are_refused_with_the_reason(pretrain, wandering, tmp_path):
     train(tmp_path / "bc", {"d": wandering}, steps=1)
     for dataset, changes, message in (

@@ -63,6 +63,7 @@ def test_each_form_reconstructs_and_its_policy_holds_a_skill_for_four_steps(pret
     assert 0.3 < (actions > 0).mean() < 0.7 and np.abs(actions).max() <= 1
 
 
+@pytest.mark.long
 def test_beta_rises_while_the_kl_is_above_its_target_and_batch_norm_keeps_moments(
     pretrain, wandering
 ):

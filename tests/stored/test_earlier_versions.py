@@ -74,7 +74,18 @@ def test_each_checkpoint_acts_as_it_did(expected, trainer):
     )
 
 
-@pytest.mark.parametrize("trainer", write.RUNS)
+@pytest.mark.parametrize(
+    ("expected", "trainer"),
+    [
+        pytest.param(
+            version, trainer, id=f"{version.name}-{trainer}", marks=[pytest.mark.long] * is_long
+        )
+        for version in VERSIONS
+        for trainer in write.RUNS
+        for is_long in [version != VERSIONS[0] and trainer != "bc"]
+    ],
+    indirect=["expected"],
+)
 def test_each_run_resumes_and_leaves_its_learning_curves(expected, trainer):
     run = Path("runs", trainer)
     (checkpoint,) = list_checkpoints(run)

@@ -154,6 +154,7 @@ def test_a_run_resumes_only_with_its_own_settings_and_data(tmp_path):
     assert [step for step, _ in metric(tmp_path / "run", "loss")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.long
 def test_a_diverged_run_stops_without_saving(folder, tmp_path):
     with pytest.raises(TrackwayError, match=r"is (nan|inf) at step"):
         train(tmp_path / "run", {"arm": folder}, optimizer={"learning_rate": 1e30}, log_freq=0)
@@ -181,6 +182,7 @@ def test_a_non_finite_loss_names_its_batch_and_leaves_the_last_good_checkpoint(t
     assert np.isfinite(trackway.load_policy(tmp_path / "run").act(np.zeros(3))).all()
 
 
+@pytest.mark.long
 def test_the_device_feed_trains_as_the_indexed_one_does(folder, tmp_path):
     settings = {
         "log_freq": 10,

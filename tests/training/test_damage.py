@@ -158,6 +158,7 @@ def jittered(trajectory):
     return trajectory | {"action": trajectory["action"] + tf.random.normal(())}
 
 
+@pytest.mark.long
 def test_a_stream_run_resumes_on_the_same_data_alone(datasets, tmp_path, monkeypatch):
     def start(name, steps, path=datasets["d"], transform=None):
         dataset = {"path": path, "transform": transform or Shift()}

@@ -56,6 +56,7 @@ def project(tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 def test_a_users_encoder_head_and_goal_sampler_train_and_load_in_a_fresh_process(project, tmp_path):
     run(*re.search(r"^    (trackway train .*)", PAGE, re.M)[1].split(), *QUICK, cwd=project)
     losses = [loss for _, loss in metric(project / "runs/mine", "loss")]
@@ -78,6 +79,7 @@ def test_a_users_encoder_head_and_goal_sampler_train_and_load_in_a_fresh_process
     assert trackway.load_processor(project / "runs/mine").goal_fields.keys() == {"state", "wrist"}
 
 
+@pytest.mark.long
 def test_a_users_network_is_trained_evaluated_and_recorded_beside_their_train_py(project):
     (project / "my_env.py").write_text(
         "import gymnasium, pathlib\npathlib.Path('imported').touch()\n"
@@ -115,7 +117,11 @@ def test_the_built_in_kinds_are_registered_and_save_the_json_of_the_release():
     assert {"future", "final", "recorded"} <= set(GOAL_SAMPLERS)
     for path in (ROOT / "tests/stored/v1/runs").glob("*/checkpoints/*/policy.json"):
         spec = json.loads(path.read_text())["spec"]
-        assert to_json_data(trackway.load_policy(path.parent).spec) == spec | {"resize": "bilinear"}
+        now = to_json_data(trackway.load_policy(path.parent).spec)
+        for layout in spec["structure"]["layouts"].values():  # Later settings, as they then were.
+            for camera in layout["cameras"].values():
+                camera |= {"reduction": 1, "depth_unit": None}
+        assert now == spec | {"resize": "bilinear"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -243,6 +243,7 @@ def pendulum_return(policy, seeds, scale=1.0, offset=0.0):
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1.0, 0.0), (np.array([1e3, 1e-4, 1]), 50.0)])
+@pytest.mark.long
 def test_the_defaults_learn_the_pendulum_experts_in_any_units(public_data, tmp_path, scale, offset):
     experts = np.load(public_data / "experts/expert_pendulum.npz")
     arrays = {

@@ -132,6 +132,7 @@ def test_the_planner_plans_in_world_units_and_learns_to_act_from_a_few_labelled_
     assert metric(tmp_path / "run", "val/labelled/action_rmse")[-1][1] < 1
 
 
+@pytest.mark.long
 def test_actions_outside_the_fraction_reach_neither_weights_nor_statistics(tmp_path):
     episodes, weights = [demo(12, seed) for seed in range(8)], []
     for name in ("clean", "spoilt"):
@@ -148,6 +149,7 @@ def test_actions_outside_the_fraction_reach_neither_weights_nor_statistics(tmp_p
     assert (measured["action"]["count"], measured["observation/state"]["count"]) == (36, 96)
 
 
+@pytest.mark.long
 def test_the_planner_resumes_in_the_middle_of_a_stage_and_leaves_other_stages_alone(
     folder, tmp_path, caplog
 ):
