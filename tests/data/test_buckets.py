@@ -18,10 +18,17 @@ import pipelines
 import trackway
 from tests.support import ROOT, assert_same, convert, demo, make_dataset, run, write_demos
 from tests.support.bucket import DROP, DROP_IN_BODY, INDEXES, LISTINGS, SHARDS, serve
+from tests.support.commands import trackway_prints
 from tests.support.foreign import varied_rlds
 from trackway import TrackwayError
 from trackway.config import parse
-from trackway.data.storage.bucket import AccessDenied, BucketError, NoSuchObject
+from trackway.data.storage.bucket import (
+    AccessDenied,
+    BucketError,
+    BucketPath,
+    NoCredentials,
+    NoSuchObject,
+)
 from trackway.data.storage.disk_cache import BLOCK_BYTES, BlockFile
 from trackway.trees import map_leaves
 
@@ -128,6 +135,31 @@ def test_batches_are_those_of_a_disk(url, folder, own, config, cache):
     assert (far.statistics, far.fingerprints) == (near.statistics, near.fingerprints)
     assert_same(far.batch(10**6), near.batch(10**6))
     assert_same(take(far.batches(3), 12), [near.batch(step) for step in range(3, 15)])
+
+
+def test_small_columns_beside_cameras_are_fetched_once(bucket, url):
+    data = load(url, **RUNS)
+    batches = data.batches()
+    take(batches, 100)  # an epoch
+    source, episodes = data.train["d"].source, np.arange(len(data.train["d"].last))
+    assert list(data.schedule.budget.kept_columns) == ["d"]
+    bucket.fail(403, SHARDS)
+    actions = source.numbers("action", episodes, source.lengths[:, None] - 1)[:, 0]
+    assert actions.tolist() == [EPISODES[n]["actions"][-1].tolist() for n in source.ids]
+
+
+def test_mix_foretells_the_requests_that_training_makes(bucket, url):
+    settings = [f"--config.{key}={json.dumps(value)}" for key, value in RUNS.items()]
+    printed = trackway_prints("mix", "--data", f"d={url}", "--steps-per-second", 100, *settings)
+    run_length, _, _, requests, _ = printed.split("MB/s\nd")[1].split("\n")[0].split()
+    data = load(url, **RUNS)
+    batches = data.batches()
+    take(batches, 60)
+    bucket.forget()
+    take(batches, 100)
+    assert int(run_length) == data.pin.runs.run_lengths["d"]
+    assert len(bucket.requests(url, SHARDS)) == pytest.approx(int(requests), rel=0.5)
+    assert "Memory: 0.1 MB" in printed and "a batch of 4 has 3 different episodes" in printed
 
 
 def test_every_way_to_read_gives_what_a_disk_gives(url, folder):
@@ -275,6 +307,17 @@ def test_a_loader_goes_on_after_a_lasting_fault_is_over(bucket, url, folder, fau
             read()
     bucket.mend()
     assert_same(take(far.batches(), 10), take(near.batches(), 10))
+
+
+def test_a_lasting_fault_on_gcs_is_an_error_and_only_missing_credentials_fall_back(bucket, url):
+    from obstore.exceptions import GenericError
+
+    bucket.fail(503)
+    with pytest.raises(BucketError, match="503") as raised:
+        load(url.replace("s3://", "gs://"))
+    assert not isinstance(raised.value, NoCredentials)
+    with pytest.raises(NoCredentials, match="SKIP_SIGNATURE"), BucketPath(url)._bucket._naming(""):
+        raise GenericError("Generic GCS error: Error performing token request: status code: 404")
 
 
 def test_a_replaced_or_deleted_shard_is_named(bucket, url, folder):

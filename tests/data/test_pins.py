@@ -17,6 +17,7 @@ import trackway
 from tests.stored import write
 from tests.support import ROOT, assert_same, convert, demo, write_demos
 from tests.support.arm import waves, write_arm
+from tests.support.foreign import write_rlds
 from tests.support.training import CONFIG_CLASSES
 from trackway import TrackwayError
 from trackway.checkpoints import list_checkpoints, write_checksums
@@ -202,3 +203,19 @@ def test_a_run_and_a_dataset_of_the_first_release_outlast_an_append(tmp_path, mo
     assert index_version(index) == 2 and load("corridor").sizes["d"] > data.sizes["d"]
     assert_same([*everything(data), *everything(pickle.loads(pickle.dumps(data)))], 2 * batches)
     assert_same(train("bc", settings, run), expected)
+
+
+def test_episodes_without_ids_are_renumbered_when_an_earlier_split_has_grown(tmp_path):
+    def build(name, count):
+        steps = {"observation": np.zeros(2, "f4"), "action": np.zeros(2, "f4")}
+        features = dict.fromkeys(steps, np.float32)
+        return write_rlds(tmp_path / name, features, {"train": [steps] * count, "val": [steps]})
+
+    def held_out_id(folder):
+        data = trackway.load({"datasets": {"d": {"path": folder}}, "batch_size": 2})
+        return next(data.validation("d"))["episode_id"][0]
+
+    small, grown = build("small", 1), build("grown", 3)
+    assert held_out_id(small) == 1
+    shutil.copy(small / "index-val.zip", grown)
+    assert held_out_id(grown) == 3
