@@ -159,7 +159,7 @@ def test_mix_foretells_the_requests_that_training_makes(bucket, url):
     take(batches, 100)
     assert int(run_length) == data.pin.runs.run_lengths["d"]
     assert len(bucket.requests(url, SHARDS)) == pytest.approx(int(requests), rel=0.5)
-    assert "Memory: 0.1 MB" in printed and "a batch of 4 has 3 different episodes" in printed
+    assert "Memory: 0.1 MB" in printed and "100 batches have 11" in printed  # all in `train`
 
 
 def test_every_way_to_read_gives_what_a_disk_gives(url, folder):

@@ -156,15 +156,15 @@ class Cameras:
     def _run(self, job: _Job) -> None:
         camera = self._structure.layouts[job.request.dataset].cameras[job.camera]
         rows, method = job.request.rows[job.samples], self._config.resize
-        in_place = not self._config.image_cache_bytes
+        cache = self.cache if self._config.image_cache_bytes else None
         boxes: dict[tuple[str, tuple[int, ...]], list[list[int]]] = {}
         # A sample at a time, so that a frame is still in the processor's cache when it is cropped.
-        for sample, needs in enumerate(_frames_by_sample(job, camera)):
+        for sample, needs in enumerate(_frames_by_sample(job, camera, cache)):
             row = rows[sample]
             decoded: dict[tuple[int, int], np.ndarray] = {}
             for part, slot, place, stored in needs:
                 out, (crops, colours, is_whole) = job.outputs[part][row, slot], job.augments[part]
-                if is_whole and in_place and frames.decode_into(out, stored, camera.reduction):
+                if is_whole and not cache and frames.decode_into(out, stored, camera.reduction):
                     continue
                 if (frame := decoded.get(place)) is None:
                     frame = decoded[place] = self._decode(job.request, camera, place, stored)
@@ -178,13 +178,8 @@ class Cameras:
     def _decode(
         self, request: Request, camera: Camera, place: tuple[int, int], stored: np.ndarray
     ) -> np.ndarray:
-        if stored.ndim > 1:  # A tensor.
+        if stored.ndim > 1:  # A tensor, or from the cache.
             return stored
-        name = None
-        if self._config.image_cache_bytes:
-            name = (request.source.fingerprint, camera.key, camera.reduction, *place)
-            if (frame := self.cache.get(name)) is not None:
-                return frame
         if camera.is_depth:
             frame = depth.decode(stored, camera.stored.dtype)
         else:
@@ -195,8 +190,8 @@ class Cameras:
                 f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
                 f"{place[1]}: {camera.key} is not {expected}. Add that episode to `exclude`."
             )
-        if name:
-            self.cache.offer(name, frame)
+        if self._config.image_cache_bytes:
+            self.cache.offer(_cache_key(request, camera, place), frame)
         return frame
 
 
@@ -204,15 +199,24 @@ def _threads() -> int:
     return min(usable_cores(), _MAX_THREADS)
 
 
-def _frames_by_sample(job: _Job, camera: Camera) -> list[list[_Frame]]:
+def _cache_key(request: Request, camera: Camera, place: tuple[int, int]) -> tuple:
+    return request.source.fingerprint, camera.key, camera.reduction, *place
+
+
+def _frames_by_sample(job: _Job, camera: Camera, cache: FrameCache | None) -> list[list[_Frame]]:
+    """Each as it is stored, or else decoded already, which spares reading it."""
     request = job.request
     samples: list[list[_Frame]] = [[] for _ in request.rows[job.samples]]
     for part, all_steps in request.steps.items():
         steps, slots = all_steps[job.samples].ravel(), all_steps.shape[1]
         episodes = request.goal_episodes if part == "goal" else None
         owners = np.repeat((request.episodes if episodes is None else episodes)[job.samples], slots)
-        places = zip(owners.tolist(), steps.tolist(), strict=True)
-        stored = stored_frames(request.source, camera, owners, steps)
+        places = list(zip(owners.tolist(), steps.tolist(), strict=True))
+        stored: list[Any] = [cache and cache.get(_cache_key(request, camera, p)) for p in places]
+        if missing := [index for index, frame in enumerate(stored) if frame is None]:
+            read = stored_frames(request.source, camera, owners[missing], steps[missing])
+            for index, frame in zip(missing, read, strict=True):
+                stored[index] = frame
         for index, place in enumerate(places):
             samples[index // slots].append((part, index % slots, place, stored[index]))
     return samples
