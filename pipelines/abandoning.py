@@ -2,12 +2,15 @@
 
 import atexit
 import contextlib
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from typing import Any
 
 from trackway.threads import DaemonPool
+
+_GRACE_SECONDS = 0.5
 
 
 class Abandonable:
@@ -37,5 +40,8 @@ _living: weakref.WeakSet[Abandonable] = weakref.WeakSet()
 
 @atexit.register
 def _abandon_all() -> None:
-    for function in list(_living):
-        function.abandon()
+    if functions := list(_living):
+        for function in functions:
+            function.abandon()
+        # TensorFlow's threads need the interpreter to finish their calls, and tell nobody when they have.
+        time.sleep(_GRACE_SECONDS)
