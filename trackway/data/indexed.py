@@ -78,9 +78,9 @@ class IndexedData(SavesProcessor):
         }
         sizes = {name: train.size for name, train in self.train.items()}
         super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
-        self.is_mapped = all(dataset.train.stored.is_mapped for dataset in datasets.values())
         self.cameras = Cameras(config, structure)
         self.schedule = Schedule(config, structure, self.mixer, self.train, pin.runs)
+        self.is_mapped = self.schedule.is_mapped
         pins = {name: dataset.pin for name, dataset in datasets.items()}
         self.pin = Pin(pins, config.order, self.schedule.shape)
         self._windows: list[tuple[direct.Window, direct.Window]] = []
@@ -118,9 +118,8 @@ class IndexedData(SavesProcessor):
         )
         steps = itertools.count(start_step)
         self.expect(start_step, process_index, process_count)
+        threads = 2 if self.config.images else 1  # One decodes while the other is between batches.
         # An executor's thread is waited for, even while a dead server is tried again and again.
-        # A second one decodes while the first is between batches.
-        threads = 2 if self.config.images else 1
         pool = ThreadPoolExecutor(threads) if self.is_mapped else DaemonPool(threads)
         try:
             ahead = collections.deque(pool.submit(make, next(steps)) for _ in range(2))

@@ -34,8 +34,8 @@ class Schedule:
         self.budget: Budget | None = None
         self.shape: RunShape | None = None
         self._read_ahead: ReadAhead | None = None
-        self._is_mapped = all(index.source.stored.is_mapped for index in train.values())
-        if config.order == "global" and self._is_mapped:
+        self.is_mapped = all(index.source.stored.is_mapped for index in train.values())
+        if config.order == "global" and self.is_mapped:
             return
         self.budget = Budget(config, mixer, self.footprints, shape)
         if config.order == "runs":
@@ -61,7 +61,7 @@ class Schedule:
         keys: np.ndarray | None,
     ) -> object:
         """Read these samples alone, all at once. They stay in memory while the result lives."""
-        if self._is_mapped:
+        if self.is_mapped:
             return None
         reads = []
         for number in np.unique(datasets):
