@@ -16,6 +16,7 @@ from trackway.errors import TrackwayError
 if TYPE_CHECKING:
     from trackway.data.config import DataConfig
     from trackway.data.loader import Loader
+    from trackway.data.open_x.config import open_x
     from trackway.data.processor import Processor
     from trackway.data.sampling.rows import SampleRows
     from trackway.data.storage.bucket import BucketStore
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "load_policy",
     "load_processor",
+    "open_x",
     "register_encoder",
     "register_goal_sampler",
     "register_head",
@@ -64,6 +66,7 @@ _HOMES = {
     "Policy": "trackway.policies.policy",
     "Processor": "trackway.data.processor",
     "SampleRows": "trackway.data.sampling.rows",
+    "open_x": "trackway.data.open_x.config",
     **{name: "trackway.data.storage.stores" for name in __all__ if name.endswith("Store")},
     **{name: "trackway.registry" for name in __all__ if name.startswith("register_")},
 }

@@ -123,6 +123,10 @@ NAMES = {
     "find_dataset": "trackway.data.storage.schema:find_dataset",
     "read_splits": "trackway.data.storage.schema:read_splits",
     "StoredSplit": "trackway.data.storage.shards:StoredSplit",
+    "DatasetConfig": "trackway.data.config:DatasetConfig",
+    "choose_splits": "trackway.data.splits:choose_splits",
+    "LANGUAGE_KEYS": "trackway.data.storage.schema:LANGUAGE_KEYS",
+    "OBSERVATION": "trackway.data.storage.schema:OBSERVATION",
     "Episodes": "trackway.data.sampling.episodes:Episodes",
     "EPISODE_ID": "trackway.data.storage.schema:EPISODE_ID",
     "HAS_FILLER": "trackway.data.storage.schema:HAS_FILLER",
@@ -174,7 +178,7 @@ OFFERED_BY = {
     "trackway.data.config": "Declared",
     "trackway.data.fields.codec": "Slot Structure",
     "trackway.data.fields.field_spec": "Slot",
-    "trackway.data.fields.resolve": "Declared Slot Structure",
+    "trackway.data.fields.resolve": "Declared Slot Structure LANGUAGE_KEYS OBSERVATION",
     "trackway.data.fields.structure": "Field Slot Structure",
     "trackway.data.images": (
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"
@@ -190,7 +194,7 @@ OFFERED_BY = {
     "trackway.data.sampling.measure": (
         "plain Drawn Slot Structure cache_folder fingerprint read_json write_json"
     ),
-    "trackway.data.sampling.mixture": "Structure read_manifest",
+    "trackway.data.sampling.mixture": "Structure read_manifest DatasetConfig choose_splits",
     "trackway.data.sampling.samples": "windows Read Drawn",
     "trackway.data.storage.index": (
         "examples MalformedRecord Span EPISODE_ID HAS_FILLER Field "

@@ -50,7 +50,7 @@ log = logging.getLogger("trackway.train")
 _OTHER_TRAINERS = {"planner": "tseq", "skills": "skills", "intention": "ppo"}
 _DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences"}
 # Its loss gets the whole batch.
-_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "extra"}
+_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "n_step", "discount", "extra"}
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,17 @@ xp = SimpleNamespace(
     astype=tf.cast,
     concatenate=tf.concat,
     ceil=tf.math.ceil,
+    flatnonzero=lambda flags: tf.where(flags)[:, 0],
     log=tf.math.log,
     log1p=tf.math.log1p,
+    sum=tf.reduce_sum,
     take=tf.gather,
     **{
         name: getattr(tf, name)
         for name in (
             *("cos", "exp", "float32", "floor", "int32", "maximum", "minimum"),
             *("abs", "int64", "sin", "sqrt", "stack", "where", "zeros_like"),
+            *("cumsum", "float64", "ones_like"),
         )
     },
 )

@@ -55,6 +55,7 @@ class StreamData(SavesProcessor):
             config,
             schemas,
             mixture.stored_delta_fields(source.folder for source in sources.values()),
+            statistics,
         )
         with _read_errors():
             sizes = {name: self._count_samples(name) for name in sources}
@@ -161,7 +162,7 @@ class StreamData(SavesProcessor):
             if episode_info["id"] == batch["episode_id"][0]
         )
         layout = self.structure.layouts[dataset]
-        raw = {spec.key: flat[spec.key][0] for spec in layout.state.values()}
+        raw = {key: flat[key][0] for spec in layout.state.values() for key in spec.inputs}
         for camera in layout.cameras.values():
             stored = flat[camera.key][0]
             stored = np.frombuffer(stored, np.uint8) if camera.stored.is_image else stored

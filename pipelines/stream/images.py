@@ -12,6 +12,7 @@ from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment, depth
 from trackway.data.images.cameras import delivered_size
 from trackway.data.sampling.features import Batch
+from trackway.data.storage.schema import Field
 
 
 def encoded_frames(source: EpisodeSource, camera: Camera | None, episodes: Any, steps: Any) -> Any:
@@ -82,7 +83,9 @@ def _as_its_dataset_stores(
         for dataset, layout in structure.layouts.items()
         if name in layout.cameras
     }
-    kinds = list(dict.fromkeys(cameras.values()))
+    kinds = list(dict.fromkeys(cameras.values())) or [
+        Camera(name, Field((-1, -1, 3), "uint8", "png"))
+    ]
     branches = [lambda kind=kind: tf.stack([view(kind, one) for one in encoded]) for kind in kinds]
     if len(kinds) == 1:
         return branches[0]()

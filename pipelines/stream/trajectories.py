@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipelines.stream import declared
 from pipelines.stream.arrays import tf
 from pipelines.stream.paths import stream_path
 from trackway.buckets import file_version
@@ -16,7 +17,8 @@ from trackway.data.config import DatasetConfig
 from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
 from trackway.data.sampling.function_hash import function_hash
-from trackway.data.sampling.mixture import choose_splits
+from trackway.data.sampling.labelled import required_instruction
+from trackway.data.splits import choose_splits
 from trackway.data.storage import examples
 from trackway.data.storage.indexer import indexed_lists
 from trackway.data.storage.scan import indexed_content, missing_shard
@@ -55,9 +57,12 @@ class Trajectories:
         self.is_whole = not (self._excluded or config.filter or config.transform)
         self.is_whole &= config.min_length == 1 and config.last_action == "recorded"
         self.is_whole &= config.fraction == 1
+        self.is_whole &= not (config.operations or config.require_language)
 
         functions = [function_hash(f) for f in (config.filter, config.transform)]
         choices = [self._excluded, config.min_length, config.last_action, config.fraction]
+        if config.operations or config.require_language:
+            choices.append([config.operations, config.require_language and str(config.language)])
         pin = pin or Pin()
         if before := pin.streams.get(name) or pin.datasets.get(name):
             self._keep_to(before)
@@ -112,6 +117,24 @@ class Trajectories:
         shuffled: bool = False,
     ) -> Any:
         """Pairs of a trajectory and its episode's info, from every `part[1]`th shard of "train" or "val"."""
+        dataset = self._before_operations(role, seed, part, shuffled)
+        if not self._config.operations:
+            return dataset
+        dropped = sum(self._config.dropped_steps)
+        return dataset.filter(lambda _, episode_info: episode_info["length"] > dropped).map(
+            tf.autograph.experimental.do_not_convert(
+                lambda *pair: declared.with_declared(self._config, self.schema, *pair)
+            ),
+            num_parallel_calls=2,
+        )
+
+    def _before_operations(
+        self,
+        role: str,
+        seed: int | None = None,
+        part: tuple[int, int] = (0, 1),
+        shuffled: bool = False,
+    ) -> Any:
         split = self.splits[role]
         shards = self.shards[split]
         firsts = itertools.accumulate(
@@ -130,6 +153,9 @@ class Trajectories:
         )
         config = self._config
         dataset = records.map(self._parse, num_parallel_calls=2).filter(self._is_selected)
+        if config.require_language:
+            instruction = required_instruction(config, self._stored, self.folder)
+            dataset = dataset.filter(lambda *pair: declared.is_labelled(instruction, *pair))
         with self._explained("filter"):
             if keep := config.filter:
                 dataset = dataset.filter(lambda trajectory, _: tf.cast(keep(trajectory), tf.bool))
@@ -214,7 +240,7 @@ class Trajectories:
         if not self._config.transform:
             return self._stored
         steps = {}
-        for key, spec in flatten(self.dataset("train").element_spec[0]).items():
+        for key, spec in flatten(self._before_operations("train").element_spec[0]).items():
             stored = self._stored.steps.get(key)
             if spec.dtype == tf.string:  # A renamed camera is known by dlimp's convention.
                 guess = Field((-1, -1, 3), "uint8", "jpeg") if "image" in key else TEXT

@@ -87,6 +87,7 @@ SERVED = {
     "order": "runs",
     "shuffle_bytes": 1,
     "disk_cache_bytes": 1,
+    "field_order": "declared",
 }
 NOT_SERVED = {
     "scales": [1],
@@ -101,12 +102,16 @@ NOT_SERVED = {
     "augment": {"hue": 0.1},
     "image_cache_bytes": 1,
     "reduced_decoding": False,
+    "n_step": 2,
+    "discount": 0.9,
 }
 DATASET_NOT_SERVED = {
     "images": {"a": "b"},
     "depth_units": {"a": 1},
     "language": "text",
     "action_mask": "count",
+    "drop_first": 1,
+    "drop_last": 1,
     "transform": lambda trajectory: trajectory,
 }
 
@@ -124,7 +129,8 @@ def test_every_setting_that_the_shortcut_does_not_list_turns_it_off(datasets):
 
     assert plan(data.config)
     for key, value in NOT_SERVED.items():
-        assert plan(parse(DataConfig, base | {key: value})) is None, key
+        needed = {"discount": 0.9} if key == "n_step" else {}
+        assert plan(parse(DataConfig, base | needed | {key: value})) is None, key
     for key, value in DATASET_NOT_SERVED.items():
         changed = {"datasets": {"a": datasets["a"] | {key: value}}}
         assert plan(parse(DataConfig, base | changed)) is None, key

@@ -15,17 +15,27 @@ from pydantic import (
 )
 from pydantic import Field as Limits
 
-from trackway.config import Config, as_list
+from trackway.config import Config, as_list, to_json_data
 from trackway.errors import TrackwayError
 from trackway.registry import GOAL_SAMPLERS
 
-Mode = Literal["none", "gaussian", "median", "bounds", "bounds_5std", "quantile"]
+Mode = Literal[
+    "none",
+    "gaussian",
+    "median",
+    "bounds",
+    "bounds_5std",
+    "quantile",
+    "bounds_q99",
+    "quantile_unclipped",
+]
 Rotation = Literal["euler", "quaternion", "quaternion_wxyz", "axis_angle", "rot6d"]
 Kind = Literal["vector", "angle", Rotation]
 Encoding = Literal["sincos", Rotation]
 Feed = Literal["indexed", "device", "stream"]
 Order = Literal["global", "runs"]
 Resize = Literal["bilinear", "area"]
+Op = Literal["clip", "invert", "euler", "latch", "binarize", "reached"]
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -40,20 +50,69 @@ RatioRange = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_asce
 FactorRange = Annotated[tuple[NonNegativeFloat, NonNegativeFloat], AfterValidator(_ascending)]
 
 
+def _spelt_out(source: Any) -> Any:
+    """A key, a list to join and a constant may each stand alone."""
+    for form, name in ((str, "key"), (list, "join"), (int | float, "constant")):
+        if isinstance(source, form):
+            return {name: source}
+    return source
+
+
+AnySource = Annotated["Source", BeforeValidator(_spelt_out)]
+
+
 @dataclass(frozen=True)
 class Source(Config):
     """Where one dataset keeps a declared field, and what the stored numbers mean."""
 
-    key: str  # a stored field, optionally with columns: "state[0:3]", "action[6,13]"
+    key: str = ""  # a stored field, optionally with columns: "state[0:3]", "action[6,13]"
     kind: Kind = "vector"
     degrees: bool = False
     gripper: tuple[float, float] | None = None  # stored (open, closed), which become 0 and 1
+    join: tuple[AnySource, ...] = ()  # in place of `key`: these, side by side
+    constant: float | None = None  # in place of `key`: one column of this
+    ops: tuple[
+        Op, ...
+    ] = ()  # applied in order. `kind`, `degrees` and `gripper` describe the result.
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self.ops or not self.key)
+
+    def uses(self, op: Op) -> bool:
+        return op in self.ops or any(part.uses(op) for part in self.join)
 
     def __post_init__(self) -> None:
+        if bool(self.key) + bool(self.join) + (self.constant is not None) != 1:
+            raise TrackwayError("A field needs exactly one of `key`, `join` and `constant`.")
+        if any(part.kind != "vector" or part.gripper for part in self.join):
+            raise TrackwayError(
+                "A part of a `join` takes no `kind` or `gripper`. Declare it as a field of its own."
+            )
         if self.gripper and (self.kind != "vector" or self.gripper[0] == self.gripper[1]):
             raise TrackwayError("`gripper` needs two different values, and no `kind`.")
         if self.degrees and self.kind not in ("angle", "euler"):
             raise TrackwayError("`degrees` needs the kind 'angle' or 'euler'.")
+
+
+@dataclass(frozen=True)
+class TextSource(Config):
+    """An instruction that is no stored text."""
+
+    codes: str | None = None  # a stored row of integers: UTF-8 bytes, padded with zeros
+    constant: str | None = None  # the same text at every step
+
+    def __post_init__(self) -> None:
+        if (self.codes is None) == (self.constant is None):
+            raise TrackwayError("`language` needs exactly one of `codes` and `constant`.")
+
+
+@dataclass(frozen=True)
+class StatisticsSource(Config):
+    """Saved statistics, and which dataset's to take where they are those of several."""
+
+    path: str
+    dataset: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,9 +125,7 @@ class FieldConfig(Config):
     heading: str | None = None
 
 
-Sources = dict[
-    str, Annotated[Source, BeforeValidator(lambda v: {"key": v} if isinstance(v, str) else v)]
-]
+Sources = dict[str, Annotated[Source, BeforeValidator(_spelt_out)]]
 Declarations = Annotated[
     dict[str, FieldConfig],
     BeforeValidator(
@@ -91,8 +148,8 @@ class DatasetConfig(Config):
     val_split: str | None = None  # by default "val", where there is one
     state: Sources = field(default_factory=dict)
     action: Sources = field(default_factory=dict)
-    images: dict[str, str] = field(default_factory=dict)
-    language: str | None = None
+    images: dict[str, str | None] = field(default_factory=dict)  # None: it has no such camera
+    language: str | TextSource | None = None
     last_action: Literal["recorded", "real", "filler"] = "recorded"
     action_mask: str | None = None  # a stored flag that is false where an action is unusable
     statistics_of: str | None = None  # another dataset of the same robot, whose units this shares
@@ -106,6 +163,33 @@ class DatasetConfig(Config):
     index: str | None = None  # the folder that `trackway index --out` wrote
     # Metres in one stored unit of each depth camera. By default 0.001 for integers, and 1 for floats.
     depth_units: dict[str, PositiveFloat] = field(default_factory=dict)
+    drop_first: NonNegativeInt = 0  # steps of each episode, after any `ops` have seen them
+    drop_last: NonNegativeInt = 0
+    require_language: bool = False  # leave out episodes whose instruction is blank throughout
+    statistics: str | StatisticsSource | None = None  # saved ones, in place of measuring
+    fps: PositiveFloat | None = None  # steps in a second
+
+    @property
+    def dropped_steps(self) -> tuple[int, int]:
+        """At each end of an episode. A last step has reached nothing, so `reached` drops it."""
+        has_differences = any(source.uses("reached") for source in self.action.values())
+        return self.drop_first, max(self.drop_last, int(has_differences))
+
+    @property
+    def operations(self) -> dict[str, Any]:
+        """Whatever it declares that changes its steps' values, as JSON data. Empty if nothing does."""
+        groups = {"state": self.state, "action": self.action}
+        declared: dict[str, Any] = {
+            f"{group}/{name}": source
+            for group, sources in groups.items()
+            for name, source in sources.items()
+            if source.is_derived
+        }
+        if isinstance(self.language, TextSource):
+            declared["language"] = self.language
+        if any(self.dropped_steps):
+            declared["dropped_steps"] = self.dropped_steps
+        return to_json_data(declared)
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
         """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
@@ -158,7 +242,8 @@ class DataConfig(Config):
 
     Attributes:
         datasets: Each dataset's name, and its `DatasetConfig`.
-        weight_by_size: Multiply each weight by its dataset's number of samples.
+        weight_by_size: Multiply each weight by its dataset's number of samples, or with
+            "all_splits" by its number of steps in all splits, as Octo and OpenVLA do.
         batch_size: Samples in a batch, over all processes.
         seed: Fixes the order, the goals and the augmentation.
         n_obs: Steps of history in an observation.
@@ -183,10 +268,13 @@ class DataConfig(Config):
         resize: How a crop gets its size. `area` averages, so that fine detail does not alias.
         reduced_decoding: Decode JPEGs at 1/2, 1/4 or 1/8 of their size, where every crop allows it.
         disk_cache_bytes: How much of the data that is read from buckets may stay on the local disk.
+        field_order: How fields are joined: `sorted` by name, which is the default, or as `declared`.
+        n_step: The steps that a transition spans. More than one needs `discount`.
+        discount: Of each step's reward. With it, a transition also has the factor for its next value.
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
-    weight_by_size: bool = False
+    weight_by_size: bool | Literal["all_splits"] = False
     batch_size: PositiveInt = 256
     seed: int = 0
     n_obs: PositiveInt = 1
@@ -210,8 +298,13 @@ class DataConfig(Config):
     resize: Resize = "bilinear"
     disk_cache_bytes: NonNegativeInt = 0
     reduced_decoding: bool = True
+    field_order: Literal["sorted", "declared"] | None = None
+    n_step: PositiveInt = 1
+    discount: Annotated[float, Limits(ge=0, le=1)] | None = None
 
     def __post_init__(self) -> None:
+        if self.n_step > 1 and self.discount is None:
+            raise TrackwayError("`n_step` sums rewards, so it needs a `discount`, such as 0.99.")
         if len(set(self.scales)) < len(self.scales):
             raise TrackwayError(f"`scales` repeats a value: {list(self.scales)}. Give each once.")
         keyed: dict[str, tuple[Any, Any]] = {}

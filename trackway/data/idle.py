@@ -26,6 +26,8 @@ def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, 
             f"datasets.{n}.{key}" for n in config.datasets for key in ("images", "depth_units")
         ]
         yield from ((key, "without `images`") for key in keys)
+    if not config.transitions:
+        yield from ((key, "without `transitions`") for key in ("n_step", "discount"))
     if not config.scales:
         modes = config.normalize if isinstance(config.normalize, dict) else ()
         keys = ["delta_fields", *(f"normalize.{k}" for k in modes if k.split("/")[0] == "delta")]
@@ -38,7 +40,7 @@ def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, 
         if not (goal.is_relabelled and goal.images):
             yield "goal.aligned", "without goal images"
     for name, dataset in config.datasets.items():
-        if not config.language:
+        if not (config.language or dataset.require_language):
             yield f"datasets.{name}.language", "without `language`"
         if not (dataset.filter or dataset.transform):
             yield f"datasets.{name}.cache_key", "without a `filter` or a `transform`"

@@ -61,7 +61,7 @@ class IndexedData(SavesProcessor):
             check_exclusions(name, config.datasets[name], dataset.folder)
         schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
         folders = [dataset.folder for dataset in datasets.values()]
-        structure = resolve(config, schemas, mixture.stored_delta_fields(folders))
+        structure = resolve(config, schemas, mixture.stored_delta_fields(folders), statistics)
         fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {
             name: find_statistics(
@@ -214,8 +214,9 @@ class IndexedData(SavesProcessor):
             dataset, source.ids[episodes[0]], source.stored_steps(episodes, steps)[0]
         )
         raw = {
-            s.key: source.numbers(s.key, episodes, steps[:, None])[0, 0]
-            for s in layout.state.values()
+            key: source.numbers(key, episodes, steps[:, None])[0, 0]
+            for spec in layout.state.values()
+            for key in spec.inputs
         }
         for camera in layout.cameras.values():
             stored = stored_frames(source, camera, episodes, steps)[0]

@@ -20,7 +20,7 @@ from trackway.data.idle import idle_settings
 from trackway.data.indexed import IndexedData
 from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.features import Batch
-from trackway.data.sampling.mixture import choose_splits
+from trackway.data.splits import choose_splits
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import NoCredentials
 from trackway.data.storage.scan import CannotIndex, NotIndexed

@@ -89,9 +89,9 @@ class ObservationHistory:
         if of_goal and not self._takes_goal:
             return {}
         names, cameras = self._parts(of_goal)
-        sources: list[Any] = [self._layout.state[name] for name in names]
-        sources += [self._layout.cameras[name] for name in cameras]
-        return {source.key.removeprefix(OBSERVATION): source.stored for source in sources}
+        fields = {k: f for name in names for k, f in self._layout.state[name].inputs.items()}
+        fields |= {c.key: c.stored for c in map(self._layout.cameras.__getitem__, cameras)}
+        return {key.removeprefix(OBSERVATION): field for key, field in fields.items()}
 
     def clear(self) -> None:
         self._history.clear()
@@ -182,10 +182,12 @@ class ObservationHistory:
 
     def _checked(self, raw: Any, count: int, of_goal: bool) -> Step:
         names, cameras = self._parts(of_goal)
-        what, needed = "goal" if of_goal else "observation", list(self.stored_fields(of_goal))
+        what, fields = "goal" if of_goal else "observation", self.stored_fields(of_goal)
+        needed = list(fields)
         if not isinstance(raw, Mapping) and len(needed) == 1:
             spec = self._layout.state[names[0]] if len(names) == 1 else None
-            is_declared = spec and spec.stored.size != np.size(raw) // count == spec.stored_width
+            size = np.size(raw) // count
+            is_declared = spec and spec.stored_width == size != fields[needed[0]].size
             raw = {names[0] if is_declared else needed[0]: raw}
         entries = flatten(raw) if isinstance(raw, Mapping) else {}
 
@@ -197,9 +199,18 @@ class ObservationHistory:
                 )
             return stored if stored in entries else declared
 
+        def stored_numbers(key: str) -> np.ndarray:
+            name = find(key, key)
+            label, field = f"The {what}'s '{name}'", fields[key.removeprefix(OBSERVATION)]
+            return _checked_numbers(label, entries[name], field, field.shape, count)
+
         step: Step = {}
         for declared in names:
             spec = self._layout.state[declared]
+            if spec.derivation and (declared in needed or declared not in entries):
+                values = spec.derivation.evaluate(stored_numbers, np.arange(count))
+                step[spec.key] = values.astype(spec.stored.dtype)
+                continue
             name = find(spec.key, declared)
             label = f"The {what}'s '{name}'"
             if name in needed or spec.columns is None:

@@ -9,6 +9,7 @@ from trackway.data.config import DataConfig
 from trackway.data.pins import DatasetPin, Pin
 from trackway.data.sampling import mixture
 from trackway.data.sampling.episodes import Episodes
+from trackway.data.splits import choose_splits
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import BucketPath, is_bucket
 from trackway.data.storage.disk_cache import BlockFile, DiskCachedStore
@@ -39,7 +40,7 @@ class OpenedDataset:
         self._may_scan = not self._config.index and (self.is_local or open_store is not None)
         self._schema, listed = read_schema(self.folder), read_splits(self.folder)
 
-        self.splits = mixture.choose_splits(name, self._config, listed)
+        self.splits = choose_splits(name, self._config, listed)
         self._shards = {role: listed[split] for role, split in self.splits.items()}
         index = self._index("train", self._index_folder() if self._config.index else self.folder)
         if before := pin.datasets.get(name):

@@ -11,6 +11,7 @@ import numpy as np
 from trackway import buckets, checkpoints
 from trackway.config import parse, to_json_data
 from trackway.data.fields.codec import Codec
+from trackway.data.fields.commands import Action, as_stored, conventions
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.observations import ObservationHistory, ProcessorSpec
 from trackway.data.sampling.features import Batch
@@ -27,7 +28,6 @@ PROCESSOR_FILE = "processor.json"
 PROCESSOR_VERSION = 1
 
 Observation = Mapping[str, Any] | np.ndarray
-Action = np.ndarray | dict[str, np.ndarray]
 
 
 class Processor:
@@ -56,6 +56,11 @@ class Processor:
     def goal_fields(self) -> dict[str, Field]:
         """What its `goal` needs. Empty unless goals were relabelled."""
         return self.history.stored_fields(of_goal=True)
+
+    @property
+    def conventions(self) -> dict[str, str]:
+        """What the commands of each action field mean, where its `ops` have no exact inverse."""
+        return conventions(self.codec.layout.action)
 
     def reset(self) -> None:
         """Start an episode: forget the history and the goal."""
@@ -89,9 +94,36 @@ class Processor:
         Returns:
             The stored action for each, [T, ...] or [...], in the dataset's units and type. It is a
             dict if the stored action is one, or if the declared fields cover only some of it.
+            Declared `ops` are undone as far as they can be, and `conventions` says what remains.
+            A dict then has the declared names if any field is another quantity than was stored.
         """
-        chunk = np.asarray(actions, np.float64)
-        width, specs = sum(self.spec.structure.action.values()), self._action_specs()
+        specs, chunk = self._action_specs(), self._checked_actions(actions)
+        if self.history.is_empty and any(spec.origin or spec.heading for spec in specs.values()):
+            raise TrackwayError(
+                "These actions are relative to the robot's state. Call `preprocess` first."
+            )
+        commands = self.codec.commands(
+            chunk.reshape(1, -1, chunk.shape[-1]), self.history.read, self.history.now
+        )
+        stored = self.as_stored({name: values[0] for name, values in commands.items()})
+        return stored if chunk.ndim == 2 else map_leaves(lambda rows: rows[0], stored)
+
+    def unnormalize(self, actions: Any) -> np.ndarray:
+        """Undo the normalisation of a model's actions, and nothing else, as Octo and OpenVLA do.
+
+        Args:
+            actions: As for `postprocess`.
+
+        Returns:
+            float64 [T, A] or [A], as the loader gives them with `"normalize": "none"`, less any
+            columns that this dataset lacks.
+        """
+        specs, chunk = self._action_specs(), self._checked_actions(actions)
+        fields = self.codec.unnormalize_action(chunk)
+        return np.concatenate([fields[name] for name in specs], axis=-1)
+
+    def _checked_actions(self, actions: Any) -> np.ndarray:
+        chunk, width = np.asarray(actions, np.float64), sum(self.spec.structure.action.values())
         if chunk.ndim not in (1, 2) or chunk.shape[-1] != width or not chunk.size:
             raise TrackwayError(
                 f"The actions have shape {list(chunk.shape)}, where [{self.spec.n_action}, {width}] "
@@ -99,32 +131,11 @@ class Processor:
             )
         if not np.isfinite(chunk[..., self.codec.action_mask]).all():
             raise TrackwayError("The actions are not finite. Check the model and its input.")
-        if self.history.is_empty and any(spec.origin or spec.heading for spec in specs.values()):
-            raise TrackwayError(
-                "These actions are relative to the robot's state. Call `preprocess` first."
-            )
-        commands = self.codec.commands(
-            chunk.reshape(1, -1, width), self.history.read, self.history.now
-        )
-        stored = self.as_stored({name: values[0] for name, values in commands.items()})
-        return stored if chunk.ndim == 2 else map_leaves(lambda rows: rows[0], stored)
+        return chunk
 
     def as_stored(self, commands: dict[str, np.ndarray]) -> Action:
         """Put declared fields [N, D] back into the stored ones, if together they cover every column."""
-        specs = self._action_specs()
-        count = len(next(iter(commands.values())))
-        stored = {spec.key: spec.stored for spec in specs.values()}
-        vectors = {key: np.zeros((count, field.size)) for key, field in stored.items()}
-        covered = {key: np.zeros(field.size, bool) for key, field in stored.items()}
-        for name, spec in specs.items():
-            columns = slice(None) if spec.columns is None else list(spec.columns)
-            vectors[spec.key][:, columns], covered[spec.key][columns] = commands[name], True
-        if not all(flags.all() for flags in covered.values()):
-            return commands
-        actions = {key: _in_stored_type(vectors[key], field) for key, field in stored.items()}
-        if len(actions) == 1 and not next(iter(actions)).startswith("action/"):
-            return actions.popitem()[1]
-        return {key.removeprefix("action/"): action for key, action in actions.items()}
+        return as_stored(self._action_specs(), commands)
 
     def _action_specs(self) -> dict[str, FieldSpec]:
         if not self.codec.layout.action:
@@ -176,6 +187,8 @@ def choose_dataset(path: object, spec: ProcessorSpec, dataset: str | None) -> st
         )
     if name in spec.transformed:
         _warn_of_transform(name)
+    for field, meaning in conventions(spec.structure.layouts[name].action).items():
+        log.warning("Dataset '%s': commands for '%s' are not as stored. %s", name, field, meaning)
     return name
 
 
@@ -217,11 +230,3 @@ def _warn_of_transform(dataset: str) -> None:
         "and commands are as they were after it.",
         dataset,
     )
-
-
-def _in_stored_type(values: np.ndarray, field: Field) -> np.ndarray:
-    dtype = np.dtype(field.dtype)
-    if dtype.kind != "f":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        values = np.clip(np.rint(values), low, high)
-    return values.astype(dtype).reshape(len(values), *field.shape)

@@ -19,7 +19,7 @@ BATCHES = frozenset(
     {
         *("datasets", "weight_by_size", "batch_size", "seed", "feed", "shuffle_bytes"),
         *("order", "disk_cache_bytes"),
-        *("n_action", "state", "action", "normalize"),
+        *("n_action", "state", "action", "normalize", "field_order"),
     }
 )
 CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize", "reduced_decoding"})
@@ -37,11 +37,15 @@ EPISODES = frozenset(
         "transform",
         "cache_key",
         "index",
+        "drop_first",
+        "drop_last",
+        "require_language",
+        "fps",
     }
 )
 DATASET = EPISODES | {
     *("val_split", "state", "action", "images", "depth_units", "language"),
-    *("last_action", "action_mask", "statistics_of"),
+    *("last_action", "action_mask", "statistics_of", "statistics"),
 }
 
 _WHY = {

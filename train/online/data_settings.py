@@ -60,6 +60,8 @@ def check_agrees(run: Run, config: OnlineConfig, pretrained: Pretrained, windows
         }
         if asked.keys() != getattr(spec.structure, key).keys() or asked | kept != asked:
             reasons[key] = f"{fixed_by} {key}={kept}"
+        elif data.field_order == "declared" and list(asked) != list(kept):
+            reasons["field_order"] = f"{fixed_by} the order {list(kept)}"
     if not reasons:
         # As for train.skills, actions take bounds unless a mode is given for them.
         modes = data.normalize if "normalize" in changed else {}

@@ -90,6 +90,7 @@ def open_windows(config: OnlineConfig, pretrained: Pretrained, run: Run | None =
     windows = to_json_data(config.data) | {
         "state": declared["observation"],
         "action": declared["action"],
+        "field_order": "declared",
         "normalize": {
             f"{g}/{name}": field_spec.mode
             for g, by_name in field_specs.items()

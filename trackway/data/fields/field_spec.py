@@ -1,6 +1,6 @@
 """One declared field as one dataset stores it, with its invertible transforms.
 
-stored --select--> plain --(origin, heading)--> --encode--> what is normalised and shown to the model
+stored --(derivation)--> --select--> plain --(origin, heading)--> --encode--> what is normalised
 
 "Plain" values are in radians, with grippers running from 0 (open) to 1 (closed).
 """
@@ -14,6 +14,7 @@ import numpy as np
 from trackway.config import Config, changed_settings
 from trackway.data.config import Encoding, Kind, Mode
 from trackway.data.fields import rotations
+from trackway.data.fields.derivation import Derivation
 from trackway.data.storage.schema import Field
 
 _LEAVE_VALUES_ALONE = {"key", "stored", "columns", "kind", "mode", "delta_mode"}
@@ -33,6 +34,12 @@ class FieldSpec(Config):
     # The state fields that `relative_to` and a declared `heading` name.
     origin: "FieldSpec | None" = None
     heading: "FieldSpec | None" = None
+    derivation: Derivation | None = None  # `key` and `stored` then describe its result
+
+    @property
+    def inputs(self) -> dict[str, Field]:
+        """The stored fields that it comes from."""
+        return self.derivation.inputs if self.derivation else {self.key: self.stored}
 
     @property
     def is_rotation(self) -> bool:
@@ -75,13 +82,13 @@ class FieldSpec(Config):
     def encode(self, plain: Any, xp: Any = np) -> Any:
         if self.encoding == "sincos":
             return xp.concatenate([xp.sin(plain), xp.cos(plain)], axis=-1)
-        return _convert(plain, self.kind, self.encoding, xp) if self.encoding else plain
+        return rotations.convert(plain, self.kind, self.encoding, xp) if self.encoding else plain
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         if self.encoding == "sincos":
             return np.arctan2(*np.split(encoded, 2, axis=-1))
         if self.is_rotation and (self.encoding or self.kind.startswith("quaternion")):
-            return _convert(encoded, self.encoding or self.kind, self.kind, np)
+            return rotations.convert(encoded, self.encoding or self.kind, self.kind, np)
         return encoded
 
     def subtract(self, plain: Any, base: Any, base_kind: str, xp: Any = np, kind: str = "") -> Any:
@@ -107,7 +114,7 @@ class FieldSpec(Config):
     def advance(self, present: np.ndarray, delta: np.ndarray) -> np.ndarray:
         """The inverse of `delta`."""
         if self.is_rotation:
-            delta = _convert(delta, "axis_angle", self.kind, np)
+            delta = rotations.convert(delta, "axis_angle", self.kind, np)
         return self.add(delta, present, self.kind)
 
     def average(self, plain: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -116,7 +123,3 @@ class FieldSpec(Config):
             return plain[0]
         deltas = self.delta(plain, np.broadcast_to(plain[-1], plain.shape))
         return self.advance(plain[-1], np.tensordot(weights, deltas, 1))
-
-
-def _convert(values: Any, kind: str, target_kind: str, xp: Any) -> Any:
-    return rotations.from_quaternion(rotations.to_quaternion(values, kind, xp), target_kind, xp)

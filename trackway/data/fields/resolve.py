@@ -1,18 +1,21 @@
 """Lines up every dataset's fields in the one structure that batches have."""
 
 import dataclasses
+import itertools
 import logging
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from trackway.data.config import DataConfig, DatasetConfig, FieldConfig, Mode, Source
-from trackway.data.fields import rotations
+from trackway.data.fields import default_state, rotations
 from trackway.data.fields.cameras import Camera, check_cameras, describe_camera
+from trackway.data.fields.codec import state_key
+from trackway.data.fields.derivation import derive
 from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.instructions import find_instruction
+from trackway.data.fields.lookup import find_key
 from trackway.data.fields.structure import BatchSpec, Layout
+from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import (
-    LANGUAGE_KEYS,
-    OBSERVATION,
     TEXT,
     Schema,
     default_delta_fields,
@@ -23,24 +26,32 @@ log = logging.getLogger(__name__)
 
 
 def resolve(
-    config: DataConfig, schemas: Mapping[str, Schema], stored_delta_fields: Iterable[str] = ()
+    config: DataConfig,
+    schemas: Mapping[str, Schema],
+    stored_delta_fields: Iterable[str] = (),
+    saved_statistics: Mapping[str, Statistics] | None = None,
 ) -> BatchSpec:
+    """A field with `saved_statistics` stays in the default state, since a run was trained on it."""
     layouts = {}
     for name, schema in schemas.items():
         try:
-            layouts[name] = _layout(config, config.datasets[name], schema)
+            layouts[name] = _layout(config, name, schema, (saved_statistics or {}).get(name, {}))
         except TrackwayError as error:
             raise TrackwayError(f"Dataset '{name}': {error}") from None
-    state = _widths("state", {name: layout.state for name, layout in layouts.items()})
-    action = _widths("action", {name: layout.action for name, layout in layouts.items()})
+    state = _widths(config, "state", {name: layout.state for name, layout in layouts.items()})
+    action = _widths(config, "action", {name: layout.action for name, layout in layouts.items()})
+    layouts = {
+        name: dataclasses.replace(
+            layout,
+            state=_in_order(layout.state, state),
+            action=_in_order(layout.action, action),
+        )
+        for name, layout in layouts.items()
+    }
     _check_found(config, schemas, layouts, state, action)
     check_cameras(config, {name: layout.cameras for name, layout in layouts.items()})
     _check_extra(config.extra, schemas)
-    for name, layout in layouts.items():
-        if gaps := _gaps(layout, state, action, config.images):
-            log.warning(
-                "Dataset '%s' lacks %s: padded with zeros and masked.", name, ", ".join(gaps)
-            )
+    _report_gaps(config, layouts, state, action)
 
     goal_fields: Iterable[str] = ()
     observed = state
@@ -70,39 +81,68 @@ def resolve(
             )
     delta = {
         name: max(lay.state[name].delta_width for lay in layouts.values() if name in lay.state)
-        for name in sorted(delta_fields)
+        for name in state
+        if name in delta_fields
     }
-    goal = {name: state[name] for name in sorted(goal_fields)}
-    return BatchSpec(observed, action, delta, goal, layouts)
+    goal = {name: width for name, width in state.items() if name in goal_fields}
+    absent = [c for c in config.images if not any(c in lay.cameras for lay in layouts.values())]
+    return BatchSpec(observed, action, delta, goal, layouts, tuple(absent))
 
 
-def _layout(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> Layout:
+def _layout(config: DataConfig, name: str, schema: Schema, in_use: Collection[str]) -> Layout:
+    dataset = config.datasets[name]
     state = _field_specs(config, "observation", config.state, dataset.state, schema)
     flag, cameras = _action_flag(dataset, schema), _cameras(config, dataset, schema)
+    instruction = find_instruction(dataset, schema)
     if config.state is None and not dataset.state:
         # The flag describes the data, not the robot, and a depth tensor is seen as an image.
         others = {flag, *(camera.key for camera in cameras.values())}
-        state = {name: spec for name, spec in state.items() if spec.key not in others}
+        if instruction:
+            others.add(instruction.key)
+        state = {field: spec for field, spec in state.items() if spec.key not in others}
+        state = _fit_for_state(name, state, in_use)
     action = _field_specs(config, "action", config.action, dataset.action, schema)
     state = _anchored(state, config.state or {}, state)
     action = _anchored(action, config.action or {}, state)
     if config.transitions and "reward" not in schema.steps:
         raise TrackwayError("transitions need a `reward` field. Add one with `transform`.")
-    texts = [key for key, field in schema.fields.items() if field == TEXT]
-    candidates = (
-        [_find(dataset.language, "observation", schema)] if dataset.language else LANGUAGE_KEYS
-    )
-    language = next((key for key in candidates if key in texts), None)
-    if dataset.language and not language:
-        raise TrackwayError(f"there is no text '{dataset.language}'. It has: {', '.join(texts)}.")
-    return Layout(state, action, cameras, language, flag)
+    return Layout(state, action, cameras, instruction.name if instruction else None, flag)
+
+
+def _fit_for_state(
+    dataset: str, state: Mapping[str, FieldSpec], in_use: Collection[str]
+) -> dict[str, FieldSpec]:
+    """Of every numeric observation, those that are taken when a config names none."""
+    unfit = {
+        name: kind
+        for name, spec in state.items()
+        if (kind := default_state.unfit_as(name, spec.stored)) and state_key(name) not in in_use
+    }
+    kept = {name: spec for name, spec in state.items() if name not in unfit}
+    if unfit:
+        log.warning(
+            "Dataset '%s': the state leaves out %s. Name the fields in `state` to choose for "
+            "yourself, and depth in `images`.",
+            *(dataset, ", ".join(f"{name} ({kind})" for name, kind in unfit.items())),
+        )
+    doubtful = [
+        f"{n} {s.stored}" for n, s in kept.items() if default_state.is_doubtful(n, s.stored)
+    ]
+    if doubtful:
+        log.warning(
+            "Dataset '%s': the state takes in %s, which may be depth, an embedding or text codes. "
+            "Name the fields in `state` to leave that out, or to confirm it.",
+            *(dataset, ", ".join(doubtful)),
+        )
+    return kept
 
 
 def _cameras(config: DataConfig, dataset: DatasetConfig, schema: Schema) -> dict[str, Camera]:
     cameras, known = {}, ", ".join(schema.cameras) or "none"
     for name in config.images:
-        stored_name = dataset.images.get(name, name)
-        key = _find(stored_name, "observation", schema) or ""
+        if (stored_name := dataset.images.get(name, name)) is None:
+            continue
+        key = find_key(stored_name, "observation", schema) or ""
         stored = schema.steps.get(key, TEXT)
         if camera := describe_camera(config, name, key, stored, dataset.depth_units):
             cameras[name] = camera
@@ -147,7 +187,7 @@ def _action_flag(dataset: DatasetConfig, schema: Schema) -> str | None:
     if dataset.action_mask is None:
         return None
     flags = [key for key, field in schema.steps.items() if field.is_numeric and field.size == 1]
-    key = _find(dataset.action_mask, "observation", schema)
+    key = find_key(dataset.action_mask, "observation", schema)
     if key not in flags:
         raise TrackwayError(
             f"`action_mask` needs one number for each step, and '{dataset.action_mask}' is none. "
@@ -171,7 +211,7 @@ def _field_specs(
     available = sources or stored
     if declared is None:
         declared = dict.fromkeys(available, FieldConfig())
-    elif undeclared := sources.keys() - declared.keys():
+    elif declared and (undeclared := sources.keys() - declared.keys()):
         raise TrackwayError(
             f"it maps '{min(undeclared)}', which the structure does not declare. "
             f"Declared: {', '.join(declared)}."
@@ -190,27 +230,15 @@ def _field_specs(
 def _field_spec(
     name: str, source: Source, declared: FieldConfig, group: str, schema: Schema
 ) -> FieldSpec:
-    match = re.fullmatch(r"(.*?)\[([-\d:, ]+)\]", source.key)
-    if _find(source.key, group, schema):  # The brackets are part of a stored field's name.
-        match = None
-    stored_name = match[1] if match else source.key
-    fields = schema.fields
-    key = _find(stored_name, group, schema)
-    if key is None or not fields[key].is_numeric:
-        known = ", ".join(sorted(key for key, field in fields.items() if field.is_numeric))
-        raise TrackwayError(f"it has no fixed-size numeric field '{stored_name}'. It has: {known}.")
-    spec = FieldSpec(
-        key,
-        fields[key],
-        _columns(match[2], fields[key].size, source.key) if match else None,
-        source.kind,
-        source.degrees,
-        source.gripper,
-        declared.encoding,
-    )
+    origin = derive(source, group, schema)
+    meaning = source.kind, source.degrees, source.gripper, declared.encoding
+    if origin.key and origin.stored and not source.is_derived:
+        spec = FieldSpec(origin.key, origin.stored, origin.columns, *meaning)
+    else:
+        spec = FieldSpec(origin.name, origin.field, None, *meaning, derivation=origin)
     if spec.is_rotation and spec.stored_width != rotations.WIDTHS[spec.kind]:
         raise TrackwayError(
-            f"'{source.key}' has {spec.stored_width} values and a {spec.kind} has "
+            f"'{source.key or origin.name}' has {spec.stored_width} values and a {spec.kind} has "
             f"{rotations.WIDTHS[spec.kind]}. Select the rotation's columns."
         )
     if spec.encoding and not (
@@ -223,29 +251,6 @@ def _field_spec(
     return spec
 
 
-def _find(name: str, group: str, schema: Schema) -> str | None:
-    keys = (f"{group}/{name}", name, OBSERVATION + name)
-    return next((key for key in keys if key in schema.steps or key in schema.episode), None)
-
-
-def _columns(text: str, size: int, source: str) -> tuple[int, ...]:
-    columns: list[int] = []
-    for part in text.split(","):
-        try:
-            bounds = [int(bound) if bound.strip() else None for bound in part.split(":")]
-            if any(abs(bound or 0) > size for bound in bounds):
-                raise IndexError
-            selected = range(size)[slice(*bounds)] if ":" in part else [range(size)[int(part)]]
-        except (IndexError, TypeError, ValueError):
-            selected = []
-        if not selected:
-            raise TrackwayError(
-                f"'{source}' selects '{part}' of {size} columns. Correct the range."
-            )
-        columns += selected
-    return tuple(columns)
-
-
 def _mode(config: DataConfig, keys: Iterable[str], fallback: Mode | None = None) -> Mode:
     modes = config.normalize
     if isinstance(modes, str):
@@ -254,9 +259,31 @@ def _mode(config: DataConfig, keys: Iterable[str], fallback: Mode | None = None)
     return next((modes[key] for key in keys if key in modes), default)
 
 
-def _widths(group: str, specs: Mapping[str, Mapping[str, FieldSpec]]) -> dict[str, int]:
+def _joining_order(config: DataConfig, group: str, present: set[str]) -> list[str]:
+    """The config's own declaration comes first, and then each dataset's mapping."""
+    mappings = [getattr(dataset, group) for dataset in config.datasets.values() if dataset.weight]
+    named = itertools.chain(getattr(config, group) or (), *mappings)
+    declared = [name for name in dict.fromkeys(named) if name in present]
+    if config.field_order == "declared":
+        return declared + sorted(present.difference(declared))
+    if config.field_order is None and declared != sorted(declared):
+        log.warning(
+            "The %s's fields are joined in sorted order (%s), and not as they were declared (%s). "
+            'Set `field_order` to "declared", or to "sorted" to keep this.',
+            *(group, ", ".join(sorted(present)), ", ".join(declared)),
+        )
+    return sorted(present)
+
+
+def _in_order(specs: Mapping[str, FieldSpec], names: Iterable[str]) -> dict[str, FieldSpec]:
+    return {name: specs[name] for name in names if name in specs}
+
+
+def _widths(
+    config: DataConfig, group: str, specs: Mapping[str, Mapping[str, FieldSpec]]
+) -> dict[str, int]:
     widths: dict[str, int] = {}
-    for name in sorted({name for by_name in specs.values() for name in by_name}):
+    for name in _joining_order(config, group, {n for by_name in specs.values() for n in by_name}):
         variants = [by_name[name] for by_name in specs.values() if name in by_name]
         forms = {spec.encoding or spec.kind for spec in variants}
         if len(forms) > 1:
@@ -266,6 +293,22 @@ def _widths(group: str, specs: Mapping[str, Mapping[str, FieldSpec]]) -> dict[st
             )
         widths[name] = max(spec.width for spec in variants)
     return widths
+
+
+def _report_gaps(
+    config: DataConfig,
+    layouts: Mapping[str, Layout],
+    state: Mapping[str, int],
+    action: Mapping[str, int],
+) -> None:
+    lacking: dict[str, list[str]] = {}
+    for name, layout in layouts.items():
+        expected = [c for c in config.images if config.datasets[name].images.get(c, c)]
+        if gaps := _gaps(layout, state, action, expected):
+            lacking.setdefault(", ".join(gaps), []).append(f"'{name}'")
+    for lacked, names in lacking.items():
+        subject = "Dataset %s lacks" if len(names) == 1 else "Datasets %s lack"
+        log.warning(f"{subject} %s: padded with zeros and masked.", ", ".join(names), lacked)
 
 
 def _gaps(
@@ -290,6 +333,7 @@ def _check_found(
 ) -> None:
     """A name that no dataset has is a typing mistake, not an absent field."""
     cameras = {name for layout in layouts.values() for name in layout.cameras}
+    cameras |= {name for dataset in layouts for name in config.datasets[dataset].images}
     keys = {"default", "observation", "state", "action", "delta", *state, *action}
     keys |= {f"{group}/{name}" for group in ("observation", "delta") for name in state}
     keys |= {f"action/{name}" for name in action}

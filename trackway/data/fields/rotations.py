@@ -72,6 +72,10 @@ def from_quaternion(quaternion: Quaternion, kind: str, xp: Any) -> Any:
     return xp.stack(parts, axis=-1)
 
 
+def convert(values: Any, kind: str, target_kind: str, xp: Any) -> Any:
+    return from_quaternion(to_quaternion(values, kind, xp), target_kind, xp)
+
+
 def _norm(parts: list[Any], xp: Any) -> Any:
     return xp.sqrt(sum(part * part for part in parts)) + _TINY
 

@@ -29,6 +29,7 @@ class BatchSpec(Config):
     delta: dict[str, int]
     goal: dict[str, int]
     layouts: dict[str, Layout]
+    absent_cameras: tuple[str, ...] = ()  # those that batches hold, although no dataset has them
 
     @functools.cached_property
     def is_padded(self) -> bool:
@@ -41,7 +42,13 @@ class BatchSpec(Config):
             + [dict.fromkeys(lay.cameras, 0)]
             for lay in self.layouts.values()
         ]
-        return any(widths != forms[0] for widths in forms)
+        return bool(self.absent_cameras) or any(widths != forms[0] for widths in forms)
+
+    @property
+    def unsorted_fields(self) -> list[list[str]]:
+        """The names of the state's and the action's fields, unless both are in sorted order."""
+        names = [list(self.state), list(self.action)]
+        return [] if names == [sorted(group) for group in names] else names
 
     @functools.cached_property
     def depth_cameras(self) -> frozenset[str]:

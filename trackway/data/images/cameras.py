@@ -65,7 +65,7 @@ def delivered_size(config: DataConfig, structure: BatchSpec, camera: str) -> tup
         for layout in structure.layouts.values()
         if camera in layout.cameras
     ]
-    if None in sizes:
+    if None in sizes or not sizes:
         height, width = config.images[camera]
         scale = config.augment.scale_range[0]
         return round(height / scale), round(width / scale)

@@ -28,11 +28,12 @@ _FEATURES = {History, Chunk, Ids}
 _SETTINGS = {
     *("datasets", "weight_by_size", "batch_size", "seed", "feed"),
     *("order", "shuffle_bytes", "disk_cache_bytes"),
-    *("n_obs", "n_action", "state", "action", "normalize"),
+    *("n_obs", "n_action", "state", "action", "normalize", "field_order"),
 }
 _DATASET_SETTINGS = {
     *("path", "weight", "split", "val_split", "state", "action", "last_action", "statistics_of"),
     *("fraction", "min_length", "exclude", "filter", "cache_key", "index"),
+    *("require_language", "statistics", "fps"),
 }
 
 
@@ -113,7 +114,7 @@ def _window(
     last: np.ndarray,
 ) -> Window | None:
     addresses, layout, dtypes = [], [], set()
-    for _, spec in sorted(specs.items()):
+    for spec in specs.values():
         field, columns = spec.stored, spec.columns or range(spec.stored.size)
         is_run = list(columns) == list(range(columns[0], columns[0] + len(columns)))
         is_float = (field.dtype, field.encoding) in (("float32", "none"), ("float64", "bytes"))
@@ -127,7 +128,7 @@ def _window(
         dtypes.add(np.dtype(field.dtype))
     if len(dtypes) != 1:
         return None
-    table = np.tile(np.hstack([normalizers[name].forward for name in sorted(specs)]), length)
+    table = np.tile(np.hstack([normalizers[name].forward for name in specs]), length)
     return Window(np.stack(addresses, axis=1), np.array(layout), table, dtypes.pop(), first, last)
 
 

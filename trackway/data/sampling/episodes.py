@@ -1,5 +1,6 @@
 """The episodes of one split that a config selects, after its filter and its transform."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,8 +12,12 @@ import numpy as np
 from trackway.cache import cached, entry_path
 from trackway.data import windows
 from trackway.data.config import DatasetConfig
+from trackway.data.fields.derivation import derivations
+from trackway.data.fields.instructions import Instruction, decode_codes, find_instruction
+from trackway.data.sampling.derived import DerivedColumn
+from trackway.data.sampling.labelled import labelled
 from trackway.data.storage.manifest import Manifest
-from trackway.data.storage.schema import Schema, read_splits
+from trackway.data.storage.schema import Field, Schema, read_splits
 from trackway.data.storage.shards import StoredSplit, Windows
 from trackway.data.storage.table import Table
 from trackway.errors import TrackwayError
@@ -30,13 +35,17 @@ class Episodes:
     """Numbered from 0. A transform's results are stored once, then read as quickly as shards."""
 
     def __init__(self, stored: StoredSplit, config: DatasetConfig) -> None:
-        self.stored, self._cache_key = stored, config.cache_key
-        is_kept = stored.lengths >= config.min_length
+        self.stored, self._config = stored, config
+        self._first, dropped_last = config.dropped_steps
+        dropped = self._first + dropped_last
+        is_kept = stored.lengths >= max(config.min_length, dropped + 1)
         if ids := excluded_ids(config):
             is_kept &= ~np.isin(stored.episode_ids, ids)
         if config.fraction < 1:
             is_kept &= config.is_in_fraction(stored.episode_ids)
         self._rows = np.flatnonzero(is_kept)
+        if config.require_language:
+            self._rows = self._rows[labelled(stored, self._rows, config)]
         if config.filter:
             self._rows = self._filtered(config.filter)
         rows = self._rows if len(self._rows) < len(is_kept) else slice(None)  # A slice copies none.
@@ -54,19 +63,55 @@ class Episodes:
         self._table, self._keeps_end = None, np.ones(len(self._rows), bool)
         if config.transform and len(self._rows):
             self._table = table = self._transformed(config.transform)
-            everything = np.arange(len(self._rows))
-            self._keeps_end = self.stored_steps(everything, table.lengths - 1) == self.lengths - 1
-            self.has_filler = self.has_filler & self._keeps_end
             self.lengths = table.lengths
             cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
             self.schema = Schema(table.fields | cameras, stored.schema.episode)
             self.fingerprint = fingerprint([self.fingerprint, table.fingerprint])
+        self._whole_lengths = self.lengths  # as operations see them
+        if self._table or dropped:
+            self.lengths = self.lengths - dropped
+            ends = self.stored_steps(np.arange(len(self._rows)), self.lengths - 1)
+            self._keeps_end = ends == stored.lengths[rows] - 1
+            self.has_filler = self.has_filler & self._keeps_end
+        if config.operations:
+            self.fingerprint = fingerprint([self.fingerprint, config.operations])
+
+    @functools.cached_property
+    def _derived(self) -> dict[str, DerivedColumn]:
+        """Not made at once, so that `resolve` is the one to report a mistake, with the dataset's name."""
+        declared = derivations(self._config, self.schema).items()
+        return {name: DerivedColumn(one, self._whole_lengths) for name, one in declared}
+
+    @functools.cached_property
+    def _instruction(self) -> Instruction | None:
+        return find_instruction(self._config, self.schema)
+
+    def field(self, key: str) -> Field:
+        """Of a stored or a derived key."""
+        derived = self._derived.get(key)
+        return derived.derivation.field if derived else self.schema.fields[key]
 
     def values(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Values [B, K, D] at `steps` [B, K] of `episodes` [B], in their stored type."""
+        if self._first:
+            steps = steps + self._first
+        if derived := self._derived.get(key):
+            return derived.values(self._before_operations, episodes, steps)
+        return self._before_operations(key, episodes, steps)
+
+    def _before_operations(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._table and key in self._table.fields:
             return self._table.read(key, episodes, steps)
         return self.stored.numbers(key, self._rows[episodes], steps)
+
+    def _in_shards(self, key: str) -> list[str]:
+        """The keys that reading this one reads from the shards."""
+        keys = [key]
+        if derived := self._derived.get(key):
+            keys = list(derived.derivation.inputs)
+        elif (instruction := self._instruction) and key == instruction.name:
+            keys = [instruction.key] if instruction.key else []
+        return [key for key in keys if not (self._table and key in self._table.fields)]
 
     def numbers(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """As `values`, in a float type that holds them."""
@@ -93,18 +138,22 @@ class Episodes:
 
     def bytes_per_step(self, key: str) -> float:
         """Read from the shards, on average over a fixed sample of episodes."""
-        if self._table and key in self._table.fields:
-            return 0.0
-        return self.stored.bytes_per_step(key, self._rows[:: -(-len(self._rows) // 64)])
+        rows = self._rows[:: -(-len(self._rows) // 64)]
+        return sum(self.stored.bytes_per_step(stored, rows) for stored in self._in_shards(key))
 
     def as_stored(self, windows: Windows) -> Windows:
         """The same steps as the shards number them, less the fields that a transform supplies."""
-        stored = {}
+        parts: dict[str, list[np.ndarray]] = {}
         for key, (episodes, *bounds) in windows.items():
-            if not (self._table and key in self._table.fields):
-                ends = [self.stored_steps(episodes, steps) for steps in bounds]
-                stored[key] = self._rows[episodes], np.minimum(*ends), np.maximum(*ends)
-        return stored
+            derived, rows = self._derived.get(key), self._rows[episodes]
+            for stored in self._in_shards(key):
+                if derived and derived.derivation.looks_along_time:
+                    ends = [0 * rows, (self.stored.lengths[rows] - 1) * ~derived.is_kept(episodes)]
+                else:
+                    ends = [self.stored_steps(episodes, steps) for steps in bounds]
+                window = np.stack([rows, np.minimum(*ends), np.maximum(*ends)])
+                parts.setdefault(stored, []).append(window)
+        return {key: tuple(np.hstack(some)) for key, some in parts.items()}
 
     def hold(self, windows: Windows, only_missing: bool = False) -> object:
         """As `StoredSplit.hold`."""
@@ -112,13 +161,19 @@ class Episodes:
 
     def in_order(self, keys: Iterable[str]) -> Iterator[int]:
         """Each episode, while the whole of its `keys` is in memory."""
-        keys = [key for key in keys if not (self._table and key in self._table.fields)]
+        keys = sorted({stored for key in keys for stored in self._in_shards(key)})
         return (episode for episode, _ in enumerate(self.stored.in_order(keys, self._rows)))
 
     def texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        if (instruction := self._instruction) and key == instruction.name:
+            if instruction.key is None:
+                return np.full(len(steps), instruction.constant, object)
+            if instruction.is_coded:
+                codes = self.values(instruction.key, episodes, steps[:, None])[:, 0]
+                return decode_codes(codes, instruction.key)
         if self._table and key in self._table.fields:
-            return self._table.read(key, episodes, steps[:, None])[:, 0, 0]
-        strings = self.stored.strings(key, self._rows[episodes], steps)
+            return self.values(key, episodes, steps[:, None])[:, 0, 0]
+        strings = self.stored.strings(key, self._rows[episodes], steps + self._first)
         return np.array([string.tobytes().decode(errors="replace") for string in strings], object)
 
     def frames(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
@@ -126,14 +181,14 @@ class Episodes:
         return self.stored.strings(key, self._rows[episodes], self.stored_steps(episodes, steps))
 
     def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Where steps [N] lie in the stored episode, should a transform have dropped some."""
+        """Where steps [N] lie in the stored episode, should some have been dropped."""
         if self._table is None:
-            return steps
-        return self._table.read(FRAME_INDEX, episodes, steps[:, None])[:, 0, 0]
+            return steps + self._first
+        return self._table.read(FRAME_INDEX, episodes, steps[:, None] + self._first)[:, 0, 0]
 
     def terminal(self) -> np.ndarray:
         if self._table is None and (noted := self.stored.index.terminal) is not None:
-            return noted[self._rows]
+            return noted[self._rows] & self._keeps_end
         last = self.lengths - 1
         episodes = np.arange(len(last))
         if "is_terminal" in self.schema.steps:
@@ -144,7 +199,7 @@ class Episodes:
         return self.stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
 
     def lost_terminals(self) -> int:
-        """How many episodes terminated at a step that the transform dropped, and now do not."""
+        """How many episodes terminated at a step that was dropped, and now do not."""
         if self._keeps_end.all() or "is_terminal" not in self.stored.schema.steps:
             return 0
         ends = self.stored.lengths[self._rows, None] - 1
@@ -159,9 +214,9 @@ class Episodes:
 
     def _entry_key(self) -> list[Any] | None:
         """Nothing can tell whether Python code has changed, so only the user's word is a key."""
-        if self._cache_key is None:
+        if self._config.cache_key is None:
             return None
-        return [self._cache_key, self.stored.fingerprint, self._rows.tolist()]
+        return [self._config.cache_key, self.stored.fingerprint, self._rows.tolist()]
 
     def _filtered(self, keep: Callable) -> np.ndarray:
         flags = cached(
@@ -216,7 +271,8 @@ class Episodes:
                     f"After the transform, {where} has {len(column)} rows of '{key}' and "
                     f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
                 )
-        if not len(frames) or frames.min() < 0 or frames.max() >= self.stored.lengths[row]:
+        is_empty = len(frames) <= sum(self._config.dropped_steps)
+        if is_empty or frames.min() < 0 or frames.max() >= self.stored.lengths[row]:
             raise TrackwayError(
                 f"The transform left {where} empty, or with a '{FRAME_INDEX}' outside it. "
                 "Drop whole episodes with `filter` or `min_length`."
@@ -227,7 +283,7 @@ class Episodes:
 def warn_of_lost_terminals(name: str, count: int) -> None:
     if count:
         log.warning(
-            "Dataset '%s': its `transform` drops the terminal step of %s, so they now count as "
+            "Dataset '%s': its config drops the terminal step of %s, so they now count as "
             "truncated, and a critic would bootstrap past their ends. Keep the last step, or set "
             "`is_terminal` and the reward on the new last one.",
             *(name, counted(count, "episode")),

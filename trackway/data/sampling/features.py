@@ -111,22 +111,35 @@ class Deltas:
 
 @dataclass(frozen=True)
 class Transition:
-    """`next_observation`, `reward`, `terminated` and `truncated`, of the chunk's first action."""
+    """`next_observation`, `reward`, `terminated` and `truncated`, over the next `length` actions.
+
+    With a `discount`, the batch's own is the factor of the next observation's value.
+    """
 
     history: History
+    length: int = 1
+    discount: float | None = None
 
     def columns(self, layout: Layout) -> set[str]:
         return _state_keys(layout) | {"reward"}
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        following = rows._replace(step=xp.minimum(rows.step + 1, rows.last))
+        following = rows._replace(step=xp.minimum(rows.step + self.length, rows.last))
         observed, frames = self.history.build(following, codec, xp)
+        # An action that was cut off before its next observation has nothing to bootstrap from.
+        last_reward = xp.where(rows.terminal, rows.last_action, rows.last - 1)
+        steps, is_real = windows.ahead(rows.step, np.arange(self.length), last_reward, xp)
+        powers = np.float32(self.discount or 0) ** np.arange(self.length + 1, dtype=np.float32)
+        rewards = xp.astype(rows.read("reward", steps)[..., 0], xp.float32)
         batch = {
             "next_observation": observed["observation"],
-            "reward": xp.astype(rows.read("reward", rows.step[:, None])[:, 0, 0], xp.float32),
-            "terminated": rows.terminal & (rows.step >= rows.last_action),
-            "truncated": ~rows.terminal & (rows.step + 1 >= rows.last),
+            "reward": xp.sum(rewards * xp.astype(is_real, xp.float32) * powers[:-1], axis=1),
+            "terminated": rows.terminal & (rows.step + self.length > rows.last_action),
+            "truncated": ~rows.terminal & (rows.step + self.length >= rows.last),
         }
+        if self.discount is not None:
+            factor = xp.take(powers, steps[:, -1] - rows.step + 1, axis=0)
+            batch["discount"] = factor * xp.astype(~batch["terminated"], xp.float32)
         return batch, {"next_observation": frames["observation"]}
 
 

@@ -37,7 +37,8 @@ class Footprint:
     @functools.cached_property
     def _reaches(self) -> dict[str, _Reach]:
         config, goal, source = self._config, self._config.goal, self.index.source
-        before, after = config.n_obs - 1, max((config.n_action, *config.scales))
+        following = config.n_step if config.transitions else 0
+        before, after = config.n_obs - 1, max((config.n_action, following, *config.scales))
         reaches = dict.fromkeys(numeric_keys(config, self._layout), _Reach(before, after))
         if goal and goal.source in ("future", "final"):
             horizon = int(self._goal_horizon)
@@ -45,7 +46,7 @@ class Footprint:
                 reaches |= dict.fromkeys(self._state, _Reach(before, max(after, horizon)))
         if config.language and self._layout.language:
             reaches[self._layout.language] = _Reach(0, 0)
-        return reaches | dict.fromkeys(self._cameras, _Reach(before, int(config.transitions)))
+        return reaches | dict.fromkeys(self._cameras, _Reach(before, following))
 
     @property
     def _goal_horizon(self) -> float:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 
-from trackway.data.config import DataConfig, DatasetConfig
+from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.sampling.mixing import Mixer
@@ -33,7 +33,13 @@ class Mixture:
             for name in sizes
         }
         self.sizes = sizes  # samples in each dataset's training split
-        self.fingerprints = fingerprints  # of each dataset's selected training episodes
+        # Of each dataset's selected training episodes. Equal configs may differ in their dicts' order.
+        self.fingerprints = {
+            name: " ".join(fingerprint([form, order]) for form in forms.split())
+            if (order := structure.unsorted_fields)
+            else forms
+            for name, forms in fingerprints.items()
+        }
         self.schemas = schemas  # as each dataset is after its transform
         self.names = list(sizes)
         self.codecs = {
@@ -80,22 +86,6 @@ def _with_borrowed(
                 "in width. Drop `statistics_of`."
             )
     return {key: other.get(key, entry) for key, entry in borrower.items()}
-
-
-def choose_splits(name: str, config: DatasetConfig, available: Iterable[str]) -> dict[str, str]:
-    """Map "train", and "val" where there is one, to the dataset's own splits."""
-    available = list(available)
-    splits = {"train": config.split}
-    usual = next((s for s in ("val", "validation") if s in available and s != config.split), None)
-    if val_split := config.val_split or usual:
-        splits["val"] = val_split
-    for split in splits.values():
-        if split not in available:
-            raise TrackwayError(
-                f"Dataset '{name}' has no split '{split}'. Set `split` or `val_split` to one of: "
-                f"{', '.join(available)}."
-            )
-    return splits
 
 
 def refuse_empty(name: str, size: int) -> None:

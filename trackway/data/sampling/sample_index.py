@@ -54,7 +54,7 @@ class SampleIndex:
         return self.source.stored_steps(episodes, steps)
 
     def values(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        shape = self.source.schema.fields[key].shape
+        shape = self.source.field(key).shape
         return self.source.values(key, episodes, steps[:, None]).reshape(len(steps), *shape)
 
     def texts(self, key: str | None, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ def features(config: DataConfig, has_source: bool = True) -> list[Feature]:
         (goal, Goal(bool(goal and is_relabelled and goal.images), cameras)),
         (True, Chunk(config.n_action, is_relabelled)),
         (config.scales, Deltas(config.scales, is_relabelled)),
-        (config.transitions, Transition(history)),
+        (config.transitions, Transition(history, config.n_step, config.discount)),
         (config.sequences, Sequence(config.n_action, config.transitions)),
         (has_source, Ids()),
         (has_source and config.language, Language()),

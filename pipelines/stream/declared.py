@@ -1,0 +1,59 @@
+"""A dataset's declared operations on one episode's tensors."""
+
+from typing import Any
+
+from pipelines.stream.arrays import tf, xp
+from pipelines.stream.rows import columns_by_key
+from trackway.data.config import DatasetConfig
+from trackway.data.fields.derivation import derivations
+from trackway.data.fields.instructions import Instruction, find_instruction
+from trackway.data.fields.operations import Bounds
+from trackway.data.storage.schema import Schema
+from trackway.trees import map_leaves
+
+_BYTES = [b"", *(bytes([code]) for code in range(1, 256))]
+
+
+def with_declared(
+    config: DatasetConfig, schema: Schema, trajectory: dict[str, Any], episode_info: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Add each derived field under its name, and then drop the first and last steps."""
+    columns, length = columns_by_key(trajectory), episode_info["length"]
+    first = tf.zeros([length], tf.int64)
+    bounds = Bounds(first, first + tf.cast(length - 1, tf.int64))
+
+    def read(key: str) -> Any:
+        return tf.reshape(columns[key], (-1, schema.fields[key].size))
+
+    added = {
+        name: tf.cast(derivation.evaluate(read, first, bounds, xp), derivation.field.dtype)
+        for name, derivation in derivations(config, schema).items()
+    }
+    if (instruction := find_instruction(config, schema)) and instruction.name not in columns:
+        added[instruction.name] = _texts(instruction, columns, length)
+    start, dropped = config.dropped_steps
+    trajectory = map_leaves(lambda column: column[start : length - dropped], trajectory | added)
+    episode_info = episode_info | {"length": length - start - dropped}
+    if dropped:
+        ends = tf.reduce_any(tf.cast(trajectory.get("is_terminal", [False])[-1:], tf.bool))
+        lost = (episode_info["lost_terminal"] | episode_info["terminal"]) & ~ends
+        episode_info |= {"has_filler": tf.constant(False), "terminal": ends, "lost_terminal": lost}
+    return trajectory, episode_info
+
+
+def is_labelled(instruction: Instruction, trajectory: Any, episode_info: Any) -> Any:
+    return tf.reduce_any(
+        _texts(instruction, columns_by_key(trajectory), episode_info["length"]) != ""
+    )
+
+
+def _texts(instruction: Instruction, columns: dict[str, Any], length: Any) -> Any:
+    """The instruction [T] at each step."""
+    if instruction.key is None:
+        return tf.fill([length], instruction.constant)
+    if not instruction.is_coded:
+        return columns[instruction.key]
+    stored = columns[instruction.key]
+    codes = tf.cast(tf.cast(stored, tf.uint8) if stored.dtype.size == 1 else stored, tf.int32)
+    codes *= tf.math.cumprod(tf.sign(codes), axis=1)
+    return tf.strings.reduce_join(tf.gather(_BYTES, codes), axis=1)

@@ -1,0 +1,1 @@
+"""Open X-Embodiment: its datasets and mixtures as tables, and the loader config that they make."""
