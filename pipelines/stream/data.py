@@ -73,7 +73,9 @@ class StreamData(SavesProcessor):
                 for name, source in sources.items()
             }
             fingerprints = {name: source.identity(sizes[name]) for name, source in sources.items()}
-        super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
+        super().__init__(
+            config, structure, statistics, sizes, fingerprints, schemas, self._total_steps
+        )
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
         raise needs_index("Batches cannot be made by step", _READS_IN_ORDER)
@@ -171,9 +173,7 @@ class StreamData(SavesProcessor):
 
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
         source = self._sources[name]
-        files = sum(shard.episodes > 0 for shard in source.shards[source.splits["train"]])
-        # A filter could empty all of one process's shards.
-        by_file = source.is_whole and files >= _SHARDS_PER_PROCESS * part[1]
+        by_file = source.files_to_deal >= _SHARDS_PER_PROCESS * part[1]
         pairs = source.dataset("train", seed, part if by_file else (0, 1), shuffled=True).repeat()
         windows = self._windows(name, pairs, seed, (0, 1) if by_file else part)
         budget = self.config.shuffle_bytes * self.shares[name]
@@ -237,8 +237,7 @@ class StreamData(SavesProcessor):
         """Whether the manifest and the stored statistics describe the selected episodes."""
         source = self._sources[name]
         return (
-            source.is_whole
-            and source.splits["train"] == "train"
+            source.is_whole_train_split
             and "counts" in Manifest(source.folder)
             and bool(self._stored_statistics(name))
         )
@@ -247,6 +246,10 @@ class StreamData(SavesProcessor):
         source = self._sources[name]
         content = source.indexed_content()
         return mixture.stored_statistics(source.folder, content) if content else {}
+
+    def _total_steps(self, name: str) -> int:
+        with _read_errors():
+            return self._sources[name].total_steps()
 
     def _count_converted(self, name: str) -> int:
         source, config = self._sources[name], self.config

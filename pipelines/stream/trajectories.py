@@ -84,6 +84,19 @@ class Trajectories:
             self.cache_key = fingerprint([self._version, first_id, applied, choices])
         self.schema = self._transformed_schema()
 
+    @property
+    def is_whole_train_split(self) -> bool:
+        return self.is_whole and self.splits["train"] == "train"
+
+    @property
+    def files_to_deal(self) -> int:
+        """The training shards that processes can share out. None, if a filter might empty some."""
+        return self.is_whole * sum(s.episodes > 0 for s in self.shards[self.splits["train"]])
+
+    def total_steps(self) -> int:
+        """As `OpenedDataset.total_steps`."""
+        return sum(int(pair[1]["length"]) for pair in self.dataset("train"))
+
     def identity(self, size: int) -> str:
         """What a resumed run compares, in each form that a run may have saved. `size` counts samples.
 

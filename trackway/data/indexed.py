@@ -77,7 +77,15 @@ class IndexedData(SavesProcessor):
             for name, dataset in datasets.items()
         }
         sizes = {name: train.size for name, train in self.train.items()}
-        super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
+        super().__init__(
+            config,
+            structure,
+            statistics,
+            sizes,
+            fingerprints,
+            schemas,
+            lambda name: datasets[name].total_steps(),
+        )
         self.cameras = Cameras(config, structure)
         self.schedule = Schedule(config, structure, self.mixer, self.train, pin.runs)
         self.is_mapped = self.schedule.is_mapped

@@ -1,6 +1,5 @@
 """What every feed offers, and the choice between reading by index and streaming."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -12,19 +11,19 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 
-from trackway.buckets import as_path, is_remote
+from trackway.buckets import is_remote
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.idle import idle_settings
 from trackway.data.indexed import IndexedData
-from trackway.data.pins import Pin, ShardPin
+from trackway.data.opening import pin_local_shards
+from trackway.data.pins import Pin
 from trackway.data.sampling.features import Batch
-from trackway.data.splits import choose_splits
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import NoCredentials
 from trackway.data.storage.scan import CannotIndex, NotIndexed
-from trackway.data.storage.schema import Schema, find_dataset, read_splits
+from trackway.data.storage.schema import Schema
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 
@@ -161,7 +160,7 @@ def open_mixture(
         if open_store:
             raise TrackwayError("The `stream` feed reads through TensorFlow. Drop `open_store`.")
         reason = "the config asks for the `stream` feed"
-        return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
+        return StreamOnly(config, reason, statistics, pin or pin_local_shards(config))
     try:
         return IndexedData(config, statistics, open_store, pin)
     except (CannotIndex, NoCredentials) as error:
@@ -169,7 +168,7 @@ def open_mixture(
         reason = str(error).removesuffix(".")
         log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", reason)
         config = dataclasses.replace(config, feed="stream")
-        return StreamOnly(config, reason, statistics, pin or _pin_local_shards(config))
+        return StreamOnly(config, reason, statistics, pin or pin_local_shards(config))
 
 
 def _check_may_stream(config: DataConfig, error: TrackwayError, is_bound: bool) -> None:
@@ -186,14 +185,3 @@ def _check_may_stream(config: DataConfig, error: TrackwayError, is_bound: bool) 
     raise TrackwayError(
         f"The `{config.feed}` feed needs an index, but {error}. {remedy}."
     ) from None
-
-
-def _pin_local_shards(config: DataConfig) -> Pin:
-    """Remote ones are pinned when the stream opens, since only TensorFlow may be able to list them."""
-    streams = {}
-    for name, dataset in config.active_datasets().items():
-        if not is_remote(dataset.path):
-            with contextlib.suppress(TrackwayError, OSError):  # Opening will report it.
-                listed = read_splits(find_dataset(as_path(dataset.path)))
-                streams[name] = ShardPin.of(choose_splits(name, dataset, listed), listed)
-    return Pin(streams=streams)

@@ -1,12 +1,13 @@
 """Opens one dataset of a mixture: its folder, its store, and the shards that its loader keeps to."""
 
+import contextlib
 import functools
 import logging
 from pathlib import Path
 
-from trackway.buckets import is_remote
+from trackway.buckets import as_path, is_remote
 from trackway.data.config import DataConfig
-from trackway.data.pins import DatasetPin, Pin
+from trackway.data.pins import DatasetPin, Pin, ShardPin
 from trackway.data.sampling import mixture
 from trackway.data.sampling.episodes import Episodes
 from trackway.data.splits import choose_splits
@@ -60,6 +61,10 @@ class OpenedDataset:
         if "val" not in self.splits:
             return None
         return self._episodes("val", self._index("val", self._index_folder()))
+
+    def total_steps(self) -> int:
+        """In all of its splits, less those that its config drops from each episode."""
+        return int(self.train.lengths.sum())
 
     def stored_statistics(self) -> Statistics:
         """What `convert` or `index` measured, if that was on exactly the selected episodes."""
@@ -142,6 +147,17 @@ def open_datasets(
         else OpenedDataset(name, config, open_store, pin)
         for name in datasets
     }
+
+
+def pin_local_shards(config: DataConfig) -> Pin:
+    """Remote ones are pinned when the stream opens, since only TensorFlow may be able to list them."""
+    streams = {}
+    for name, dataset in config.active_datasets().items():
+        if not is_remote(dataset.path):
+            with contextlib.suppress(TrackwayError, OSError):  # Opening will report it.
+                listed = read_splits(find_dataset(as_path(dataset.path)))
+                streams[name] = ShardPin.of(choose_splits(name, dataset, listed), listed)
+    return Pin(streams=streams)
 
 
 def _locate(path: str) -> AnyPath:

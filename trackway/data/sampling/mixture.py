@@ -1,7 +1,7 @@
 """What every feed knows of a mixture: its structure, statistics and shares."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
@@ -25,7 +25,9 @@ class Mixture:
         sizes: dict[str, int],
         fingerprints: dict[str, str],
         schemas: Mapping[str, Schema],
+        total_steps: Callable[[str], int] | None = None,
     ) -> None:
+        """`total_steps` counts a dataset's steps in all splits, should the weights need that."""
         self.config = config
         self.structure = structure
         self.statistics = statistics = {
@@ -45,10 +47,10 @@ class Mixture:
         self.codecs = {
             name: Codec(structure, name, statistics[name], config.scales) for name in sizes
         }
-        weights = {
-            name: config.datasets[name].weight * (size if config.weight_by_size else 1)
-            for name, size in sizes.items()
-        }
+        factors = sizes if config.weight_by_size else dict.fromkeys(sizes, 1)
+        if config.weight_by_size == "all_splits" and total_steps:
+            factors = {name: total_steps(name) for name in sizes}
+        weights = {name: config.datasets[name].weight * factors[name] for name in sizes}
         self.mixer = Mixer(sizes, weights, config.seed)
         self.shares = self.mixer.shares
 
