@@ -112,6 +112,9 @@ def _shares(data: Loader, steps: int | None) -> list[tuple[str, ...]]:
         rows.append(
             (name, f"{weight:g}", f"{share:.1%}", f"{size:,}", f"{total * share / size:,.2f}")
         )
+    if any(rates := [data.config.datasets[name].fps for name in data.sizes]):
+        cells = ["fps", *(f"{rate:g}" if rate else "?" for rate in rates)]
+        return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
     return rows
 
 

@@ -33,6 +33,7 @@ def get_config() -> dict[str, Any]:
         "datasets": {"bridge": BRIDGE, "lift": ROBOMIMIC},
         "state": {"position": {}, "rotation": {"encoding": "rot6d"}},
         "action": {"move": {}, "turn": {"encoding": "axis_angle"}, "gripper": {}},
+        "field_order": "sorted",
         "normalize": {"action": "quantile", "gripper": "none", "rotation": "none"},
         "images": {"scene": (224, 224), "wrist": (128, 128)},
         "augment": {"scale_range": (0.8, 1.0), "brightness": 0.1, "hue": 0.05},
