@@ -13,6 +13,10 @@ _SETTING_FLAGS = {
     "observation": ("KEYS", "fields to observe: comma-separated names or globs"),
     "action": ("KEYS", "fields to join into the action"),
     "exclude": ("KEYS", "fields or cameras to leave out"),
+    "fps": (
+        "HZ",
+        "the steps in a second, if the source does not say; for a bag, the rate to sample at",
+    ),
     "chunk": ("H", "store action chunks of H steps"),
     "scales": ("1,4,16", "store state deltas at these numbers of steps"),
     "delta_fields": ("KEYS", "the fields of those deltas (default: state)"),
@@ -88,7 +92,8 @@ def _summary(out: str, manifest: Mapping[str, Any]) -> str:
         f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], 'step')}"
         for name, totals in manifest["splits"].items()
     )
-    lines = [f"{out} ({manifest['format']}) holds {splits}."]
+    rate = f" at {manifest['fps']:g} fps" if manifest["fps"] else ""
+    lines = [f"{out} ({manifest['format']}) holds {splits}{rate}."]
     if unused := manifest["unused_fields"]:
         lines.append(f"Not stored: {', '.join(unused)}. See the settings `observation` and `keep`.")
     if not manifest["action_fields"]:

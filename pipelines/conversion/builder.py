@@ -34,7 +34,12 @@ class ConversionConfig(tfds.core.BuilderConfig):
         self.settings = parse(Settings, settings)
         self.workers, self.skip_bad = workers, skip_bad
         # TFDS reuses whatever it has under a name, so the name must follow the settings.
-        super().__init__(name=name or f"settings_{fingerprint(to_json_data(self.settings))[:8]}")
+        values = to_json_data(self.settings)
+        if (
+            self.settings.fps is None
+        ):  # Datasets that were built before this setting keep their names.
+            del values["fps"]
+        super().__init__(name=name or f"settings_{fingerprint(values)[:8]}")
 
 
 class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ignore[call-arg]

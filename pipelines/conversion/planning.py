@@ -132,7 +132,7 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
     for episode in episodes[:_PREVIEW_ATTEMPTS]:
         try:
             previews.append(source.steps(episode.file, episode.name, None, preview=True))
-            previews[-1].columns = {}
+            previews[-1].forget_values()
         except Rejected as rejected:
             rejections.append(rejected)
         mismatches = sum(isinstance(r.cause, SettingMismatch) for r in rejections)
@@ -155,6 +155,7 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
         alike[0].unused,
         sum(steps.size for steps in alike) / total_steps,
         total_steps // len(alike),
+        {key: names for steps in reversed(alike) for key, names in steps.names.items()},
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from google.protobuf import json_format
 
+from pipelines.conversion import timing
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
 from trackway.buckets import is_remote
@@ -166,6 +167,13 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         totals = splits.setdefault(planned.split, {"episodes": 0, "steps": 0})
         totals["episodes"] += 1
         totals["steps"] += entry.steps
+    fps, why_not = timing.common_rate(entry.fps for entry in written.values())
+    if plan.contents.predates_timing:  # Only the user can speak for its first episodes.
+        fps = None
+    warned: dict[str, list[int]] = {why_not: []} if why_not else {}
+    for number, entry in sorted(written.items()):
+        for text in entry.warnings:
+            warned.setdefault(text, []).append(number)
     return {
         "format": plan.format,
         "reader": plan.reader,
@@ -173,6 +181,8 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         "action_fields": plan.contents.action_fields,
         "delta_fields": plan.contents.delta_fields,
         "unused_fields": plan.contents.unused_fields,
+        "fps": plan.settings.fps or fps,
+        "names": plan.contents.names or {},
         "counts": {
             "read": len(episodes) + len(rejected),
             "written": len(episodes),
@@ -184,5 +194,6 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         "train_lengths": train_lengths(episodes),
         "sources": {n: {"stamp": f.stamp, "warnings": f.warnings} for n, f in plan.sources.items()},
         "rejected": [dataclasses.asdict(fault) for fault in rejected],
+        "warnings": [{"text": text, "episodes": ids} for text, ids in warned.items()],
         "episodes": episodes,
     }

@@ -77,6 +77,7 @@ def convert(
             log.info("Dry run: every episode is converted already, so there is no job to build.")
         manifest = publish(work, plan)
         link_version(work.out)
+        _warn(list(_episode_warnings(manifest)))
         return manifest
 
 
@@ -96,7 +97,8 @@ def reader_fingerprint(source_format: Format) -> str:
 
 def check_same_settings(out: Any, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     for key, before, now in differences(old, new):
-        if key.split(".")[0] not in FREE_TO_CHANGE:
+        supplies_a_rate = key == "fps" and before is None
+        if key.split(".")[0] not in FREE_TO_CHANGE and not supplies_a_rate:
             raise TrackwayError(
                 f"{out} was converted with {key}={before}, and this asks for {key}={now}. "
                 + planning.FRESH_START
@@ -198,14 +200,26 @@ def _plan(
     )
     work.write_plan(plan)
 
-    warnings = [
-        f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings
-    ]
+    _warn([f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings])
+    return plan
+
+
+def _episode_warnings(manifest: Mapping[str, Any]) -> Iterator[str]:
+    episodes = {episode["episode_id"]: episode for episode in manifest["episodes"]}
+    for warning in manifest["warnings"]:
+        where, ids = "The source", warning["episodes"]
+        if ids:
+            first = episodes[ids[0]]
+            where = f"Episode {first['episode']}" + f" of {first['file']}" * (first["file"] != ".")
+            where += f", and {len(ids) - 1} more" * (len(ids) > 1)
+        yield f"{where}: {warning['text'].rstrip('.')}."
+
+
+def _warn(warnings: list[str]) -> None:
     for warning in warnings[:_WARNINGS_SHOWN]:
         log.warning("%s", warning)
     if len(warnings) > _WARNINGS_SHOWN:
         log.warning("the manifest lists %d more.", len(warnings) - _WARNINGS_SHOWN)
-    return plan
 
 
 def _check_finished(work: Work, plan: Plan) -> None:

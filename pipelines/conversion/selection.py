@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ class SettingMismatch(BadSource):
 class Chosen(NamedTuple):
     source_name: str
     column: Column
+    names: Sequence[str] | None = None  # of its values
 
 
 class Selection(NamedTuple):
@@ -46,7 +47,10 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     extra = _named(episode.extra, "extra")
     # A name may be both an observation and an action; each setting then finds its own.
     groups = [
-        {name: Chosen(episode.source_names.get(name, name), c) for name, c in group.items()}
+        {
+            name: Chosen(episode.source_names.get(name, name), c, episode.names.get(name))
+            for name, c in group.items()
+        }
         for group in (observed, acted, extra)
     ]
     as_observation, as_action = groups[2] | groups[1] | groups[0], groups[2] | groups[0] | groups[1]
@@ -97,7 +101,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     final = final and all(row_count(as_observation[n].column) > taken for n in observation_names)
     if taken + (final and not actions) < 1:
         raise BadSource("It has no steps. Remove it")
-    unused = [n for n in as_observation if n not in in_use]
+    unused = [n for n in as_observation if n not in in_use] + list(episode.not_stored)
     return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 

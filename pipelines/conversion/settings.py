@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field as Range
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
+from pipelines.sources.reader import Request
 from trackway.config import Config
 from trackway.errors import TrackwayError
 
@@ -49,6 +50,11 @@ class Settings(Config):
     options: dict[str, Any] = field(default_factory=dict)  # the format's own
     limits: Limits = Limits()
     shard_bytes: PositiveInt | None = None
+    fps: PositiveFloat | None = None
+
+    @property
+    def request(self) -> Request:
+        return Request(self.observation, self.action, self.keep, self.exclude, self.fps)
 
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):

@@ -62,7 +62,10 @@ class Source:
         def read(reader: Reader) -> Steps:
             steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
             if contents:
+                if contents.predates_timing:
+                    steps.leave_out_additions(contents.schema, contents.unused_fields)
                 steps.conform(contents.schema, contents.action_fields)
+                steps.align(contents.names or {})
             steps.derive()
             return steps
 
@@ -79,7 +82,7 @@ class Source:
             try:
                 if self._current is None or self._current[0] != file:
                     self.close()
-                    opened = self._format.open(path, self._settings.options)
+                    opened = self._format.open(path, self._settings.options, self._settings.request)
                     self._current = file, self._open.enter_context(opened)
                 return call(self._current[1])
             except _NOT_THE_DATA:

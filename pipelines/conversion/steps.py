@@ -9,7 +9,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from pipelines.conversion import frames
+from pipelines.conversion import frames, naming, timing
 from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
 from pipelines.conversion.settings import Settings
 from pipelines.sources.reader import BadSource, Episode
@@ -18,13 +18,16 @@ from trackway.data.storage.examples import Column
 from trackway.data.storage.schema import (
     OBSERVATION,
     OWN_METADATA,
+    RATE_TOLERANCE,
     TEXT,
+    TIMESTAMP,
     Field,
     Schema,
     default_delta_fields,
 )
 
 _FLAG = Field((), "bool")
+_SECONDS = Field.tensor((), "float64")
 _FRAMES_TO_JUDGE_SIZE = 16
 _LANGUAGE = "language_instruction"
 _WHOLE_ACTIONS = {"action", "actions", "act", "acts"}
@@ -52,7 +55,11 @@ class Steps:
             _metadata_key(k, episode.metadata): _metadata(k, v) for k, v in episode.metadata.items()
         }
         self.size = 0  # in bytes, as stored; an estimate in a preview
-        self.digest = 0  # of the numbers, the text and each camera's first frame
+        self.names: dict[str, list[str]] = {}
+        self.warnings = list(episode.warnings)
+        self.fps: float | None = None
+        self._has_timestamps = False
+        self._as_read: dict[str, Column] = {}
 
         if self.length > settings.limits.episode_steps:
             raise BadSource(
@@ -63,6 +70,8 @@ class Steps:
         for key, selected in selection.stored.items():
             if key not in cameras:
                 self._add(key, self._read(selected, self.length))
+                if names := self._names(selected):
+                    self.names[key] = names
         taken = self.length - self.has_filler
         self._add_actions(selection.actions, taken + episode.includes_filler)
         self._add_outcomes(episode, taken)
@@ -71,12 +80,54 @@ class Steps:
         for key, selected in cameras.items():
             with _about(selected.source_name):
                 self._add_camera(key, selected)
+        self._add_time(episode)
+
+    @property
+    def digest(self) -> int:
+        """Of the numbers, the text and each camera's first frame, as the reader gave them."""
+        digest = 0
+        for key, values in self._as_read.items():
+            if key in self.fields:
+                data = b"\0".join(values) if isinstance(values, list) else values.tobytes()
+                digest = google_crc32c.extend(digest, data)
+        return digest
+
+    def forget_values(self) -> None:
+        """Free them, where only the description is needed."""
+        self.columns, self._as_read = {}, {}
+
+    def leave_out_additions(self, schema: Schema, unused: Collection[str]) -> None:
+        """For a dataset that an earlier version began, whose readers gave less of each episode."""
+        self.metadata = {
+            key: entry for key, entry in self.metadata.items() if key in schema.episode
+        }
+        for key in self.fields.keys() - schema.steps.keys():
+            names = {key.removeprefix(OBSERVATION), self.source_names.get(key)}
+            if key == _LANGUAGE or not names.isdisjoint(unused):
+                del self.fields[key], self.columns[key]
+
+    def align(self, expected: Mapping[str, list[str]]) -> None:
+        """Put named columns into the dataset's order. Call it after `conform`."""
+        for key in self.names.keys() & expected.keys():
+            names, source_name = self.names[key], self.source_names.get(key, key)
+            if (order := naming.alignment(names, expected[key], source_name)) is None:
+                disagreement = naming.disagreement(names, expected[key])
+                self.warnings.append(f"{source_name}: {disagreement}. They are paired by position")
+            elif names != expected[key]:
+                values = self.numbers[key]
+                self.columns[key] = values.reshape(len(values), -1)[:, order].reshape(values.shape)
+                self.warnings.append(f"{source_name}: its columns were put in order by their names")
 
     def conform(self, schema: Schema, action_fields: Mapping[str, int]) -> None:
         """Match the dataset's fields, casting numbers only where no value changes."""
         self._order_actions(action_fields)
         if _LANGUAGE in schema.steps and _LANGUAGE not in self.fields:
             self.fields[_LANGUAGE], self.columns[_LANGUAGE] = TEXT, [b""] * self.length
+        if self._has_timestamps and TIMESTAMP not in schema.steps:
+            del self.fields[TIMESTAMP], self.columns[TIMESTAMP]
+        elif schema.steps.get(TIMESTAMP) == _SECONDS and TIMESTAMP not in self.fields:
+            self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.full(self.length, np.nan)
+            self.warnings.append("It has no timestamps, unlike the other episodes. NaN is stored")
         actual = self.fields | {key: field for key, (field, _) in self.metadata.items()}
         expected = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
         expected |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
@@ -143,6 +194,42 @@ class Steps:
         ends = np.cumsum(list(mine.values()))[:-1]
         parts = dict(zip(mine, np.hsplit(self.numbers["action"], ends), strict=True))
         self.columns["action"] = np.hstack([parts[name] for name in expected])
+        if "action" in self.names:
+            names = dict(zip(mine, np.split(np.array(self.names["action"]), ends), strict=True))
+            self.names["action"] = np.hstack([names[name] for name in expected]).tolist()
+
+    def _names(self, selected: Chosen) -> list[str] | None:
+        if selected.names is None:
+            return None
+        if len(selected.names) != (width := math.prod(selected.column.shape[1:])):
+            self.warnings.append(
+                f"{selected.source_name}: it has {width} values and {len(selected.names)} names, "
+                "so the names are not stored"
+            )
+            return None
+        return list(map(str, selected.names))
+
+    def _add_time(self, episode: Episode) -> None:
+        stated, seconds = episode.fps and float(episode.fps), None
+        if episode.timestamps is not None:
+            selected = Chosen(TIMESTAMP, as_column(episode.timestamps))
+            check_length(selected, self.length - episode.has_final_observation, self.length + 1)
+            seconds = np.asarray(selected.column[: self.length], np.float64).ravel()
+            stated = stated or timing.usual_rate(seconds)
+            self.warnings += timing.irregularities(seconds, stated)
+        self.fps = self._settings.fps or stated
+        if stated and self.fps and abs(self.fps / stated - 1) > RATE_TOLERANCE:
+            self.warnings.append(
+                f"The source has {stated:g} fps, and {self.fps:g} is stored as its rate. `fps` drops "
+                "no steps here: for that, give it to the loader"
+            )
+        # A field of that name which the settings keep is the user's own.
+        is_free = not any(key.split("/")[0] == TIMESTAMP for key in self.fields)
+        if seconds is not None and is_free and TIMESTAMP not in self._settings.exclude:
+            missing = np.full(self.length - len(seconds), np.nan)  # of a final observation
+            self._reserve(8 * self.length)
+            self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.append(seconds, missing)
+            self._has_timestamps = True
 
     def _read(self, selected: Chosen, rows: int) -> Any:
         """Up to `rows` rows of a field: finite numbers, or text as a list of bytes."""
@@ -177,12 +264,12 @@ class Steps:
         """Store a column. If it ends before the filler step, zeros fill that row."""
         if isinstance(values, list):
             self.fields[key], self.columns[key] = TEXT, values + [b""] * (self.length - len(values))
-            self.digest = google_crc32c.extend(self.digest, b"\0".join(values))
+            self._as_read[key] = values
             return
         if len(values) < self.length:
             values = np.concatenate([values, np.zeros_like(values[:1])])
         self.fields[key], self.columns[key] = Field.tensor(values.shape[1:], values.dtype), values
-        self.digest = google_crc32c.extend(self.digest, values.tobytes())
+        self._as_read[key] = values
 
     def _store_masked(self, key: str, values: np.ndarray, mask: np.ndarray) -> None:
         for name, column in ((key, values), (f"{key}_mask", mask)):
@@ -190,7 +277,8 @@ class Steps:
             self.columns[name] = column
 
     def _add_actions(self, actions: list[Chosen], rows: int) -> None:
-        parts = []
+        parts: list[np.ndarray] = []
+        names: list[str] = []
         for selected in actions:
             values = self._read(selected, rows)
             if isinstance(values, list):
@@ -199,10 +287,14 @@ class Steps:
                 )
             parts.append(values.reshape(len(values), -1))
             self.action_fields[selected.source_name] = parts[-1].shape[1]
+            is_one_of_several = parts[-1].shape[1] == 1 < len(actions)
+            names += self._names(selected) or [selected.source_name] * is_one_of_several
         if parts:
             shortest = min(map(len, parts))
             self.source_names["action"] = ", ".join(self.action_fields)
             self._add("action", np.hstack([part[:shortest] for part in parts]))
+            if len(names) == sum(self.action_fields.values()):
+                self.names["action"] = names
 
     def _add_outcomes(self, episode: Episode, taken: int) -> None:
         position = np.arange(self.length)
@@ -265,7 +357,7 @@ class Steps:
             if not encoded:
                 self.fields[key] = field
                 raw = block[0] if isinstance(block[0], bytes) else np.asarray(block[0]).tobytes()
-                self.digest = google_crc32c.extend(self.digest, raw)
+                self._as_read[key] = [raw]
             elif field != self.fields[key]:
                 raise BadSource(
                     f"Frame {len(encoded)} is {_name(field)} and the first is "

@@ -63,6 +63,12 @@ class Contents(Config):
     unused_fields: list[str]
     bytes_per_step: float
     usual_steps: int
+    names: dict[str, list[str]] | None = None  # of each stored key's values, where they have any
+
+    @property
+    def predates_timing(self) -> bool:
+        """Such a dataset was begun by readers that gave no rates, names or timestamps."""
+        return self.names is None
 
     def estimate_bytes(self, episode: Planned) -> float:
         return self.bytes_per_step * (episode.steps or self.usual_steps)
@@ -88,6 +94,8 @@ class Written(Config):
     has_filler: bool
     terminated: bool
     digest: int
+    fps: float | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -110,10 +110,9 @@ class Worker:
                 )
                 if episode.split == "train":
                     self._measure(statistics, steps)
+                ending = steps.length, steps.has_filler, steps.terminated
                 written.append(
-                    Written(
-                        episode.id, steps.length, steps.has_filler, steps.terminated, steps.digest
-                    )
+                    Written(episode.id, *ending, steps.digest, steps.fps, steps.warnings)
                 )
             if rejected and not job.skip_bad:
                 raise _BadEpisodes(list(rejected.values()))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.sources.listing import Listing
-from pipelines.sources.reader import Reader
+from pipelines.sources.reader import Reader, Request
 from trackway.config import parse
 from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.errors import TrackwayError
@@ -66,8 +66,12 @@ class Format:
             raise TrackwayError(f"In the `options` of {self.name}: {error}") from None
 
     @contextlib.contextmanager
-    def open(self, path: AnyPath, options: Mapping[str, Any]) -> Iterator[Reader]:
+    def open(
+        self, path: AnyPath, options: Mapping[str, Any], request: Request | None = None
+    ) -> Iterator[Reader]:
         reader = self.reader(path, self.options(options))
+        if request and isinstance(reader.request, Request):  # A user's reader may use the name.
+            reader.request = request
         with reader.resources:
             yield reader
 

@@ -49,6 +49,23 @@ class Episode:
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # numbers or text
     # Our name -> the file's, where they differ, so that settings and messages can use either.
     source_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fps: float | None = None  # steps in a second, if the source states it
+    timestamps: Column | None = None  # in seconds, one for each observation
+    # A field's name here -> the name of each of its values, such as a robot's joints.
+    names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    not_stored: Sequence[str] = ()  # what else the source holds, which no setting can store
+    warnings: Sequence[str] = ()  # about this episode, to show and to keep in the manifest
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that a reader needs where fields cost much to find, or have no steps of their own."""
+
+    observation: tuple[str, ...] = ()
+    action: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    fps: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +82,7 @@ class Reader:
     markers: ClassVar[tuple[str, ...]] = ()  # or files that make their folder one source
     generic: ClassVar[bool] = False  # detected only when no other format fits
     keeps_extra: ClassVar[bool] = False  # store `Episode.extra` without being asked
+    request: Request = Request()  # set once the reader is made, before `entries` or `read`
 
     @dataclass(frozen=True)
     class Options(Config):

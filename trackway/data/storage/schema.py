@@ -17,7 +17,11 @@ MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
 DATASET_VERSION = "1.0.0"  # as TFDS numbers a dataset
 
+# Clocks drift and loggers jitter, so rates that differ by no more than this share are one rate.
+RATE_TOLERANCE = 0.05
+
 OBSERVATION = "observation/"
+TIMESTAMP = "timestamp"
 EPISODE_ID = "episode_metadata/episode_id"
 HAS_FILLER = "episode_metadata/has_filler"
 
