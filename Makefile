@@ -7,8 +7,10 @@ MAZE_DATA := runs/data/pointmaze-large
 
 LEGACY := $(VENV)-rlds
 PEERS ?= $(VENV)-peers
+TORCH ?= $(VENV)-torch
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
-.PHONY: setup demo test test-long test-install interop benchmarks benchmark-peers lint format pins
+.PHONY: setup demo test test-long test-install test-torch interop benchmarks benchmark-peers lint format pins
 
 setup: $(READY)
 
@@ -42,6 +44,18 @@ test-long: $(READY)
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install/test_install.py
+
+# This environment holds PyTorch alone, and sees the other's packages through a .pth file.
+# pip installs it, so that pip's own index settings can choose the CPU build over the one for CUDA.
+$(TORCH)/.ready: tests/pytorch/requirements.txt $(READY)
+	$(BIN)/python -m venv --clear $(TORCH)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c "$(SITE)")')" \
+		> "$$($(TORCH)/bin/python -c "$(SITE)")/base.pth"
+	$(TORCH)/bin/python -m pip install --quiet --no-warn-conflicts -r $<
+	touch $@
+
+test-torch: $(TORCH)/.ready
+	$(TORCH)/bin/python -m pytest tests/pytorch
 
 # rlds runs only on Python 3.11, with the TensorFlow of its day.
 $(LEGACY)/.ready: tests/interop/requirements.txt | $(UV)

@@ -1,4 +1,4 @@
-"""The examples in docs/own-loop.md, run as they are printed."""
+"""The examples in docs/own-loop.md, run as they are printed. tests/pytorch runs PyTorch's."""
 
 import pickle
 import re
@@ -10,7 +10,7 @@ import pytest
 import trackway
 from tests.support import ROOT, assert_same, convert, demo, write_demos
 
-JAX, DEVICE, PYTORCH, TRACING = re.findall(
+JAX, DEVICE, _, TRACING = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.S
 )
 MATRIX = np.float32([[1, 0], [2, -1], [0, 3]])
@@ -43,14 +43,6 @@ def test_the_scanned_loop_sees_every_sample_equally_often(config):
     np.testing.assert_allclose(
         names["total"] / 100, names["data"].statistics["arm"]["action"]["mean"], atol=1e-5
     )
-
-
-def test_the_pytorch_loader_gives_each_steps_batch(config):
-    pytest.importorskip("torch")
-    data = trackway.load(config)
-    for step, actions in enumerate(run_example(PYTORCH, config)["actions"]):
-        np.testing.assert_array_equal(actions.numpy(), data.batch(step)["action"])
-    assert step == 99
 
 
 def test_a_loader_can_be_sent_to_a_worker_process(config):
