@@ -1,6 +1,6 @@
 """Drives an environment with what train_torch.py saved. It needs that folder, and no data.
 
-python examples/act_torch.py my_model pointmaze-medium-v0
+For example: `python examples/act_torch.py my_model pointmaze-medium-v0`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import torch
 from train_torch import CHECKPOINT, make_model
 
 import trackway
-from train.envs.registry import make_env
+from train.envs.registry import fit_action, make_env
 
 
 @torch.inference_mode()
@@ -23,9 +23,10 @@ def play(
     processor.reset()
     while True:
         inputs = processor.preprocess(observation)  # One row of `batch["observation"]`.
-        actions = model(torch.tensor(inputs["state"])[None])[0]
-        commands = processor.postprocess(actions.numpy())  # A chunk, in the dataset's units.
-        observation, _, terminated, truncated, info = env.step(commands[0].clip(-1, 1))
+        chunk = model(torch.tensor(inputs["state"])[None])[0]
+        command = processor.postprocess(chunk[0].numpy())  # The first, in the dataset's units.
+        action = fit_action(command, env.action_space)  # Clipped to its bounds.
+        observation, _, terminated, truncated, info = env.step(action)
         if terminated or truncated:
             return bool(info["success"])
 
