@@ -59,6 +59,7 @@ class Report:
             "format_version": REPORT_VERSION,
             "path": str(self.overview.folder),
             "name": self.overview.name,
+            **self.overview.description._asdict(),
             "splits": self.splits(),
             "schema": to_json_data(self.overview.schema),
             "statistics_split": self.measured_split,

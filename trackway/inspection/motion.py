@@ -8,8 +8,9 @@ import numpy as np
 
 from trackway.data.storage.schema import Schema
 from trackway.inspection.findings import Sighting
+from trackway.inspection.overview import column_names
 from trackway.inspection.reading import Episode
-from trackway.inspection.signals import Signals, Usual, column_names
+from trackway.inspection.signals import Signals, Usual
 
 _OUTLIER_SPANS = 5  # past the usual range
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this

@@ -7,9 +7,15 @@ from typing import Any
 
 from trackway import buckets
 from trackway.data.storage import schema as stored
+from trackway.data.storage.description import Description
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Schema, Shard
 from trackway.files import AnyPath, read_json
+
+
+def column_names(schema: Schema, key: str) -> list[str]:
+    size = schema.fields[key].size
+    return [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,15 @@ class Overview:
             {split["name"]: int(split.get("numBytes", 0)) for split in info.get("splits", [])},
             Manifest(folder),
         )
+
+    @property
+    def description(self) -> Description:
+        return Description.of(self.manifest)
+
+    def column_names(self, key: str) -> list[str]:
+        """Such as `action[2]`, followed by the dimension's own name if the dataset has it."""
+        names, labels = self.description.names.get(key), column_names(self.schema, key)
+        return [f"{a} {b}" for a, b in zip(labels, names, strict=True)] if names else labels
 
     @property
     def episodes(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trackway.data.storage.schema import Schema
 from trackway.inspection.findings import is_named
+from trackway.inspection.overview import column_names
 from trackway.inspection.reading import Episode
 
 WIDEST = 256  # Wider fields are embeddings or point clouds, whose single columns mean little.
@@ -17,11 +18,6 @@ _LEAST_STEPS_TO_TRIM = 20
 def is_measurable(values: np.ndarray) -> np.ndarray:
     """Finite, and not so large that sums of squares would overflow."""
     return np.abs(values, dtype=np.float64) < 1e100
-
-
-def column_names(schema: Schema, key: str) -> list[str]:
-    size = schema.fields[key].size
-    return [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
 
 
 class Signals:

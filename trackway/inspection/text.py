@@ -21,7 +21,7 @@ def describe_overview(overview: Overview) -> str:
         for split, count in overview.episodes.items()
     ]
     parts = [
-        printable(f"{overview.folder} ({overview.name})"),
+        printable(f"{overview.folder} ({overview.name}){rate_of(overview)}"),
         table([("split", "episodes", "shards", "size"), *splits]),
     ]
     for title, fields in (
@@ -40,6 +40,11 @@ def describe_overview(overview: Overview) -> str:
     if rejected := overview.manifest.get("counts", {}).get("rejected"):
         parts.append(f"The conversion set aside {rejected:,}; manifest.json says why.")
     return "\n\n".join(parts)
+
+
+def rate_of(overview: Overview) -> str:
+    fps = overview.description.fps
+    return f", {fps:g} fps" if fps else ""
 
 
 def describe_report(report: Report) -> str:
@@ -75,9 +80,9 @@ def in_bytes(size: float) -> str:
 def _statistics(report: Report) -> Iterator[tuple[str, ...]]:
     for key, entry in report.statistics.items():
         width = len(entry["mean"])
-        for column in range(min(width, _COLUMNS_SHOWN)):
+        for column, label in enumerate(report.overview.column_names(key)[:_COLUMNS_SHOWN]):
             values = (f"{entry[name][column]:.4g}" for name in ("mean", "std", "min", "max"))
-            yield f"{key}[{column}]" if width > 1 else key, *values
+            yield label, *values
         if width > _COLUMNS_SHOWN:
             yield f"  and {width - _COLUMNS_SHOWN:,} more in --json", "", "", "", ""
 

@@ -16,8 +16,8 @@ from trackway.inspection.checks import language_key
 from trackway.inspection.examine import Report, sample_episodes
 from trackway.inspection.findings import name_episodes
 from trackway.inspection.reading import Episode, EpisodeReader, spread
-from trackway.inspection.signals import WIDEST, column_names
-from trackway.inspection.text import in_bytes
+from trackway.inspection.signals import WIDEST
+from trackway.inspection.text import in_bytes, rate_of
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
 
 USUAL_SCALES = (1, 4, 16)
@@ -38,7 +38,7 @@ def write_dataset_page(path: Path, report: Report, scales: Sequence[int] = ()) -
     fields = sorted(schema.fields.items())
     content = {
         "title": str(overview.folder),
-        "name": overview.name,
+        "name": overview.name + rate_of(overview),
         "splits": [
             totals | {"name": split, "size": in_bytes(totals["bytes"])}
             for split, totals in report.splits().items()
@@ -101,7 +101,7 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
         return [histogram(column) for column in np.concatenate(parts[key, scale]).T]
 
     def named(key: str, rows: Any) -> list[tuple[str, Any]]:
-        return list(zip(column_names(schema, key), rows, strict=False))
+        return list(zip(overview.column_names(key), rows, strict=False))
 
     of_values, of_deltas = (histograms if sampled else {} for histograms in (of_values, of_deltas))
     return {
