@@ -28,11 +28,13 @@ CHECKSUMS_FILE = "checksums.json"
 CONFIG_FILE = "config.json"
 POLICY_FILE = "policy.json"
 PROBE_FILE = "probe.npz"
+PROCESSOR_FILE = "processor.json"
 PROGRESS_FILE = "progress.json"
 PARAMS_FOLDER = "params"
 STATE_FOLDER = "train_state"
 STATISTICS_FILE = "dataset_statistics.json"
 POLICY_VERSION = 1
+PROCESSOR_VERSION = 1
 CHECKSUMS_VERSION = 1
 STATISTICS_VERSION = 1
 
@@ -97,6 +99,17 @@ def read_statistics(checkpoint: AnyPath) -> dict[str, Any]:
 
 def write_statistics(folder: Path, statistics: Any) -> None:
     write_json(folder / STATISTICS_FILE, {"datasets": statistics}, STATISTICS_VERSION)
+
+
+def read_processor(path: AnyPath) -> dict[str, Any]:
+    """The `spec` and the `statistics` of a processor's file, as JSON data."""
+    content = read_json(path, PROCESSOR_VERSION)
+    if content.pop("fingerprint", None) != fingerprint(content):
+        raise TrackwayError(
+            f"{path} is not as `data.save_processor` wrote it: it was edited or damaged. "
+            "Restore the original."
+        )
+    return content
 
 
 def read_config(checkpoint: AnyPath) -> dict[str, Any]:

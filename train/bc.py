@@ -29,6 +29,7 @@ from trackway.data.config import DataConfig
 from trackway.data.fields.codec import action_key
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
+from trackway.data.stats.normalization import BOUNDED_MODES
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
@@ -64,6 +65,10 @@ class BCConfig(OfflineConfig):
             needs_bounds = _needs_bounds(NETWORKS.parse(values.get("network", {})))
         except ValueError:
             return {}  # Parsing the whole config names the fault by its whole key.
+        data = values.get("data")
+        modes = data.get("normalize") if isinstance(data, dict) else None
+        if isinstance(modes, dict) and modes.get("default") == "bounds_q99":
+            return {}  # OpenVLA's is bounded already, and `action` would override it.
         return {"data": {"normalize": {"action": "bounds"}}} if needs_bounds else {}
 
     def __post_init__(self) -> None:
@@ -132,9 +137,17 @@ def _check_data(config: BCConfig, data: Loader) -> None:
                 *(dataset, cameras[0]),
             )
         for name, field_spec in layout.action.items() if _needs_bounds(config.network) else ():
-            measured = data.statistics[dataset][action_key(name)]
-            is_wide = np.abs([measured["min"], measured["max"]]).max() > 1 + 1e-5
-            if field_spec.mode in ("gaussian", "median") or (field_spec.mode == "none" and is_wide):
+            measured = data.statistics[dataset].get(action_key(name), {})
+            is_bounded = field_spec.mode in BOUNDED_MODES
+            if field_spec.mode == "none":
+                if not {"min", "max"} <= measured.keys():
+                    raise TrackwayError(
+                        f"The {head.kind} head gives actions within ±1, and the supplied statistics "
+                        f"do not say whether '{name}' of dataset '{dataset}' stays there. "
+                        "Normalise it with `bounds_q99`, or use the flow head."
+                    )
+                is_bounded = np.abs([measured["min"], measured["max"]]).max() <= 1 + 1e-5
+            if not is_bounded:
                 raise TrackwayError(
                     f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "
                     f"'{dataset}' exceeds under the normalisation '{field_spec.mode}'. "

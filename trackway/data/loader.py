@@ -20,6 +20,7 @@ from trackway.data.indexed import IndexedData
 from trackway.data.opening import pin_local_shards
 from trackway.data.pins import Pin
 from trackway.data.sampling.features import Batch
+from trackway.data.stats.foreign import FormatName
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import NoCredentials
 from trackway.data.storage.scan import CannotIndex, NotIndexed
@@ -63,7 +64,10 @@ class Loader(Protocol):
 
     @property
     def statistics(self) -> dict[str, Statistics]:
-        """For each dataset and field: count, mean, std, min, max and quantiles, as JSON data."""
+        """For each dataset and field: count, mean, std, min, max and quantiles, as JSON data.
+
+        Supplied statistics have only what their file had.
+        """
 
     @property
     def schemas(self) -> Mapping[str, Schema]:
@@ -102,6 +106,17 @@ class Loader(Protocol):
     def save_processor(self, folder: str | os.PathLike[str]) -> None:
         """Write `folder/processor.json`, from which `trackway.load_processor` repeats the transforms."""
 
+    def save_statistics(
+        self, path: str | os.PathLike[str], format: FormatName, dataset: str | None = None
+    ) -> None:
+        """Write the statistics as the file that Octo, OpenVLA or openpi reads.
+
+        Args:
+            path: A `.json` file, or the folder in which it gets that project's usual name.
+            format: "octo", "openvla" or "openpi".
+            dataset: The only one to write. openpi's file needs this for a mixture.
+        """
+
 
 def _from_stream(name: str) -> Any:
     return property(operator.attrgetter(f"stream.{name}"), doc=f"As `Loader.{name}`.")
@@ -130,6 +145,7 @@ class StreamOnly:
     codecs, fingerprints = map(_from_stream, ("codecs", "fingerprints"))
     batches, validation, episodes = map(_from_stream, ("batches", "validation", "episodes"))
     example, save_processor, pin = map(_from_stream, ("example", "save_processor", "pin"))
+    save_statistics = _from_stream("save_statistics")
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
         raise needs_index("Batches cannot be made by step", self.reason)

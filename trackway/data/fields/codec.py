@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trackway.data.config import Mode
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.stats.normalization import Normalizer
@@ -52,17 +53,23 @@ class Codec:
     ) -> None:
         self.structure = structure
         self.layout = layout = structure.layouts[dataset]
+
+        def fit(key: str, mode: Mode, width: int, is_input: bool = False) -> Normalizer:
+            if mode == "none" and key not in statistics:  # Supplied ones need not have it.
+                return Normalizer.identity(width)
+            return Normalizer.fit(statistics[key], mode, is_input)
+
         self.state_normalizers = {
-            name: Normalizer.fit(statistics[state_key(name)], spec.mode, is_input=True)
+            name: fit(state_key(name), spec.mode, spec.width, is_input=True)
             for name, spec in layout.state.items()
         }
         self.action_normalizers = {
-            name: Normalizer.fit(statistics[action_key(name)], spec.mode)
+            name: fit(action_key(name), spec.mode, spec.width)
             for name, spec in layout.action.items()
         }
         self.delta_normalizers = {
             name: Normalizer.stack(
-                [Normalizer.fit(statistics[delta_key(k, name)], spec.delta_mode) for k in scales]
+                [fit(delta_key(k, name), spec.delta_mode, spec.delta_width) for k in scales]
             )
             for name, spec in layout.state.items()
             if name in structure.delta

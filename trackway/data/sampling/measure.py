@@ -1,9 +1,9 @@
-"""Finds the statistics that a config needs: stored with the dataset, cached, or computed."""
+"""Finds the statistics that a config needs: supplied, stored with the dataset, cached or computed."""
 
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from trackway.config import to_json_data
 from trackway.data import windows
 from trackway.data.config import DataConfig
 from trackway.data.fields import codec
-from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.joined import declared_constant
 from trackway.data.fields.structure import BatchSpec
+from trackway.data.sampling.needs import Need, find_needs
 from trackway.data.sampling.rows import SampleRows
+from trackway.data.sampling.supplied import supplied_statistics
 from trackway.data.stats.statistics import (
+    RARELY_CHANGING,
     STATISTICS_VERSION,
     Accumulator,
     Statistics,
@@ -33,13 +36,6 @@ FLOAT32_TOLERANCE = 0.005  # of a value's standard deviation
 Blocks = Callable[[], Iterable[tuple[SampleRows, np.ndarray]]]
 
 
-class _Need(NamedTuple):
-    role: str  # "state", "action" or "delta"
-    spec: FieldSpec
-    reach: int = 0  # a delta's scale, or the chunk length of a relative action
-    flag: str | None = None  # the stored key that marks usable actions
-
-
 def find_statistics(
     config: DataConfig,
     structure: BatchSpec,
@@ -53,7 +49,11 @@ def find_statistics(
     `content` is the fingerprint of the selected training episodes, or None where they cannot have
     one. `stored` holds whatever the converter measured on exactly those.
     """
-    needs = _needs(config, structure, dataset)
+    needs = find_needs(config, structure, dataset)
+    if config.datasets[dataset].statistics:
+        statistics = dict(sorted(supplied_statistics(config, structure, dataset, needs).items()))
+        _report_degenerate(dataset, statistics, needs, " in the supplied statistics")
+        return statistics
     statistics = {
         key: entry for key, need in needs.items() if (entry := _from_stored(need, stored))
     }
@@ -69,7 +69,7 @@ def find_statistics(
         )
         statistics |= cached("statistics", entry_key, measure)
     statistics = dict(sorted(statistics.items()))
-    _report_degenerate(dataset, statistics)
+    _report_degenerate(dataset, statistics, needs)
     return statistics
 
 
@@ -77,14 +77,15 @@ def lost_in_float32(
     config: DataConfig, structure: BatchSpec, dataset: str, statistics: Statistics, blocks: Blocks
 ) -> list[str]:
     """The stored keys whose rounding to float32 would show in a state, an action or a delta."""
-    needs = _needs(config, structure, dataset)
+    needs = find_needs(config, structure, dataset)
     lost = set()
     for rows, _ in blocks():
         rounded = rows._replace(read=functools.partial(_read_rounded, rows.read))
-        for key, need in needs.items():
+        for key in needs.keys() & statistics.keys():
+            need = needs[key]
             (exact, real), (values, _) = _values(need, rows), _values(need, rounded)
             mean, unit = (np.abs(statistics[key][name]) for name in ("mean", "std"))
-            if (need.spec.delta_mode if need.role == "delta" else need.spec.mode) == "none":
+            if need.mode == "none":
                 unit = np.maximum(unit, mean)
             if ((np.abs(values - exact)[real] > FLOAT32_TOLERANCE * unit) & (unit > 0)).any():
                 lost.add(need.spec.key)
@@ -96,19 +97,7 @@ def _read_rounded(read: codec.Read, key: str, steps: np.ndarray) -> np.ndarray:
     return values.astype(np.float32).astype(values.dtype)
 
 
-def _needs(config: DataConfig, structure: BatchSpec, dataset: str) -> dict[str, _Need]:
-    layout = structure.layouts[dataset]
-    needs = {codec.state_key(name): _Need("state", spec) for name, spec in layout.state.items()}
-    for name, spec in layout.action.items():
-        reach = config.n_action if spec.origin or spec.heading else 1
-        needs[codec.action_key(name)] = _Need("action", spec, reach, layout.action_mask)
-    for name in sorted(structure.delta.keys() & layout.state.keys()):
-        for scale in config.scales:
-            needs[delta_key(scale, name)] = _Need("delta", layout.state[name], scale)
-    return needs
-
-
-def _from_stored(need: _Need, stored: Statistics) -> dict[str, Any] | None:
+def _from_stored(need: Need, stored: Statistics) -> dict[str, Any] | None:
     spec = need.spec
     # Stored observations count the final one and stored actions omit the filler: no crossing over.
     same_rows = f"{spec.key}/".startswith(OBSERVATION) == (need.role != "action")
@@ -129,7 +118,7 @@ def _take(entry: Any, columns: tuple[int, ...]) -> Any:
     return [entry[column] for column in columns] if isinstance(entry, list) else entry
 
 
-def _measure(needs: Mapping[str, _Need], dataset: str, blocks: Blocks) -> Statistics:
+def _measure(needs: Mapping[str, Need], dataset: str, blocks: Blocks) -> Statistics:
     accumulator = Accumulator()
     for rows, episode_ids in blocks():
         for key, need in needs.items():
@@ -155,7 +144,7 @@ def _measure(needs: Mapping[str, _Need], dataset: str, blocks: Blocks) -> Statis
     return measured
 
 
-def _values(need: _Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
+def _values(need: Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
     """Values [B, K, D] before normalisation, and which of them [B, K] are real."""
     now = rows.step[:, None]
     if need.role == "state":
@@ -170,10 +159,16 @@ def _values(need: _Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
     return codec.values(need.spec, rows.read, steps, now), real
 
 
-def _report_degenerate(dataset: str, statistics: Statistics) -> None:
+def _report_degenerate(
+    dataset: str, statistics: Statistics, needs: Mapping[str, Need], where: str = ""
+) -> None:
     for key, entry in statistics.items():
-        if key.startswith("delta/"):
+        if (need := needs[key]).role == "delta":
             continue
-        for how, columns in degenerate_columns(entry).items():
-            shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
-            log.warning("Dataset '%s': %s%s is %s.", dataset, key, shown, how)
+        is_declared = declared_constant(need.spec)
+        for how, flagged in degenerate_columns(entry).items():
+            columns = [column for column in flagged if not is_declared[column]]
+            # A gripper is often so, and without normalisation it does no harm.
+            if columns and (how, need.mode) != (RARELY_CHANGING, "none"):
+                shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
+                log.warning("Dataset '%s': %s%s is %s%s.", dataset, key, shown, how, where)

@@ -1,12 +1,15 @@
 """What every feed knows of a mixture: its structure, statistics and shares."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Mapping
 
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
+from trackway.data.sampling.exported import export_statistics
 from trackway.data.sampling.mixing import Mixer
+from trackway.data.stats.foreign import FormatName
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Schema
@@ -47,12 +50,28 @@ class Mixture:
         self.codecs = {
             name: Codec(structure, name, statistics[name], config.scales) for name in sizes
         }
-        factors = sizes if config.weight_by_size else dict.fromkeys(sizes, 1)
+        self._step_counts = sizes
         if config.weight_by_size == "all_splits" and total_steps:
-            factors = {name: total_steps(name) for name in sizes}
+            self._step_counts = {name: total_steps(name) for name in sizes}
+        factors = self._step_counts if config.weight_by_size else dict.fromkeys(sizes, 1)
         weights = {name: config.datasets[name].weight * factors[name] for name in sizes}
         self.mixer = Mixer(sizes, weights, config.seed)
         self.shares = self.mixer.shares
+
+    def save_statistics(
+        self, path: str | os.PathLike[str], format: FormatName, dataset: str | None = None
+    ) -> None:
+        """Write the statistics as the file that Octo, OpenVLA or openpi reads.
+
+        Args:
+            path: A `.json` file, or the folder in which it gets that project's usual name.
+            format: "octo", "openvla" or "openpi".
+            dataset: The only one to write. openpi's file needs this for a mixture.
+        """
+        if dataset is not None:
+            self.check_name(dataset)
+        statistics = {dataset: self.statistics[dataset]} if dataset else self.statistics
+        export_statistics(path, format, self.config, self.structure, statistics, self._step_counts)
 
     def check_name(self, dataset: str) -> None:
         if dataset not in self.names:

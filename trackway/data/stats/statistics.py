@@ -16,9 +16,13 @@ STATISTICS_VERSION = 1
 QUANTILES = (0.001, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.999)
 # A sketch of a point cloud would take gigabytes, and nobody normalises one by quantiles.
 MAX_QUANTILE_WIDTH = 4096
+RARELY_CHANGING = "the same on 98% of steps"
 _BLOCK_VALUES = 1 << 20
+_MOMENTS = ("mean", "std", "min", "max")
+_NAMED_QUANTILES = {"q01": "0.01", "median": "0.5", "q99": "0.99"}
 
-# Field key -> {"count", "mean", "std", "min", "max", "quantiles"}, as JSON holds it.
+# Field key -> {"count", "mean", "std", "min", "max", "quantiles"}, as JSON holds it. An entry from
+# another project's file may have only "mean" and "std", and has the "epsilon" that it adds to "std".
 Statistics = dict[str, dict[str, Any]]
 
 
@@ -26,16 +30,30 @@ def delta_key(scale: int, field: str) -> str:
     return f"delta/{scale}/{field}"
 
 
+def quantities(entry: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Whichever of mean, std, min, max, q01, median and q99 an entry has."""
+    rows = {name: entry.get(name) for name in _MOMENTS}
+    rows |= {name: entry.get("quantiles", {}).get(key) for name, key in _NAMED_QUANTILES.items()}
+    return {name: np.array(row, np.float64) for name, row in rows.items() if row is not None}
+
+
+def as_entry(rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The inverse of `quantities`."""
+    entry = {name: rows[name].tolist() for name in _MOMENTS if name in rows}
+    quantiles = {key: rows[name].tolist() for name, key in _NAMED_QUANTILES.items() if name in rows}
+    return entry | ({"quantiles": quantiles} if quantiles else {})
+
+
 def degenerate_columns(entry: Mapping[str, Any]) -> dict[str, list[int]]:
     """The columns of a field that hardly vary, by the way in which they do not."""
-    mean, std = np.array(entry["mean"]), np.array(entry["std"])
-    quantiles = entry.get("quantiles", {"0.01": entry["min"], "0.99": entry["max"]})
-    usual_range = np.median(np.subtract(quantiles["0.99"], quantiles["0.01"]))
-    least = np.maximum(1e-3 * np.abs(mean), max(1e-6, 1e-5 * usual_range))
+    rows = quantities(entry)
+    mean, std = rows["mean"], rows["std"]
+    low, high = rows.get("q01", rows.get("min", -std)), rows.get("q99", rows.get("max", std))
+    least = np.maximum(1e-3 * np.abs(mean), max(1e-6, 1e-5 * np.median(high - low)))
     ways = {
         "constant": std == 0,
         "nearly constant": (std > 0) & (std < least),
-        "the same on 98% of steps": (std > 0) & np.equal(quantiles["0.01"], quantiles["0.99"]),
+        RARELY_CHANGING: (std > 0) & (low == high),
     }
     return {how: np.flatnonzero(flags).tolist() for how, flags in ways.items() if flags.any()}
 
