@@ -159,6 +159,14 @@ def test_percentile_modes_on_a_constant_and_on_a_rare_signal(mode, usual, above,
     np.testing.assert_allclose(normalizer.unnormalize(np.float64(usual)), [2, 0.1], atol=1e-7)
 
 
+@pytest.mark.parametrize("feed", ["indexed", "device", "stream"])
+def test_coinciding_percentiles_make_a_step_on_every_feed(arm, write, feed):
+    usual = STATES[5].tolist()
+    data = load(arm, write(changed("proprio", q01=usual, q99=usual)), "bounds_q99", feed=feed)
+    steps, states, _ = rows(data)
+    np.testing.assert_allclose(states, np.where(usual < STATES, 1, -1)[steps], atol=1e-6)
+
+
 def test_a_zero_deviation_gives_zero_and_is_reported(arm, write, caplog):
     data = load(arm, write(OCTO | {"proprio": STATE | {"std": [0.0, 1.0, 2.0]}}))
     assert not rows(data)[1][:, 0].any()
@@ -322,13 +330,14 @@ def test_a_processor_of_other_fields_is_refused(arm, tmp_path, sources, more, wo
     assert words in refusal(arm | sources, tmp_path, **more)
 
 
-def test_a_stored_run_supplies_its_statistics(tmp_path, caplog):
+def test_a_stored_run_supplies_its_statistics(tmp_path, caplog, bucket):
     stored = Path(__file__).parents[1] / "stored/v1"
     run = shutil.copytree(stored / "runs/bc", tmp_path / "run")
     dataset = {"path": make_dataset(tmp_path / "d", [demo(4, state=1, action=1)])}
     (expected,) = json.loads((run / "dataset_statistics.json").read_text())["datasets"].values()
     alone = shutil.copy(run / "dataset_statistics.json", tmp_path)
-    for place in (run, run / "checkpoints/2", run / "dataset_statistics.json", alone):
+    url, file = bucket.upload(run), "dataset_statistics.json"
+    for place in (run, run / "checkpoints/2", run / file, url, f"{url}/{file}", alone):
         assert "no checkpoint beside it" not in caplog.text
         data = trackway.load({"datasets": {"d": dataset | {"statistics": place}}})
         assert data.statistics["d"] == expected
@@ -370,6 +379,8 @@ def test_a_bounded_head_refuses_actions_not_known_to_be_bounded(arm, write, tmp_
 def test_a_written_file_makes_its_reader_normalise_as_the_loader(arm, tmp_path, format, mode):
     data = load(arm, mode=mode)
     data.save_statistics(tmp_path / "out", format)
+    data.save_statistics(remote := f"memory://{tmp_path.name}/file.json", format)
+    assert load(arm, remote, mode).statistics == load(arm, tmp_path / "out", mode).statistics
     assert_same(load(arm, tmp_path / "out", mode).batch(3), data.batch(3), 1e-7)
     name, keys, epsilon = {
         "octo": ("dataset_statistics.json", ["action"], 1e-8),
