@@ -139,14 +139,15 @@ def _check_data(config: BCConfig, data: Loader) -> None:
         for name, field_spec in layout.action.items() if _needs_bounds(config.network) else ():
             measured = data.statistics[dataset].get(action_key(name), {})
             is_bounded = field_spec.mode in BOUNDED_MODES
-            if field_spec.mode == "none":
+            is_raw = np.logical_not(measured.get("mask", True)) | (field_spec.mode == "none")
+            if is_raw.all() or (is_bounded and is_raw.any()):
                 if not {"min", "max"} <= measured.keys():
                     raise TrackwayError(
                         f"The {head.kind} head gives actions within ±1, and the supplied statistics "
                         f"do not say whether '{name}' of dataset '{dataset}' stays there. "
                         "Normalise it with `bounds_q99`, or use the flow head."
                     )
-                is_bounded = np.abs([measured["min"], measured["max"]]).max() <= 1 + 1e-5
+                is_bounded = (np.abs([measured["min"], measured["max"]]) * is_raw).max() <= 1 + 1e-5
             if not is_bounded:
                 raise TrackwayError(
                     f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "

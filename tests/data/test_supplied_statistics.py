@@ -255,9 +255,6 @@ def changed(group, **changes):
         (changed("proprio", q01=[9, 9, 9]), {}, ["q01 above its q99"]),
         (changed("proprio", std=[1, 1]), {}, ["'proprio'", "one length"]),
         (changed("proprio", std="wide"), {}, ["'proprio'", "lists of numbers"]),
-        (OPENVLA, {"normalize": "gaussian"}, ["mask", "action/gripper", '"none"']),
-        (changed("action", mask=[True] * 3), {}, ["mask", "Give 'gripper' a mode"]),
-        (changed("action", mask=[True, False, False]), {}, ["mask", "a field of their own"]),
         ({"fields": {}}, {}, ["no known kind"]),
     ],
 )
@@ -288,6 +285,21 @@ def test_a_field_that_is_not_normalised_needs_no_statistics(arm, write, feed):
     assert list(data.statistics["arm"]) == ["action/gripper", "action/move"]
     assert_rows(data, STATES, with_raw_gripper(gaussian(ACTIONS, ACTION, 1e-8)))
     assert not load(arm, path, state=[]).structure.state
+
+
+@pytest.mark.parametrize("format", ["octo", "openpi"])
+def test_a_mask_exempts_its_columns_whatever_the_fields_and_is_passed_on(
+    arm, write, tmp_path, format, caplog
+):
+    whole = arm | {"action": {"action": "action"}}
+    data = load(whole, write(OCTO), normalize="gaussian")
+    data.save_statistics(tmp_path / "again.json", format)
+    expected = gaussian(STATES, STATE, 1e-8), with_raw_gripper(gaussian(ACTIONS, ACTION, 1e-8))
+    assert_rows(data, *expected)
+    assert_rows(load(whole, str(tmp_path / "again.json"), normalize="gaussian"), *expected)
+    assert "as normalised" not in caplog.text
+    load(arm, write(changed("action", mask=[True] * 3)))
+    assert "mark action/gripper as normalised" in caplog.text
 
 
 def test_a_recorded_goal_is_no_part_of_a_foreign_state(arm, write):

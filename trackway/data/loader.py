@@ -6,6 +6,7 @@ import logging
 import operator
 import os
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Protocol, runtime_checkable
 
@@ -170,8 +171,7 @@ def open_mixture(
     open_store: OpenStore | None = None,
     pin: Pin | None = None,
 ) -> Loader:
-    for key, reason in idle_settings(config, has_store=open_store is not None).items():
-        log.warning("`%s` does nothing %s.", key, reason)
+    _report_idle(idle_settings(config, has_store=open_store is not None))
     if config.feed == "stream":
         if open_store:
             raise TrackwayError("The `stream` feed reads through TensorFlow. Drop `open_store`.")
@@ -185,6 +185,15 @@ def open_mixture(
         log.warning("Falling back to the `stream` feed, which cannot resume exactly: %s.", reason)
         config = dataclasses.replace(config, feed="stream")
         return StreamOnly(config, reason, statistics, pin or pin_local_shards(config))
+
+
+def _report_idle(reasons: Mapping[str, str]) -> None:
+    """A setting that many datasets share gets one line."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for key, reason in reasons.items():
+        alike.setdefault((re.sub(r"^datasets\..*\.", "datasets.*.", key), reason), []).append(key)
+    for (pattern, reason), keys in alike.items():
+        log.warning("`%s` does nothing %s.", keys[0] if len(keys) == 1 else pattern, reason)
 
 
 def _check_may_stream(config: DataConfig, error: TrackwayError, is_bound: bool) -> None:

@@ -67,7 +67,11 @@ def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretra
 def without_skills(run: Run, config: OnlineConfig) -> Pretrained:
     """Single actions, in the units of the data."""
     one_step = dataclasses.replace(config.data, n_action=1, normalize={"action": "bounds"})
-    data = open_training_data(one_step, config.record, None, run, "units")
+    statistics = None
+    if (saved := run.saved_statistics()) and any(d.statistics for d in one_step.datasets.values()):
+        # Their file may be gone. Only the dataset that gives the units counts here.
+        statistics = dict.fromkeys(one_step.datasets, next(iter(saved.values())))
+    data = open_training_data(one_step, config.record, statistics, run, "units")
     require_actions(data)
     require_state_alone(data, "supe")
     spec = PolicySpec.for_data(data, HierarchyConfig(None), ExecutionConfig(steps=1))

@@ -24,6 +24,8 @@ from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
 
+_NAMES_SHOWN = 3
+
 
 def resolve(
     config: DataConfig,
@@ -307,8 +309,11 @@ def _report_gaps(
         if gaps := _gaps(layout, state, action, expected):
             lacking.setdefault(", ".join(gaps), []).append(f"'{name}'")
     for lacked, names in lacking.items():
-        subject = "Dataset %s lacks" if len(names) == 1 else "Datasets %s lack"
-        log.warning(f"{subject} %s: padded with zeros and masked.", ", ".join(names), lacked)
+        subject = f"Dataset {names[0]} lacks"
+        if len(names) > 1:
+            more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+            subject = f"Datasets {', '.join(names[:_NAMES_SHOWN])}{more} lack"
+        log.warning("%s %s: padded with zeros and masked.", subject, lacked)
 
 
 def _gaps(

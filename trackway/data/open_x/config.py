@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from trackway.config import as_list
-from trackway.data.open_x.datasets import DATASETS, OTHER_NAMES
+from trackway.data.open_x.datasets import DATASETS
 from trackway.data.open_x.folders import ACTION_FIELDS, Folder, find_folder
 from trackway.data.open_x.mixtures import MIXTURES
+from trackway.data.stats.saved import OTHER_NAMES
 from trackway.errors import TrackwayError
 from trackway.threads import shared_pool
 

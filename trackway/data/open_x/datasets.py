@@ -178,6 +178,3 @@ DATASETS = {
     ),
 }
 # fmt: on
-
-# OpenVLA has its users rename a folder.
-OTHER_NAMES = {"bridge_orig": "bridge_dataset"}

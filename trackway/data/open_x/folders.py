@@ -7,7 +7,8 @@ from trackway.config import parse
 from trackway.data.config import DatasetConfig
 from trackway.data.fields.derivation import derive
 from trackway.data.fields.instructions import find_instruction
-from trackway.data.open_x.datasets import DATASETS, OTHER_NAMES
+from trackway.data.open_x.datasets import DATASETS
+from trackway.data.stats.saved import OTHER_NAMES
 from trackway.data.storage.schema import OBSERVATION, Schema, find_dataset, read_schema, read_splits
 from trackway.data.storage.stores import locate_folder
 from trackway.errors import TrackwayError

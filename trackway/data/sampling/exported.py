@@ -84,6 +84,8 @@ def _entry(
             else _vectors(format, dataset, part, statistics)
             for part in parts
         ]
+        if needs_neutral:
+            fields = [_neutral_where_unmarked(vectors, form) for vectors in fields]
         groups[group] = _joined(parts, fields)
     if format != "openpi" and "action" not in groups:
         raise TrackwayError(
@@ -97,7 +99,8 @@ def _entry(
 
 def _vectors(format: str, dataset: str, part: Part, statistics: Statistics) -> Vectors:
     entry, form = statistics.get(part.key, {}), FORMATS[format]
-    vectors = quantities(entry) | {"mask": np.full(part.spec.width, part.spec.mode != "none")}
+    mask = np.full(part.spec.width, part.spec.mode != "none") & entry.get("mask", True)
+    vectors = quantities(entry) | {"mask": mask}
     needed = form.keys if format == "openvla" else ("mean", "std")
     if missing := [name for name in needed if name not in vectors]:
         raise TrackwayError(
@@ -112,6 +115,11 @@ def _vectors(format: str, dataset: str, part: Part, statistics: Statistics) -> V
 def _neutral(width: int, form: Format) -> Vectors:
     values = {"mean": 0, "std": 1 - form.epsilon, "q01": -1, "q99": 1 - form.epsilon}
     return {name: np.full(width, value) for name, value in values.items()}
+
+
+def _neutral_where_unmarked(vectors: Vectors, form: Format) -> Vectors:
+    neutral, mask = _neutral(len(vectors["mean"]), form), vectors.get("mask", True)
+    return {name: np.where(mask, vectors[name], neutral[name]) for name in neutral.keys() & vectors}
 
 
 def _joined(parts: list[Part], fields: list[Vectors]) -> Vectors:

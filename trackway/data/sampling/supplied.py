@@ -14,7 +14,7 @@ from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.joined import Part, declared_constant, joined_parts
 from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.sampling.needs import Need
-from trackway.data.stats.foreign import ForeignStatistics, Vectors
+from trackway.data.stats.foreign import ForeignStatistics
 from trackway.data.stats.normalization import missing_quantities
 from trackway.data.stats.saved import Saved, SavedFields, entry_named_for, read_saved
 from trackway.data.stats.statistics import Statistics, as_entry, quantities
@@ -143,8 +143,15 @@ def _split(saved: ForeignStatistics, structure: BatchSpec, dataset: str, group: 
     statistics = {}
     for part in parts:
         columns = {quantity: values[part.columns] for quantity, values in vectors.items()}
-        _check_mask(name, part, columns)
         statistics[part.key] = as_entry(columns) | {"epsilon": saved.format.epsilon}
+        if "mask" in columns:
+            statistics[part.key]["mask"] = columns["mask"].astype(bool).tolist()
+            if columns["mask"].any() and part.spec.mode == "none":
+                log.warning(
+                    "Dataset '%s': its supplied statistics mark %s as normalised, and the config "
+                    "leaves it as it is. A model that was trained with them expects another mode.",
+                    *(dataset, part.key),
+                )
     return statistics
 
 
@@ -171,25 +178,6 @@ def _mismatch(name: str, group: str, parts: list[Part], is_used: np.ndarray) -> 
     if width < parts[-1].columns.stop < len(is_used):
         remedy += ", cut its vectors to the dataset's width if those zeros are real"
     return f"its '{name}' has {width} columns{padding}, and {needed}. {remedy}, or {_MEASURE}."
-
-
-def _check_mask(name: str, part: Part, columns: Vectors) -> None:
-    if "mask" not in columns:
-        return
-    mask, mode = columns["mask"].astype(bool), part.spec.mode
-    if (mask == (mode != "none")).all():
-        return
-    if mask.all():
-        remedy = f"Give '{part.name}' a mode in `normalize`"
-    elif mask.any():
-        remedy = 'Declare the unmarked columns as a field of their own, with the mode "none"'
-    else:
-        remedy = f"Give '{part.name}' the mode \"none\" in `normalize`"
-    raise TrackwayError(
-        f"the mask of its '{name}' marks {np.flatnonzero(mask).tolist() or 'none'} of the "
-        f"{len(mask)} columns of {part.key} as normalised, and the config's mode for them is "
-        f"'{mode}'. {remedy}."
-    )
 
 
 def _check(key: str, need: Need, statistics: Statistics) -> None:

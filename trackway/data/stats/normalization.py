@@ -52,6 +52,13 @@ class Normalizer:
 
     @classmethod
     def fit(cls, statistics: Mapping[str, Any], mode: Mode, is_input: bool = False) -> "Normalizer":
+        """Columns that a supplied `mask` leaves out stay as they are, whatever the mode."""
+        fitted = cls._fit_all(statistics, mode, is_input)
+        mask = statistics.get("mask", True)
+        return cls(np.where(mask, fitted.table, cls.identity(fitted.width).table))
+
+    @classmethod
+    def _fit_all(cls, statistics: Mapping[str, Any], mode: Mode, is_input: bool) -> "Normalizer":
         rows = quantities(statistics)
         mean, std = rows["mean"], rows["std"]
         # No values: every episode is shorter than a delta scale, so all its deltas are masked.

@@ -15,7 +15,7 @@ from trackway.files import AnyPath, check_version, read_json
 
 log = logging.getLogger(__name__)
 
-# Another name under which a dataset is known, and its usual one.
+# Another name for a dataset, and its usual one. OpenVLA has its users rename Bridge's folder.
 OTHER_NAMES = {"bridge_orig": "bridge_dataset"}
 
 _VERSION_FOLDER = re.compile(r"/\d+\.\d+\.\d+$")

@@ -22,7 +22,8 @@ _MOMENTS = ("mean", "std", "min", "max")
 _NAMED_QUANTILES = {"q01": "0.01", "median": "0.5", "q99": "0.99"}
 
 # Field key -> {"count", "mean", "std", "min", "max", "quantiles"}, as JSON holds it. An entry from
-# another project's file may have only "mean" and "std", and has the "epsilon" that it adds to "std".
+# another project's file may have only "mean" and "std", and has the "epsilon" that it adds to "std",
+# and any "mask" of the columns that it normalises.
 Statistics = dict[str, dict[str, Any]]
 
 
