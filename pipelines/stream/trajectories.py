@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,21 @@ from pipelines.stream.paths import stream_path
 from trackway.buckets import file_version
 from trackway.cache import cached
 from trackway.data.config import DatasetConfig
+from trackway.data.opening import steps_left
 from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
 from trackway.data.sampling.function_hash import function_hash
 from trackway.data.sampling.labelled import required_instruction
-from trackway.data.splits import choose_splits
+from trackway.data.splits import Selection, ShardPart
 from trackway.data.storage import examples
 from trackway.data.storage.indexer import indexed_lists
-from trackway.data.storage.scan import indexed_content, missing_shard
+from trackway.data.storage.scan import (
+    find_index,
+    indexed_content,
+    indexed_digests,
+    missing_shard,
+    stamp_shards,
+)
 from trackway.data.storage.schema import (
     EPISODE_ID,
     FEATURES_FILE,
@@ -29,11 +35,12 @@ from trackway.data.storage.schema import (
     TEXT,
     Field,
     Schema,
-    find_dataset,
+    Shard,
+    find_splits,
     first_episode_ids,
     read_schema,
-    read_splits,
 )
+from trackway.data.storage.stores import default_store
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
 from trackway.trees import flatten, map_leaves, nest
@@ -49,10 +56,13 @@ _LIST_DTYPES = {
 class Trajectories:
     def __init__(self, name: str, config: DatasetConfig, pin: Pin | None = None) -> None:
         self._name, self._config = name, config
-        self.folder = find_dataset(stream_path(config.path))
+        self.folder, listed = find_splits(stream_path(config.path))
         self._stored = read_schema(self.folder)
-        self.shards = read_splits(self.folder)
-        self.splits = choose_splits(name, config, self.shards)
+        pin = pin or Pin()
+        before = pin.streams.get(name) or pin.datasets.get(name)
+        # If this is other data, whoever compares the fingerprints then says so.
+        selection = before and before.selection(name, config, listed)
+        selection = selection or Selection.of(name, config, listed)
         self._excluded = excluded_ids(config)
         self.is_whole = not (self._excluded or config.filter or config.transform)
         self.is_whole &= config.min_length == 1 and config.last_action == "recorded"
@@ -63,26 +73,31 @@ class Trajectories:
         choices = [self._excluded, config.min_length, config.last_action, config.fraction]
         if config.operations or config.require_language:
             choices.append([config.operations, config.require_language and str(config.language)])
-        pin = pin or Pin()
-        if before := pin.streams.get(name) or pin.datasets.get(name):
-            self._keep_to(before)
-        stamps = [self._stamp(shard.name) for shard in self.shards[config.split]]
-        if forms := pin.selections.get(name, "").split():
+        if is_sliced := selection.is_sliced("train"):
+            parts = selection.shard_parts("train")
+            choices.append([[part.shard.name, part.start, part.stop] for part in parts])
+        shards = [part.shard for part in parts] if is_sliced else selection.listed[config.split]
+        stamps = [self._stamp(shard.name) for shard in shards]
+        if not is_sliced and (forms := pin.selections.get(name, "").split()):
             counts = range(len(stamps), 0, -1)
             began = (n for n in counts if fingerprint([stamps[:n], functions, choices]) in forms)
             count = next(began, None)
-            stamps, self.shards[config.split] = stamps[:count], self.shards[config.split][:count]
-        self.pin = ShardPin.of(self.splits, self.shards)
-        self._stamps, self._selection = stamps, [functions, choices]
+            stamps, shards = stamps[:count], shards[:count]
+            earlier = {**selection.listed, config.split: shards}
+            selection = Selection(name, selection.splits, earlier)
+        self._selection, self.splits, self.shards = selection, selection.splits, selection.listed
+        self.pin = ShardPin.of(selection)
+        self._stamps, self._choices = stamps, [functions, choices]
         self.fingerprint = fingerprint([stamps, functions, choices])  # as 0.1.0 saved it
-        files = [FEATURES_FILE, *(shard.name for shard in self.shards[config.split])]
-        self._version = fingerprint([file_version(self.folder / name) for name in files])
+        self._version = self._version_of(shards)
         self.cache_key: str | None = None  # of the selected episodes, where they can have one
         if config.cache_key or not (config.filter or config.transform):
             applied = [config.cache_key, bool(config.filter), bool(config.transform)]
-            first_id = first_episode_ids(self.shards)[config.split]
-            self.cache_key = fingerprint([self._version, first_id, applied, choices])
+            first_ids = first_episode_ids(self.shards)
+            ids = [part.first_id for part in parts] if is_sliced else first_ids[config.split]
+            self.cache_key = fingerprint([self._version, ids, applied, choices])
         self.schema = self._transformed_schema()
+        selection.warn_of_validation()
 
     @property
     def is_whole_train_split(self) -> bool:
@@ -91,11 +106,11 @@ class Trajectories:
     @property
     def files_to_deal(self) -> int:
         """The training shards that processes can share out. None, if a filter might empty some."""
-        return self.is_whole * sum(s.episodes > 0 for s in self.shards[self.splits["train"]])
+        return self.is_whole * len(self._selection.shard_parts("train"))
 
     def total_steps(self) -> int:
         """As `OpenedDataset.total_steps`."""
-        return sum(int(pair[1]["length"]) for pair in self.dataset("train"))
+        return sum(map(self._steps_in, self.shards))
 
     def identity(self, size: int) -> str:
         """What a resumed run compares, in each form that a run may have saved. `size` counts samples.
@@ -113,11 +128,16 @@ class Trajectories:
                     )
             outcome = [size, digest.hexdigest()]
         shards = filter(None, (self.indexed_content(), self._stamps))
-        forms = [fingerprint([content, self._selection, outcome]) for content in shards]
+        forms = [fingerprint([content, self._choices, outcome]) for content in shards]
         return " ".join([*forms, self.fingerprint])
 
     def indexed_content(self) -> str | None:
-        """The fingerprint in the dataset's own index, if the training shards still hold those records."""
+        """The fingerprint in the dataset's own index, if the training shards still hold those records.
+
+        A slice has one of its own, from the index's entries for the shards that it touches.
+        """
+        if self._selection.is_sliced("train"):
+            return cached("contents", [self._version, "slice"], self._sliced_content)
         split = self.splits["train"]
         shards = self.folder, split, self._stored, self.shards[split]
         return cached("contents", self._version, lambda: indexed_content(*shards))
@@ -148,21 +168,9 @@ class Trajectories:
         part: tuple[int, int] = (0, 1),
         shuffled: bool = False,
     ) -> Any:
-        split = self.splits[role]
-        shards = self.shards[split]
-        firsts = itertools.accumulate(
-            [s.episodes for s in shards], initial=first_episode_ids(self.shards)[split]
-        )
-        files = [
-            (str(self.folder / s.name), i)
-            for s, i in zip(shards, firsts, strict=False)
-            if s.episodes
-        ]
-        paths, first_ids = zip(*files[part[0] :: part[1]], strict=True)
-        listed = tf.data.Dataset.from_tensor_slices((list(paths), tf.constant(first_ids, tf.int64)))
-        records = (listed.shuffle(len(paths), seed) if shuffled else listed).interleave(
-            lambda path, first: tf.data.TFRecordDataset(path).enumerate(first),
-            cycle_length=_FILES_AT_ONCE if shuffled else 1,
+        self._selection.refuse_empty(role)
+        records = self._records(
+            self._selection.shard_parts(role)[part[0] :: part[1]], seed, shuffled
         )
         config = self._config
         dataset = records.map(self._parse, num_parallel_calls=2).filter(self._is_selected)
@@ -177,13 +185,54 @@ class Trajectories:
                 dataset = dataset.map(self._transformer(config.transform), num_parallel_calls=2)
         return dataset
 
-    def _keep_to(self, pin: ShardPin) -> None:
-        """If this is other data, whoever compares the fingerprints then says so."""
-        if pin.splits["train"] == self._config.split and self.shards.keys() >= {
-            *pin.splits.values()
-        }:
-            self.splits = pin.splits
-            self.shards |= {s: self.shards[s][: pin.shards[role]] for role, s in pin.splits.items()}
+    def _records(
+        self, parts: list[ShardPart], seed: int | None = None, shuffled: bool = False
+    ) -> Any:
+        """Each with the id that it has if it carries none."""
+        paths = tf.constant([str(self.folder / part.shard.name) for part in parts], tf.string)
+        spans = [
+            (p.first_id, p.start, p.stop - p.start if p.stop < p.shard.episodes else -1)
+            for p in parts
+        ]
+        files = tf.data.Dataset.from_tensor_slices(
+            (paths, np.array(spans, np.int64).reshape(-1, 3))
+        )
+        return (files.shuffle(len(parts), seed) if shuffled else files).interleave(
+            lambda path, span: (
+                tf.data.TFRecordDataset(path).enumerate(span[0]).skip(span[1]).take(span[2])
+            ),
+            cycle_length=_FILES_AT_ONCE if shuffled else 1,
+        )
+
+    def _version_of(self, shards: list[Shard]) -> str:
+        files = [FEATURES_FILE, *(shard.name for shard in shards)]
+        return fingerprint([file_version(self.folder / name) for name in files])
+
+    def _sliced_content(self) -> str | None:
+        parts = self._selection.shard_parts("train")
+        digests = [
+            indexed_digests(self.folder, s, self._stored, [p.shard for p in parts if p.split == s])
+            for s in self._selection.stored_splits("train")
+        ]
+        return fingerprint(digests) if all(digests) else None
+
+    def _steps_in(self, split: str) -> int:
+        """From the split's index, or else from a pass over it."""
+        shards, first_id = self.shards[split], first_episode_ids(self.shards)[split]
+        if not any(shard.episodes for shard in shards):
+            return 0
+        stamps, store = stamp_shards(self.folder, shards), default_store(self.folder)
+
+        def count() -> int:
+            if index := find_index(self.folder, split, self._stored, store, stamps, first_id):
+                return steps_left(index.lengths, self._config)
+            parts = Selection(self._name, {"train": split}, self.shards).shard_parts("train")
+            pairs = self._records(parts).map(self._parse, num_parallel_calls=2)
+            lengths = pairs.map(lambda _, episode_info: episode_info["length"]).batch(1024)
+            return sum(steps_left(some, self._config) for some in lengths.as_numpy_iterator())
+
+        key = [self._version_of(shards), "steps", sum(self._config.dropped_steps)]
+        return cached("sizes", key, count)
 
     def _parse(self, ordinal: Any, record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         lists = indexed_lists(self._stored)

@@ -5,17 +5,20 @@ import functools
 import logging
 from pathlib import Path
 
+import numpy as np
+
 from trackway.buckets import as_path, is_remote
-from trackway.data.config import DataConfig
+from trackway.data.config import DataConfig, DatasetConfig
 from trackway.data.pins import DatasetPin, Pin, ShardPin
 from trackway.data.sampling import mixture
 from trackway.data.sampling.episodes import Episodes
-from trackway.data.splits import choose_splits
+from trackway.data.splits import Selection
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import BucketPath, is_bucket
 from trackway.data.storage.disk_cache import BlockFile, DiskCachedStore
+from trackway.data.storage.joined_index import JoinedIndex
 from trackway.data.storage.scan import CannotIndex, NotIndexed, open_split_index
-from trackway.data.storage.schema import Shard, find_dataset, read_schema, read_splits
+from trackway.data.storage.schema import Shard, find_splits, read_schema
 from trackway.data.storage.shards import StoredSplit
 from trackway.data.storage.split_index import SplitIndex, WholeIndex
 from trackway.data.storage.stores import OpenStore, ShardStore, default_store, locate_folder
@@ -35,36 +38,55 @@ class OpenedDataset:
         self, name: str, config: DataConfig, open_store: OpenStore | None, pin: Pin
     ) -> None:
         self._name, self._config = name, config.datasets[name]
-        self.folder = find_dataset(_locate(self._config.path))
+        self.folder, self._listed = find_splits(_locate(self._config.path))
         self.is_local = isinstance(self.folder, Path)
         self._store = (open_store or _default_store(config))(self.folder)
         self._may_scan = not self._config.index and (self.is_local or open_store is not None)
-        self._schema, listed = read_schema(self.folder), read_splits(self.folder)
+        self._schema = read_schema(self.folder)
+        self._indexes: dict[str, SplitIndex] = {}
+        self._opened: dict[tuple[str, ...], StoredSplit] = {}
+        # Whatever is opened along with the dataset shares one listing of this folder.
+        self._first_index_folder = self._index_folder() if self._config.index else self.folder
 
-        self.splits = choose_splits(name, self._config, listed)
-        self._shards = {role: listed[split] for role, split in self.splits.items()}
-        index = self._index("train", self._index_folder() if self._config.index else self.folder)
-        if before := pin.datasets.get(name):
-            index = self._as_pinned(index, before, listed)
-        elif name in pin.selections and not (self._config.filter or self._config.transform):
-            index = self._as_selected(index, pin.selections[name])
-        self._shards["train"] = self._shards["train"][: len(index.shards)]
-        self._train_index = index
-        counts = {role: len(shards) for role, shards in self._shards.items()}
-        self.pin = DatasetPin(self.splits, counts, index.digest, index.fingerprint)
+        before = pin.datasets.get(name)
+        selection = before and self._as_pinned(before)
+        self._selection = selection = selection or Selection.of(name, self._config, self._listed)
+        is_plain = not (self._config.filter or self._config.transform)
+        if not before and name in pin.selections and is_plain and not selection.is_sliced("train"):
+            self._selection = selection = self._as_selected(pin.selections[name])
+        self.splits = selection.splits
+        index = self._stored("train", self._first_index_folder).index
+        shards = ShardPin.of(selection)
+        self.pin = DatasetPin(
+            self.splits, shards.shards, index.digest, index.fingerprint, listed=shards.listed
+        )
+        self._report_appended()
+        selection.warn_of_validation()
 
     @functools.cached_property
     def train(self) -> Episodes:
-        return self._episodes("train", self._train_index)
+        return self._episodes("train")
 
     def validation(self) -> Episodes | None:
         if "val" not in self.splits:
             return None
-        return self._episodes("val", self._index("val", self._index_folder()))
+        self._selection.refuse_empty("val")
+        return self._episodes("val")
 
     def total_steps(self) -> int:
         """In all of its splits, less those that its config drops from each episode."""
-        return int(self.train.lengths.sum())
+        try:
+            indexes = [
+                self._index(split, shards, self._first_index_folder)
+                for split, shards in self._selection.listed.items()
+                if any(shard.episodes for shard in shards)
+            ]
+        except NotIndexed as error:  # It is no reason to fall back to streaming.
+            raise TrackwayError(
+                f"Dataset '{self._name}': `weight_by_size` counts the steps of every split. "
+                f"{error}. Or set `weight_by_size` to true, which counts training samples alone."
+            ) from None
+        return sum(steps_left(index.lengths, self._config) for index in indexes)
 
     def stored_statistics(self) -> Statistics:
         """What `convert` or `index` measured, if that was on exactly the selected episodes."""
@@ -76,12 +98,16 @@ class OpenedDataset:
         """Located afresh, since an append may have replaced the files that were listed."""
         return locate_folder(self._config.index or str(self.folder))
 
-    def _index(self, role: str, folder: AnyPath) -> SplitIndex:
-        split, shards = self.splits[role], self._shards[role]
+    def _index(self, split: str, shards: list[Shard], folder: AnyPath | None) -> SplitIndex:
+        """Of a split's first shards. `folder` is where indexes lie, or None to locate that afresh."""
+        if split not in self._indexes or len(self._indexes[split].shards) < len(shards):
+            self._indexes[split] = self._open_index(split, shards, folder or self._index_folder())
+        return self._indexes[split].first_shards(len(shards))
+
+    def _open_index(self, split: str, shards: list[Shard], folder: AnyPath) -> SplitIndex:
+        dataset = self.folder, split, self._schema, self._store
         try:
-            index = open_split_index(
-                self.folder, split, self._schema, self._store, shards, folder, self._may_scan
-            )
+            index = open_split_index(*dataset, shards, folder, self._may_scan, self._listed)
         except NotIndexed as error:
             if self._config.index:
                 raise TrackwayError(f"Dataset '{self._name}', in {folder}: {error}.") from None
@@ -94,41 +120,78 @@ class OpenedDataset:
             )
         return index
 
-    def _as_pinned(
-        self, index: SplitIndex, pin: DatasetPin, listed: dict[str, list[Shard]]
-    ) -> SplitIndex:
+    def _joined(self, selection: Selection, role: str, folder: AnyPath | None) -> SplitIndex:
+        """One index of all the splits that hold a role's episodes."""
+        splits = selection.stored_splits(role)
+        indexes = [self._index(split, selection.listed[split], folder) for split in splits]
+        if len({type(index) for index in indexes}) > 1:
+            raise TrackwayError(
+                f"Dataset '{self._name}': the indexes of {' and '.join(splits)} have different "
+                f"formats, so they cannot be read together. Run `trackway index {self.folder}`."
+            )
+        return indexes[0] if len(indexes) == 1 else JoinedIndex(indexes)
+
+    def _as_pinned(self, pin: DatasetPin) -> Selection | None:
         """Other data is opened as it is, and whoever compares the fingerprints then says so."""
-        earlier = index.first_shards(pin.shards["train"], pin.fingerprint)
-        if earlier.digest != pin.digest or not listed.keys() >= set(pin.splits.values()):
-            return index
-        self.splits = pin.splits
-        self._shards = {role: listed[s][: pin.shards[role]] for role, s in pin.splits.items()}
-        self._report_appended(index, earlier)
-        return earlier
+        if not (selection := pin.selection(self._name, self._config, self._listed)):
+            return None
+        splits = selection.stored_splits("train")
+        for split in splits:  # Should it need a scan, one of all its shards serves others too.
+            self._index(split, self._listed[split], self._first_index_folder)
+        index = self._joined(selection, "train", self._first_index_folder)
+        if index.digest != pin.digest:
+            return None
+        index.fingerprint = pin.fingerprint  # Measuring it would read the whole table.
+        self._opened[splits] = self._stored_split(splits, index)
+        return selection
 
-    def _as_selected(self, index: SplitIndex, fingerprint: str) -> SplitIndex:
-        for count in range(len(index.shards), 0, -1):
-            stored = self._stored("train", index.first_shards(count))
+    def _as_selected(self, fingerprint: str) -> Selection:
+        split = self._config.split
+        shards = self._listed[split]
+        for count in range(len(shards), 0, -1):
+            index = self._index(split, shards[:count], self._first_index_folder)
+            stored = self._stored_split((split,), index)
             if Episodes(stored, self._config).fingerprint == fingerprint:
-                self._report_appended(index, stored.index)
-                return stored.index
-        return index
+                self._opened[split,] = stored
+                listed = self._listed | {split: shards[:count]}
+                return Selection(self._name, self._selection.splits, listed)
+        return self._selection
 
-    def _report_appended(self, index: SplitIndex, earlier: SplitIndex) -> None:
-        if count := len(index.sizes) - len(earlier.sizes):
+    def _report_appended(self) -> None:
+        count = sum(
+            shard.episodes
+            for split in self._selection.stored_splits("train")
+            for shard in self._listed[split][len(self._selection.listed[split]) :]
+        )
+        if count:
             log.info("Dataset '%s': %d episodes appended since are left out.", self._name, count)
 
-    def _stored(self, role: str, index: SplitIndex) -> StoredSplit:
-        return StoredSplit(self.folder, self.splits[role], self._store, index)
+    def _stored_split(self, splits: tuple[str, ...], index: SplitIndex) -> StoredSplit:
+        return StoredSplit(self.folder, "+".join(splits), self._store, index, self._schema)
 
-    def _episodes(self, role: str, index: SplitIndex) -> Episodes:
-        episodes = Episodes(self._stored(role, index), self._config)
-        if left_out := len(index.sizes) - len(episodes.ids):
+    def _stored(self, role: str, folder: AnyPath | None = None) -> StoredSplit:
+        """Slices of one split share it."""
+        if (splits := self._selection.stored_splits(role)) not in self._opened:
+            index = self._joined(self._selection, role, folder)
+            self._opened[splits] = self._stored_split(splits, index)
+        return self._opened[splits]
+
+    def _episodes(self, role: str) -> Episodes:
+        stored = self._stored(role)
+        rows = self._selection.rows(role) if self._selection.is_sliced(role) else None
+        episodes = Episodes(stored, self._config, rows)
+        count = len(stored.lengths if rows is None else rows)
+        if left_out := count - len(episodes.ids):
             log.info(
                 "Dataset '%s': %d of %d episodes of %s are left out.",
-                *(self._name, left_out, len(index.sizes), self.splits[role]),
+                *(self._name, left_out, count, self.splits[role]),
             )
         return episodes
+
+
+def steps_left(lengths: np.ndarray, config: DatasetConfig) -> int:
+    """In episodes of these lengths, once the config has dropped some from each."""
+    return int(np.maximum(lengths - sum(config.dropped_steps), 0).sum(dtype=np.int64))
 
 
 def open_datasets(
@@ -155,8 +218,8 @@ def pin_local_shards(config: DataConfig) -> Pin:
     for name, dataset in config.active_datasets().items():
         if not is_remote(dataset.path):
             with contextlib.suppress(TrackwayError, OSError):  # Opening will report it.
-                listed = read_splits(find_dataset(as_path(dataset.path)))
-                streams[name] = ShardPin.of(choose_splits(name, dataset, listed), listed)
+                _, listed = find_splits(as_path(dataset.path))
+                streams[name] = ShardPin.of(Selection.of(name, dataset, listed))
     return Pin(streams=streams)
 
 

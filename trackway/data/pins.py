@@ -1,23 +1,45 @@
 """What a loader began with, so that its copies and a resumed run draw the same batches."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trackway.data.config import Order
+from trackway.data.config import DatasetConfig, Order
 from trackway.data.sampling.orders import RunShape
-from trackway.data.storage.schema import Shard
+from trackway.data.slices import Listing
+from trackway.data.splits import Selection
+from trackway.errors import TrackwayError
 
 
 @dataclass(frozen=True)
 class ShardPin:
     """Appending adds shards after these, and leaves these as they are."""
 
-    splits: dict[str, str]  # "train", and "val" if there was one -> the dataset's own split
-    shards: dict[str, int]  # how many each of those had
+    splits: dict[str, str]  # "train", and "val" if there was one -> the dataset's split or slice
+    shards: dict[str, int]  # how many the splits under each of those had
+    # How many each split of the dataset had. Pins from before slices lack it.
+    listed: dict[str, int] = field(default_factory=dict, kw_only=True)
 
     @staticmethod
-    def of(splits: dict[str, str], listed: Mapping[str, list[Shard]]) -> "ShardPin":
-        return ShardPin(splits, {role: len(listed[split]) for role, split in splits.items()})
+    def of(selection: Selection) -> "ShardPin":
+        listed = {split: len(shards) for split, shards in selection.listed.items()}
+        shards = {
+            role: sum(listed[split] for split in selection.stored_splits(role))
+            for role in selection.splits
+        }
+        return ShardPin(selection.splits, shards, listed=listed)
+
+    def selection(self, name: str, config: DatasetConfig, listed: Listing) -> Selection | None:
+        """What it was made of, or None if this is plainly another split or other data."""
+        counts = self.listed or (
+            {split: len(shards) for split, shards in listed.items()}
+            | {split: self.shards[role] for role, split in self.splits.items()}
+        )
+        if self.splits["train"] != config.split:
+            return None
+        earlier = {split: listed[split][: counts[split]] for split in listed if split in counts}
+        try:
+            return Selection(name, self.splits, earlier)
+        except TrackwayError:
+            return None
 
 
 @dataclass(frozen=True)

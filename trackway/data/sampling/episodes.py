@@ -34,7 +34,10 @@ METADATA = "traj_metadata"
 class Episodes:
     """Numbered from 0. A transform's results are stored once, then read as quickly as shards."""
 
-    def __init__(self, stored: StoredSplit, config: DatasetConfig) -> None:
+    def __init__(
+        self, stored: StoredSplit, config: DatasetConfig, sliced: np.ndarray | None = None
+    ) -> None:
+        """`sliced` are the stored episodes to choose from, in their order. By default all."""
         self.stored, self._config = stored, config
         self._first, dropped_last = config.dropped_steps
         dropped = self._first + dropped_last
@@ -43,19 +46,20 @@ class Episodes:
             is_kept &= ~np.isin(stored.episode_ids, ids)
         if config.fraction < 1:
             is_kept &= config.is_in_fraction(stored.episode_ids)
-        self._rows = np.flatnonzero(is_kept)
+        self._rows = np.flatnonzero(is_kept) if sliced is None else sliced[is_kept[sliced]]
         if config.require_language:
-            self._rows = self._rows[labelled(stored, self._rows, config)]
+            self._rows = self._rows[labelled(stored, self._rows, config, sliced)]
         if config.filter:
             self._rows = self._filtered(config.filter)
-        rows = self._rows if len(self._rows) < len(is_kept) else slice(None)  # A slice copies none.
+        is_all = len(self._rows) == len(is_kept) and (self._rows[1:] > self._rows[:-1]).all()
+        rows = slice(None) if is_all else self._rows  # A slice copies none.
         self.ids, self.lengths = stored.episode_ids[rows], stored.lengths[rows]
         self.has_filler = stored.has_filler[rows]
         if config.last_action != "recorded":
             self.has_filler = np.full(len(self._rows), config.last_action == "filler")
         self.schema = stored.schema
         self.fingerprint = stored.fingerprint
-        if len(self._rows) < len(stored.lengths) or (self.has_filler != stored.has_filler).any():
+        if not is_all or (self.has_filler != stored.has_filler).any():
             self.fingerprint = fingerprint(
                 [self.fingerprint, self.ids.tolist(), config.last_action]
             )

@@ -27,21 +27,29 @@ def required_instruction(config: DatasetConfig, schema: Schema, folder: AnyPath)
     return instruction
 
 
-def labelled(stored: StoredSplit, rows: np.ndarray, config: DatasetConfig) -> np.ndarray:
-    """For each of these episodes, whether any of its steps has text."""
+def labelled(
+    stored: StoredSplit, rows: np.ndarray, config: DatasetConfig, among: np.ndarray | None = None
+) -> np.ndarray:
+    """For each of these episodes, whether any of its steps has text.
+
+    The answer is kept for all that they are `among`, which by default is the whole split.
+    """
     instruction = required_instruction(config, stored.schema, stored.folder)
+    episodes = np.arange(len(stored.lengths)) if among is None else np.unique(among)
 
     def blank_episodes() -> list[int]:
         blank = []
-        for first in range(0, len(stored.lengths), _EPISODES_AT_ONCE):
-            some = np.arange(first, min(first + _EPISODES_AT_ONCE, len(stored.lengths)))
+        for first in range(0, len(episodes), _EPISODES_AT_ONCE):
+            some = episodes[first : first + _EPISODES_AT_ONCE]
             # The first step nearly always settles it.
             for counts in (np.minimum(stored.lengths, 1), stored.lengths):
                 some = some[~_has_text(stored, instruction, some, counts[some])]
             blank += some.tolist()
         return blank
 
-    key = ["require_language", stored.fingerprint, instruction.name]
+    key: list[object] = ["require_language", stored.fingerprint, instruction.name]
+    if among is not None:
+        key.append(episodes.tolist())
     return ~np.isin(rows, cached("filters", key, blank_episodes))
 
 

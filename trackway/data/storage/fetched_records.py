@@ -50,7 +50,8 @@ class FetchedRecords(Records):
         self._holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
         self._all = _NOTHING
         # Format 1 can check only whole records, which would be too dear each time.
-        self._is_sound = np.zeros(len(index.sizes), bool) if isinstance(index, WholeIndex) else None
+        is_format_1 = index.block_bits == WholeIndex.block_bits
+        self._is_sound = np.zeros(len(index.sizes), bool) if is_format_1 else None
 
     def locate(self, ranges: Ranges) -> tuple[np.ndarray, object]:
         held, (starts, stops) = self._all, self._positions(ranges)

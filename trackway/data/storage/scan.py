@@ -6,7 +6,7 @@ import logging
 import os
 import shlex
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -59,32 +59,22 @@ def open_split_index(
     shards: Sequence[Shard] | None = None,
     index_folder: AnyPath | None = None,
     may_scan: bool = True,
+    listed: Mapping[str, list[Shard]] | None = None,
 ) -> SplitIndex:
     """An index of `shards`, which begin the split. By default all that it has now.
 
     It is looked for in `index_folder`, which is the dataset's own by default, and then in the cache.
+    `listed` is what `read_splits` gave, which is then called only if no index fits.
     """
-    splits = read_splits(folder)
-    stamps = stamp_shards(folder, splits[split] if shards is None else shards)
-    first_id = first_episode_ids(splits)[split]
-
-    def usable(path: AnyPath) -> SplitIndex | None:
-        index = current_index(path, folder, stamps, schema, store)
-        # Episodes that carry no id are renumbered when an earlier split grows.
-        is_renumbered = (
-            index and not schema.is_converted and (index.episode_ids[:1] != first_id).any()
-        )
-        return None if is_renumbered else index
-
-    beside = (index_folder or folder) / index_name(split)
-    if index := usable(beside):
+    splits = listed or read_splits(folder)
+    shards = splits[split] if shards is None else shards
+    stamps, first_id = stamp_shards(folder, shards), first_episode_ids(splits)[split]
+    if index := find_index(folder, split, schema, store, stamps, first_id, index_folder):
         return index
-    address = str(folder.resolve() if isinstance(folder, Path) else folder)
-    elsewhere = cache.entry_path("indexes", address) / index_name(split)
-    _hold = cache.Hold(elsewhere.parent) if elsewhere.exists() else None
-    if index := usable(elsewhere):
-        return index
+    if listed and (now := read_splits(folder)) != listed and split in now:  # It has grown.
+        return open_split_index(folder, split, schema, store, shards, index_folder, may_scan)
 
+    beside, elsewhere = (index_folder or folder) / index_name(split), _cached_index(folder, split)
     why = "its index is damaged or of other shards" if beside.exists() else "it has no index"
     if not may_scan:
         raise NotIndexed(_how_to_index(folder, split, why))
@@ -99,6 +89,32 @@ def open_split_index(
     if path is elsewhere:
         cache.trim()
     return index
+
+
+def find_index(
+    folder: AnyPath,
+    split: str,
+    schema: Schema,
+    store: ShardStore,
+    stamps: list[ShardStamp],
+    first_id: int,
+    index_folder: AnyPath | None = None,
+) -> SplitIndex | None:
+    """As `open_split_index`, but none is made."""
+
+    def usable(path: AnyPath) -> SplitIndex | None:
+        index = current_index(path, folder, stamps, schema, store)
+        # Episodes that carry no id are renumbered when an earlier split grows.
+        is_renumbered = (
+            index and not schema.is_converted and (index.episode_ids[:1] != first_id).any()
+        )
+        return None if is_renumbered else index
+
+    if index := usable((index_folder or folder) / index_name(split)):
+        return index
+    elsewhere = _cached_index(folder, split)
+    _hold = cache.Hold(elsewhere.parent) if elsewhere.exists() else None
+    return usable(elsewhere)
 
 
 def current_index(
@@ -133,9 +149,26 @@ def indexed_content(
     try:
         index = index.first_shards(len(stamps))
         is_same = _has_records(index, np.arange(len(index.sizes)), default_store(folder))
+        return index.fingerprint if is_same else None
     except DamagedIndex:
         return None
-    return index.fingerprint if is_same else None
+
+
+def indexed_digests(
+    folder: AnyPath, split: str, schema: Schema, shards: Sequence[Shard]
+) -> list[str] | None:
+    """As `indexed_content`, for each of any of a split's shards. No other is touched."""
+    index = open_index_file(folder / index_name(split))
+    if index is None or index.lists != describe_lists(schema):
+        return None
+    numbers = {stamp: number for number, stamp in enumerate(_untimed(index.shards))}
+    places = [numbers.get(stamp, -1) for stamp in _untimed(stamp_shards(folder, shards))]
+    episodes = np.flatnonzero(np.isin(index.positions >> SHARD_BITS, places))
+    try:
+        is_same = -1 not in places and _has_records(index, episodes, default_store(folder))
+    except DamagedIndex:
+        return None
+    return [index.digests[place] for place in places] if is_same else None
 
 
 def scan_shard(
@@ -193,12 +226,18 @@ def _spread(total: int, count: int) -> np.ndarray:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(np.int64))
 
 
-def _lists_shards(index: SplitIndex, stamps: list[ShardStamp], schema: Schema) -> bool:
-    def untimed(shards: list[ShardStamp]) -> list[ShardStamp]:
-        return [dataclasses.replace(shard, modified=0) for shard in shards]
+def _cached_index(folder: AnyPath, split: str) -> Path:
+    address = str(folder.resolve() if isinstance(folder, Path) else folder)
+    return cache.entry_path("indexes", address) / index_name(split)
 
+
+def _untimed(stamps: list[ShardStamp]) -> list[ShardStamp]:
+    return [dataclasses.replace(stamp, modified=0) for stamp in stamps]
+
+
+def _lists_shards(index: SplitIndex, stamps: list[ShardStamp], schema: Schema) -> bool:
     listed = index.shards[: len(stamps)]
-    return index.lists == describe_lists(schema) and untimed(listed) == untimed(stamps)
+    return index.lists == describe_lists(schema) and _untimed(listed) == _untimed(stamps)
 
 
 def _has_records(index: SplitIndex, episodes: np.ndarray, store: ShardStore) -> bool:

@@ -136,7 +136,10 @@ def read_schema(folder: AnyPath) -> Schema:
 
 
 def read_splits(folder: AnyPath) -> dict[str, list[Shard]]:
-    info = read_json(folder / INFO_FILE)
+    return _listed_shards(folder, read_json(folder / INFO_FILE))
+
+
+def _listed_shards(folder: AnyPath, info: Mapping[str, Any]) -> dict[str, list[Shard]]:
     if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise TrackwayError(f"{folder} holds {file_format} shards. Build it as tfrecord.")
     splits = {}
@@ -177,6 +180,20 @@ def first_episode_ids(splits: Mapping[str, list[Shard]]) -> dict[str, int]:
 
 def find_dataset(path: AnyPath) -> AnyPath:
     """Return the TFDS folder at `path`, or the only one in its version or config folders."""
+    folder = _folder_with_info(path)
+    return folder.parent if is_version_link(folder) else folder
+
+
+def find_splits(path: AnyPath) -> tuple[AnyPath, dict[str, list[Shard]]]:
+    """`find_dataset` and its `read_splits`, without reading any file twice."""
+    folder = _folder_with_info(path)
+    info = read_json(folder / INFO_FILE)
+    if folder.name == DATASET_VERSION and _points_up(info):
+        return folder.parent, read_splits(folder.parent)
+    return folder, _listed_shards(folder, info)
+
+
+def _folder_with_info(path: AnyPath) -> AnyPath:
     if not path.exists():
         raise TrackwayError(f"{path} does not exist. Give the folder of an RLDS dataset.")
     level = [path] if path.is_dir() else []
@@ -185,7 +202,7 @@ def find_dataset(path: AnyPath) -> AnyPath:
             level = [child for folder in level for child in folder.iterdir() if child.is_dir()]
         datasets = sorted((folder for folder in level if (folder / INFO_FILE).exists()), key=str)
         if len(datasets) == 1:
-            return _holding_the_shards(datasets[0])
+            return datasets[0]
         if datasets:
             raise TrackwayError(
                 f"{path} holds {len(datasets)} datasets. Name one, such as {datasets[-1]}."
@@ -200,12 +217,11 @@ def is_version_link(folder: AnyPath) -> bool:
     """Whether this is the folder by which `tfds.load` finds the converted dataset above it."""
     if folder.name != DATASET_VERSION or not (folder / INFO_FILE).exists():
         return False
-    splits = read_json(folder / INFO_FILE).get("splits", [])
-    return any(split.get("filepathTemplate", "").startswith("../") for split in splits)
+    return _points_up(read_json(folder / INFO_FILE))
 
 
-def _holding_the_shards(folder: AnyPath) -> AnyPath:
-    return folder.parent if is_version_link(folder) else folder
+def _points_up(info: Mapping[str, Any]) -> bool:
+    return any(s.get("filepathTemplate", "").startswith("../") for s in info.get("splits", []))
 
 
 def _flatten(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Field]]:

@@ -14,7 +14,7 @@ from trackway.data.storage.mapped_records import MappedRecords
 from trackway.data.storage.pages import KEPT_BYTES
 from trackway.data.storage.ranges import SHARD_BITS, merge_ranges
 from trackway.data.storage.scan import open_split_index
-from trackway.data.storage.schema import TEXT, Field, read_schema
+from trackway.data.storage.schema import TEXT, Field, Schema, read_schema
 from trackway.data.storage.split_index import SplitIndex
 from trackway.data.storage.stores import ShardStore, default_store
 from trackway.files import AnyPath
@@ -34,9 +34,10 @@ class StoredSplit:
         split: str,
         store: ShardStore | None = None,
         index: SplitIndex | None = None,
+        schema: Schema | None = None,
     ) -> None:
         self.folder = folder
-        self.schema = read_schema(folder)
+        self.schema = schema or read_schema(folder)
         store = store or default_store(folder)
         self.index = index = index or open_split_index(folder, split, self.schema, store)
         self.fingerprint = index.fingerprint

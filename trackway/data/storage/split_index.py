@@ -1,6 +1,7 @@
 """An open index: a few numbers for each episode in memory, and the rest read as it is needed."""
 
 import copy
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -46,7 +47,7 @@ class SplitIndex:
     def __init__(self, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         self.shards = [ShardStamp(**stamp) for stamp in header["shards"]]
         self.lists: dict[str, str] = header["lists"]
-        self.fingerprint: str = header["fingerprint"]
+        self.fingerprint = header["fingerprint"]
         self.string_keys: list[str] = header["string_keys"]
         self.digests: list[str] = header["digests"]
         self.endings = np.array(header["endings"], np.uint32)  # each shard's last four bytes
@@ -57,6 +58,11 @@ class SplitIndex:
         if counts.sum() != len(self.sizes):
             raise ValueError("The header and the arrays disagree.")
         self.positions = _positions(self.sizes, counts)  # of each record
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the content. It is measured only for `first_shards`, and only if it is asked for."""
+        return self.measure_fingerprint()
 
     @property
     def digest(self) -> str:
@@ -74,7 +80,9 @@ class SplitIndex:
         for name in ("sizes", "lengths", "episode_ids", "has_filler", "positions", "terminal"):
             if (array := getattr(self, name)) is not None:
                 setattr(earlier, name, array[:episodes])
-        earlier.fingerprint = content or earlier.measure_fingerprint()
+        vars(earlier).pop("fingerprint", None)
+        if content:
+            earlier.fingerprint = content
         return earlier
 
     def measure_fingerprint(self) -> str:
