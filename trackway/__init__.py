@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         OpenStore,
         ShardStore,
     )
+    from trackway.data.stored_episodes import episodes
     from trackway.policies.policy import Policy
     from trackway.registry import (
         register_encoder,
@@ -49,6 +50,7 @@ __all__ = [
     "SampleRows",
     "ShardStore",
     "TrackwayError",
+    "episodes",
     "load",
     "load_policy",
     "load_processor",
@@ -66,6 +68,7 @@ _HOMES = {
     "Policy": "trackway.policies.policy",
     "Processor": "trackway.data.processor",
     "SampleRows": "trackway.data.sampling.rows",
+    "episodes": "trackway.data.stored_episodes",
     "open_x": "trackway.data.open_x.config",
     **{name: "trackway.data.storage.stores" for name in __all__ if name.endswith("Store")},
     **{name: "trackway.registry" for name in __all__ if name.startswith("register_")},

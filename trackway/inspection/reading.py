@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trackway import buckets
-from trackway.data.storage import examples, records
+from trackway.data.storage import records
 from trackway.data.storage.examples import MalformedRecord
 from trackway.data.storage.index import index_name, open_index_file
-from trackway.data.storage.indexer import EpisodeLocator, indexed_lists, string_keys
 from trackway.data.storage.scan import miscounted_shard, missing_shard
 from trackway.data.storage.schema import TEXT, first_episode_ids
+from trackway.data.storage.whole_records import RecordParser, WholeRecord
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.inspection.overview import Overview
@@ -68,8 +68,7 @@ def spread(overview: Overview, count: int | None) -> dict[str, np.ndarray]:
 
 class EpisodeReader:
     def __init__(self, overview: Overview) -> None:
-        self._overview, self._locator = overview, EpisodeLocator(overview.schema)
-        self._lists = indexed_lists(overview.schema)
+        self._overview, self._parser = overview, RecordParser(overview.schema)
         self._first_ids = first_episode_ids(overview.shards)
 
     def read(
@@ -117,25 +116,22 @@ class EpisodeReader:
             yield place, Unread(split, self._ids(split, range(place, span.stop)), str(reason), True)
 
     def _parse(self, split: str, place: int, record: bytes) -> Episode:
-        located = self._locator.locate(record, self._first_ids[split] + place)
-        episode = Episode(
-            split, located.episode_id, located.length, located.has_filler, {}, {}, {}, {}
-        )
-        for name, field in self._lists.items():
+        whole = WholeRecord(self._parser, record, self._first_ids[split] + place)
+        episode = Episode(split, whole.id, whole.length, whole.has_filler, {}, {}, {}, {})
+        for name, field in self._parser.lists.items():
             if field.is_numeric or field == TEXT:
-                column = examples.decode_column(record, located.spans[name], field)
+                column = whole.whole_list(name)
                 key = name.removeprefix("steps/")
                 if isinstance(column, np.ndarray):
                     episode.numbers[key] = column.reshape(len(column), field.size)
                 else:
                     episode.texts[key] = [text.decode(errors="replace") for text in column]
-        for name, span in sorted(located.spans.items()):
-            if name.startswith("steps/") and name not in self._lists:
+        for name, span in sorted(whole.spans.items()):
+            if name.startswith("steps/") and name not in self._parser.lists:
                 episode.undecoded[name.removeprefix("steps/")] = record[span.start : span.stop]
-        data, schema = np.frombuffer(record, np.uint8), self._overview.schema
-        for key, table in zip(string_keys(schema), located.strings.swapaxes(0, 1), strict=True):
-            if schema.steps[key].is_image:
-                episode.frames[key] = [data[at : at + size] for at, size in table.tolist()]
+        for key in self._parser.string_keys:
+            if self._overview.schema.steps[key].is_image:
+                episode.frames[key] = whole.frames(key, np.arange(whole.length))
         return episode
 
     def _ids(self, split: str, places: Sequence[int]) -> list[int]:

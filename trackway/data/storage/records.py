@@ -38,10 +38,9 @@ def write_record(file: IO[bytes], record: bytes) -> int:
     return crc
 
 
-def find_records(file: IO[bytes], path: AnyPath) -> Iterator[tuple[int, int]]:
-    """Yield the (offset, length) of each record, reading only the headers."""
+def find_records(file: IO[bytes], path: AnyPath, position: int = 0) -> Iterator[tuple[int, int]]:
+    """Yield the (offset, length) of each record from `position` on, reading only the headers."""
     size = file.seek(0, 2)
-    position = 0
     while position < size:
         file.seek(position)
         header = file.read(HEADER_BYTES)

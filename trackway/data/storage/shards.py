@@ -111,6 +111,11 @@ class StoredSplit:
         """A whole numeric or text field of one episode, [T, ...] or [1, ...]."""
         return self._decoded(self._name(key), episode)
 
+    def whole_list(self, name: str, episode: int) -> examples.Column:
+        """As `examples.decode_column`. A step field's name starts with `steps/`."""
+        ((data, span),) = self._whole_lists(name, np.array([episode]))
+        return examples.decode_column(data, span, self._lists[name])
+
     def episode_fields(self, episode: int) -> dict[str, np.ndarray]:
         """An episode's own numeric and text fields, each [1, ...]."""
         return {
@@ -215,8 +220,7 @@ class StoredSplit:
         return out.view(np.int64)
 
     def _decoded(self, name: str, episode: int) -> np.ndarray:
-        ((data, span),) = self._whole_lists(name, np.array([episode]))
-        values = examples.decode_column(data, span, self._lists[name])
+        values = self.whole_list(name, episode)
         if isinstance(values, np.ndarray):
             return values
         return np.array([value.decode(errors="replace") for value in values], object)
