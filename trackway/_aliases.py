@@ -173,7 +173,9 @@ OFFERED_BY = {
     ),
     "pipelines.stream.images": "Structure",
     "pipelines.stream.paths": "GfilePath",
-    "pipelines.stream.trajectories": "GfilePath behaviour_fingerprint",
+    "pipelines.stream.trajectories": (
+        "GfilePath behaviour_fingerprint choose_splits find_dataset read_splits"
+    ),
     "trackway.config": "plain",
     "trackway.data.config": "Declared",
     "trackway.data.fields.codec": "Slot Structure",
@@ -208,7 +210,9 @@ OFFERED_BY = {
     "trackway.flags": "plain",
     "trackway.inspection.cameras": "images",
     "trackway.inspection.examine": "plain",
-    "trackway.inspection.reading": "HAS_FILLER read_index",
+    "trackway.inspection.reading": (
+        "HAS_FILLER read_index examples EpisodeLocator indexed_lists string_keys"
+    ),
     "trackway.pages.dataset": "images",
     "trackway.pages.mixture": "Mixture",
     "trackway.policies.checkpoint": (

@@ -320,12 +320,16 @@ def sized(folder, **lengths):
     return str(write_rlds(folder, steps, splits))
 
 
-def test_all_splits_weighs_by_stored_steps_less_those_dropped(tmp_path, cache):
+@pytest.mark.parametrize(
+    # The stream counts by reading at first, and then from the indexes that the other feed left.
+    "feeds",
+    [["indexed"], pytest.param(["stream", "indexed", "stream"], marks=pytest.mark.long)],
+)
+def test_all_splits_weighs_by_stored_steps_less_those_dropped(tmp_path, cache, feeds):
     first = {"path": sized(tmp_path / "a", train=[5, 3], val=[4], test=[2]), "exclude": [1]}
     second = {"path": sized(tmp_path / "b", train=[8, 7, 1], test=[7]), "split": "train[:1]"}
     datasets = {"a": first, "b": second | {"weight": 2, "drop_first": 1, "drop_last": 1}}
-    # The stream comes first, so that it finds no index.
-    for feed in ("stream", "indexed", "stream"):
+    for feed in feeds:
         shutil.rmtree(cache, ignore_errors=True)
         data = trackway.load({"datasets": datasets, "weight_by_size": "all_splits", "feed": feed})
         assert data.shares == pytest.approx({"a": 14 / 46, "b": 32 / 46})
