@@ -14,7 +14,7 @@ from trackway.data.storage.mapped_records import MappedRecords
 from trackway.data.storage.pages import KEPT_BYTES
 from trackway.data.storage.ranges import SHARD_BITS, merge_ranges
 from trackway.data.storage.scan import open_split_index
-from trackway.data.storage.schema import TEXT, Field, read_schema
+from trackway.data.storage.schema import TEXT, Field, Schema, read_schema
 from trackway.data.storage.split_index import SplitIndex
 from trackway.data.storage.stores import ShardStore, default_store
 from trackway.files import AnyPath
@@ -34,9 +34,10 @@ class StoredSplit:
         split: str,
         store: ShardStore | None = None,
         index: SplitIndex | None = None,
+        schema: Schema | None = None,
     ) -> None:
         self.folder = folder
-        self.schema = read_schema(folder)
+        self.schema = schema or read_schema(folder)
         store = store or default_store(folder)
         self.index = index = index or open_split_index(folder, split, self.schema, store)
         self.fingerprint = index.fingerprint
@@ -109,6 +110,11 @@ class StoredSplit:
     def column(self, key: str, episode: int) -> np.ndarray:
         """A whole numeric or text field of one episode, [T, ...] or [1, ...]."""
         return self._decoded(self._name(key), episode)
+
+    def whole_list(self, name: str, episode: int) -> examples.Column:
+        """As `examples.decode_column`. A step field's name starts with `steps/`."""
+        ((data, span),) = self._whole_lists(name, np.array([episode]))
+        return examples.decode_column(data, span, self._lists[name])
 
     def episode_fields(self, episode: int) -> dict[str, np.ndarray]:
         """An episode's own numeric and text fields, each [1, ...]."""
@@ -214,8 +220,7 @@ class StoredSplit:
         return out.view(np.int64)
 
     def _decoded(self, name: str, episode: int) -> np.ndarray:
-        ((data, span),) = self._whole_lists(name, np.array([episode]))
-        values = examples.decode_column(data, span, self._lists[name])
+        values = self.whole_list(name, episode)
         if isinstance(values, np.ndarray):
             return values
         return np.array([value.decode(errors="replace") for value in values], object)
