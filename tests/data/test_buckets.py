@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -453,3 +454,14 @@ def test_a_killed_run_resumes_from_a_bucket_to_the_weights_of_a_disk(bucket, url
     assert "Resuming" in run("python", *command("killed", url)).stderr
     run("python", *command("whole", folder))
     assert_same(*(trackway.load_policy(tmp_path / name).params for name in ("killed", "whole")))
+
+
+def test_a_read_ahead_that_failed_is_made_again_when_it_is_needed(url, folder):
+    far, near = pair(url, folder, **RUNS | {"batch_size": 1})
+    far.expect(0)
+    far.batch(0)
+    for cursor in far.schedule._read_ahead._cursors.values():
+        for read in cursor.reads:
+            read.hold = Future()
+            read.hold.set_exception(BucketError("The server was away."))
+    assert_same([far.batch(step) for step in range(1, 9)], take(near.batches(1), 8))

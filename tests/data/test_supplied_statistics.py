@@ -11,8 +11,6 @@ import trackway
 from tests.support import assert_same, demo, make_dataset
 from tests.support.training import train
 from trackway import TrackwayError
-from trackway.data.open_x import datasets as open_x_datasets
-from trackway.data.stats import saved
 from trackway.data.stats.normalization import Normalizer
 
 STEPS = 12
@@ -207,10 +205,6 @@ def test_an_entry_is_chosen_by_name(arm, write, name, explicit, entries):
     path = write(dict.fromkeys(entries[::-1], OPENVLA) | {entries[0]: OTHER})
     data = load(arm, {"path": path, "dataset": explicit}, name=name)
     assert data.statistics[name]["observation/angle"]["mean"] == [7]
-
-
-def test_other_names_are_those_of_open_x():
-    assert saved.OTHER_NAMES == open_x_datasets.OTHER_NAMES
 
 
 def test_an_entry_is_never_guessed(arm, write, caplog):

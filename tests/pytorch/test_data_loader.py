@@ -1,10 +1,15 @@
 """What PyTorch's `DataLoader` makes of our batches, in each kind of worker."""
 
+import os
 import re
+import threading
+import time
 
+import numba
 import numpy as np
 import pytest
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 from torch.utils.data import DataLoader
 from train_torch import Batches
 
@@ -102,3 +107,26 @@ def test_a_processors_inputs_become_tensors_that_may_be_changed_in_place(dataset
         assert_same(inputs, second.preprocess(observation))
         for array in flatten(inputs).values():
             torch.as_tensor(array).zero_()
+
+
+def test_a_forked_worker_names_a_shard_that_was_cut_short(tmp_path):
+    data = trackway.load({"datasets": {"d": {"path": make_dataset(tmp_path / "d", [demo(900)])}}})
+    os.truncate(next(tmp_path.glob("d/*.tfrecord*")), 0)
+    with pytest.raises(trackway.TrackwayError, match="was cut short"):
+        through_loader(data, "fork")
+
+
+def test_a_fork_waits_for_a_thread_that_is_loading_a_kernel():
+    """As the threads of `data.batches` do. The worker would wait for their lock for ever."""
+    import trackway.data.indexed  # noqa: F401
+
+    def load_kernel():
+        with global_compiler_lock:
+            is_loading.set()
+            time.sleep(0.5)
+
+    is_loading = threading.Event()
+    threading.Thread(target=load_kernel).start()
+    is_loading.wait()
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    assert list(DataLoader([1], None, collate_fn=numba.njit(lambda x: x + 1), **options)) == [2]

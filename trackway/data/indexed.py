@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import operator
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -28,6 +29,7 @@ from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.sample_index import SampleIndex
 from trackway.data.schedule import Schedule
 from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.mapping import arm_once
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 from trackway.threads import DaemonPool
@@ -103,6 +105,7 @@ class IndexedData(SavesProcessor):
         self, step: int, count: int, process_index: int = 0, process_count: int = 1
     ) -> Batch:
         """`count` batches from `step` on, end to end. Small ones are quicker to make together."""
+        arm_once(os.getpid())
         step = operator.index(step)
         if step < 0:
             raise TrackwayError(f"There is no batch for step {step}. Steps count from 0.")

@@ -65,13 +65,13 @@ class ReadAhead:
         self._last_steps[rows.start, rows.stop] = step - 1
 
     def wait(self, steps: range, rows: slice) -> object | None:
-        """What keeps these batches' bytes in memory, or None if they were asked for out of turn."""
+        """What keeps these batches' bytes in memory, or None if the caller must fetch them."""
         if self._process != os.getpid():  # No thread came along to finish the reads.
             self._reset()
         with self._lock:
             if (cursor := self._cursor_near(steps, rows)) is None:
                 return None
-            wave = self._budget.wave_steps
+            wave, is_begun = self._budget.wave_steps, cursor.planned > 0
             cursor.step, cursor.planned = (
                 max(cursor.step, steps.start),
                 max(cursor.planned, steps.start),
@@ -88,7 +88,10 @@ class ReadAhead:
         except Exception:
             with self._lock:  # So that asking again reads again.
                 self._forget()
-            raise
+            if not is_begun:
+                raise
+        # A read that an earlier call began may have met a fault that is over by now.
+        return None
 
     def _reset(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()

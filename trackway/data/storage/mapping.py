@@ -21,6 +21,7 @@ import numba
 import numpy as np
 from llvmlite import binding
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
 from trackway.data.storage.intrinsics import pointer, symbol_address
 
@@ -64,6 +65,13 @@ binding.add_symbol("trackway_earlier_action", ctypes.addressof(_earlier_action))
 _free_slots = collections.deque(range(_SLOTS))
 _arming = threading.Lock()
 
+# A child that was forked while another thread loaded a kernel would wait for numba's lock for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
+
 
 class _Mapping:
     def __init__(self, address: int, size: int) -> None:
@@ -104,6 +112,13 @@ def _unmap(slot: int) -> None:
     _ranges[slot] = 0
     _libc.munmap(address, size)
     _free_slots.appendleft(slot)
+
+
+@functools.cache
+def arm_once(process: int) -> None:
+    """PyTorch's workers set a handler of their own after the fork, and map nothing afterwards."""
+    if len(_free_slots) < _SLOTS:
+        _arm()
 
 
 def _arm() -> None:
