@@ -311,7 +311,7 @@ def test_a_padded_dataset_is_split_by_its_widths_and_written_as_batches_are(arm,
     data.save_statistics(tmp_path, "octo", dataset="b")
     action = json.loads(Path(path).read_text())["action"]
     assert (action["mean"], action["mask"]) == ([-0.002, 0, 0.5], [True, False, False])
-    assert trackway.load(data.config).statistics == data.statistics
+    assert_same(trackway.load(data.config).batch(0), data.batch(0), 1e-6)
 
 
 def test_a_processor_supplies_its_fields_by_name(arm, write, tmp_path):

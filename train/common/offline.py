@@ -58,6 +58,10 @@ class OfflineLearner(Learner):
         return key, {"dropout": dropout}
 
     def train(self, run: Run) -> Any:
+        for data, *_ in self.stages:  # An empty slice must fail now, and not after hours.
+            for name in data.names:
+                if data.config.datasets[name].val_split:
+                    next(data.validation(name), None)
         return fit(run, self, self.placement.replicate(run.restore(self.initial_state())))
 
     def advance(self, state: Any, step: int, until: int) -> Advance:
