@@ -7,6 +7,7 @@ from pipelines.tensorflow_setup import import_tensorflow
 tf = import_tensorflow()
 
 xp = SimpleNamespace(
+    any=tf.reduce_any,
     arange=lambda start, stop: tf.range(start, stop, dtype=tf.int64),
     arctan2=tf.atan2,
     asarray=lambda values: tf.cast(values, tf.int64),
@@ -23,7 +24,7 @@ xp = SimpleNamespace(
         for name in (
             *("cos", "exp", "float32", "floor", "int32", "maximum", "minimum"),
             *("abs", "int64", "sin", "sqrt", "stack", "where", "zeros_like"),
-            *("cumsum", "float64", "ones_like"),
+            *("cumsum", "float64", "ones_like", "pad", "reshape", "shape", "zeros"),
         )
     },
 )

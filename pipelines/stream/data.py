@@ -22,6 +22,7 @@ from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import mixing, mixture, samples
 from trackway.data.sampling.episodes import warn_of_lost_terminals
 from trackway.data.sampling.features import Batch
+from trackway.data.sampling.layouts import arrange, check_layout, for_layout
 from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stats.statistics import Statistics
@@ -45,7 +46,7 @@ class StreamData(SavesProcessor):
         statistics: dict[str, Statistics] | None = None,
         pin: Pin | None = None,
     ) -> None:
-        self.config = config
+        self.config = config = for_layout(config)
         self._sources = sources = {
             n: Trajectories(n, d, pin) for n, d in config.active_datasets().items()
         }
@@ -57,6 +58,7 @@ class StreamData(SavesProcessor):
             mixture.stored_delta_fields(source.folder for source in sources.values()),
             statistics,
         )
+        check_layout(config, structure)
         with _read_errors():
             sizes = {name: self._count_samples(name) for name in sources}
             for name, size in sizes.items():
@@ -102,7 +104,8 @@ class StreamData(SavesProcessor):
         """Each sample once, in stored order, with centre crops."""
         pairs = self._sources[dataset].dataset("val" if validation else "train")
         single = self._windows(dataset, pairs, seed=0).unbatch()
-        return single.map(lambda sample: decode_images(self.config, self.structure, sample))
+        single = single.map(lambda sample: decode_images(self.config, self.structure, sample))
+        return self._arranged(single.batch(1)).unbatch() if self.config.layout else single
 
     def dataset(
         self,
@@ -129,7 +132,7 @@ class StreamData(SavesProcessor):
                 lambda sample, key: decode_images(self.config, self.structure, sample, key),
                 num_parallel_calls=usable_cores(),
             )
-        batches = mixed.batch(rows.stop - rows.start, drop_remainder=True)
+        batches = self._arranged(mixed.batch(rows.stop - rows.start, drop_remainder=True))
         if service:
             batches = batches.apply(
                 tf.data.experimental.service.distribute("parallel_epochs", service)
@@ -171,11 +174,17 @@ class StreamData(SavesProcessor):
             raw[camera.key] = frames.as_observed(stored, camera)
         return raw, batch
 
+    def _arranged(self, batches: Any) -> Any:
+        if not self.config.layout:
+            return batches
+        as_it_is = tf.autograph.experimental.do_not_convert
+        return batches.map(as_it_is(lambda batch: arrange(self.config, batch, xp)))
+
     def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
         source = self._sources[name]
         by_file = source.files_to_deal >= _SHARDS_PER_PROCESS * part[1]
         pairs = source.dataset("train", seed, part if by_file else (0, 1), shuffled=True).repeat()
-        windows = self._windows(name, pairs, seed, (0, 1) if by_file else part)
+        windows = self._windows(name, pairs, seed, (0, 1) if by_file else part, is_training=True)
         budget = self.config.shuffle_bytes * self.shares[name]
         capacity = min(budget / self._sample_bytes(name), math.ceil(self.sizes[name] / part[1]))
         return windows.unbatch().shuffle(max(1, int(capacity)), seed)
@@ -204,7 +213,12 @@ class StreamData(SavesProcessor):
         return tf.data.Dataset.range(0, 1 << 52, _CHOICES_AT_ONCE).map(block).unbatch()
 
     def _windows(
-        self, name: str, pairs: Any, seed: int | None, part: tuple[int, int] = (0, 1)
+        self,
+        name: str,
+        pairs: Any,
+        seed: int | None,
+        part: tuple[int, int] = (0, 1),
+        is_training: bool = False,
     ) -> Any:
         """All of each episode's samples as one batch, with images still encoded."""
         config, layout = self.config, self.structure.layouts[name]
@@ -215,7 +229,7 @@ class StreamData(SavesProcessor):
             step = tf.range(self._episode_samples(name, *pair))
             step = tf.boolean_mask(step, (step + pair[1]["id"]) % part[1] == part[0])
             rows = source.own_rows(step, key)
-            batch, frame_steps = samples.build(config, self.codecs[name], rows, xp)
+            batch, frame_steps = samples.build(config, self.codecs[name], rows, xp, is_training)
             for camera in config.images:
                 for place, steps in frame_steps.items():
                     encoded = encoded_frames(

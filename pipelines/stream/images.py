@@ -7,16 +7,21 @@ from typing import Any
 from pipelines.stream.arrays import tf, xp
 from pipelines.stream.rows import EpisodeSource
 from trackway.data.config import DataConfig, Resize
-from trackway.data.fields.cameras import Camera
+from trackway.data.fields.cameras import Camera, picture_box
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment, depth
 from trackway.data.images.cameras import delivered_size
-from trackway.data.sampling.features import Batch
+from trackway.data.sampling.features import NO_FRAME, Batch
 from trackway.data.storage.schema import Field
 
 
 def encoded_frames(source: EpisodeSource, camera: Camera | None, episodes: Any, steps: Any) -> Any:
     """A string for each of `steps`, so that samples mix however their datasets store a camera."""
+    strings = _encoded(source, camera, episodes, tf.maximum(steps, 0))
+    return tf.where(steps == NO_FRAME, "", strings)
+
+
+def _encoded(source: EpisodeSource, camera: Camera | None, episodes: Any, steps: Any) -> Any:
     if camera is None or camera.stored.is_image:
         return source.texts(camera.key if camera else None, episodes, steps)
     planes = tf.cast(source.values(camera.key, episodes, steps), tf.float32)
@@ -42,9 +47,9 @@ def decode_images(
                 sample[part].setdefault("augment", {})[name] = look
                 crop, colour = tf.constant(augment.centre_crops(1.0, 1)), None
             view = (
-                functools.partial(_depth_view, crop, size)
+                functools.partial(_depth_view, crop, size, config.pads_frames)
                 if is_depth
-                else functools.partial(_view, crop, colour, size, config.resize)
+                else functools.partial(_view, crop, colour, size, config.resize, config.pads_frames)
             )
             frames = _as_its_dataset_stores(config, structure, sample, part, name, view)
             sample[part]["image"][name] = frames[0] if part == "goal" else frames
@@ -95,24 +100,34 @@ def _as_its_dataset_stores(
 
 
 def _view(
-    crop: Any, colour: Any, size: tuple[int, int], method: Resize, camera: Camera, data: Any
+    crop: Any,
+    colour: Any,
+    size: tuple[int, int],
+    method: Resize,
+    is_padded: bool,
+    camera: Camera,
+    data: Any,
 ) -> Any:
     def decode() -> Any:
         # decode_jpeg reads PNG too.
         frame = tf.io.decode_jpeg(data, 3, camera.reduction, dct_method="INTEGER_ACCURATE")
         height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame)[:2], xp)[0])
         region = frame[top : top + height, left : left + width]
+        inner = _picture_size(camera, frame, size) if is_padded else size
         if method == "area":  # It shrinks what is too large, and the next resize grows the rest.
-            region = tf.image.resize(region, tf.minimum(tf.shape(region)[:2], size), "area")
-        pixels = tf.image.resize(region, size)
+            region = tf.image.resize(region, tf.minimum(tf.shape(region)[:2], inner), "area")
+        pixels = tf.image.resize(region, inner)
         if colour is not None:
             pixels = tf.tensordot(pixels, colour[:, :3], [[2], [1]]) + colour[:, 3]
-        return tf.saturate_cast(pixels + 0.5, tf.uint8)
+        pixels = tf.saturate_cast(pixels + 0.5, tf.uint8)
+        return _between_bars(pixels, size) if is_padded else pixels
 
     return tf.cond(data == "", lambda: tf.zeros((*size, 3), tf.uint8), decode)
 
 
-def _depth_view(crop: Any, size: tuple[int, int], camera: Camera, data: Any) -> Any:
+def _depth_view(
+    crop: Any, size: tuple[int, int], is_padded: bool, camera: Camera, data: Any
+) -> Any:
     """As `trackway.data.images.depth.crop`."""
 
     def decode() -> Any:
@@ -123,9 +138,25 @@ def _depth_view(crop: Any, size: tuple[int, int], camera: Camera, data: Any) -> 
         else:
             frame = tf.cast(tf.io.decode_png(data, 1, tf.uint16)[..., 0], tf.float32)
         height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame), xp)[0])
-        rows = tf.gather(frame, depth.nearest(top, height, size[0]))
-        metres = tf.gather(rows, depth.nearest(left, width, size[1]), axis=1) * camera.depth_unit
-        return tf.where(tf.math.is_finite(metres) & (metres > 0), metres, 0.0)[..., None]
+        inner = _picture_size(camera, frame, size) if is_padded else size
+        rows = tf.gather(frame, depth.nearest(top, height, inner[0], xp))
+        values = tf.gather(rows, depth.nearest(left, width, inner[1], xp), axis=1)
+        metres = values[..., None] * camera.depth_unit
+        metres = tf.where(tf.math.is_finite(metres) & (metres > 0), metres, 0.0)
+        return _between_bars(metres, size) if is_padded else metres
 
     frame = tf.cond(tf.strings.length(data) > 0, decode, lambda: tf.zeros((*size, 1)))
     return tf.ensure_shape(frame, (*size, 1))
+
+
+def _picture_size(camera: Camera, frame: Any, size: tuple[int, int]) -> Any:
+    if camera.decoded_size:
+        return picture_box(camera.decoded_size, size)[:2].tolist()
+    # TensorFlow would turn a division by a constant into a product, which rounds otherwise.
+    hidden = tf.minimum(tf.shape(frame)[:2], 0) + size
+    return picture_box(tf.shape(frame)[:2], hidden, xp)[:2]
+
+
+def _between_bars(picture: Any, size: tuple[int, int]) -> Any:
+    padded = tf.image.resize_with_crop_or_pad(picture, *size)
+    return tf.ensure_shape(padded, (*size, picture.shape[-1]))

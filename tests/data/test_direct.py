@@ -104,6 +104,9 @@ NOT_SERVED = {
     "reduced_decoding": False,
     "n_step": 2,
     "discount": 0.9,
+    "layout": "octo",
+    "resize_with_pad": True,
+    "keep_image_prob": 0.5,
 }
 DATASET_NOT_SERVED = {
     "images": {"a": "b"},

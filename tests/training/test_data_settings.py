@@ -50,6 +50,9 @@ SETTINGS = {
     "image_cache_bytes": (1 << 20, CAMERA),
     "resize": ("area", {"images": {"top": [5, 5]}}),
     "reduced_decoding": (False, {"images": {"top": [5, 5]}}),
+    "resize_with_pad": (True, {"images": {"top": [5, 8]}}),
+    "layout": ("octo", {}),
+    "keep_image_prob": (0.5, {}),
     "feed": ("stream", {}),
     "shuffle_bytes": (1, STREAM),
     "extra": (["reward"], {}),
@@ -79,8 +82,9 @@ SETTINGS = {
 OF_SPEED = {"image_cache_bytes", "disk_cache_bytes", "datasets.a.cache_key", "datasets.a.index"}
 
 NEVER = {"language", "transitions", "extra", "datasets.a.language"}
+NEVER |= {"layout", "keep_image_prob"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
-CAMERAS |= {"resize", "reduced_decoding", "datasets.a.depth_units"}
+CAMERAS |= {"resize", "reduced_decoding", "resize_with_pad", "datasets.a.depth_units"}
 SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}

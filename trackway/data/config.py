@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 from pydantic import Field as Limits
 
@@ -35,6 +36,7 @@ Encoding = Literal["sincos", Rotation]
 Feed = Literal["indexed", "device", "stream"]
 Order = Literal["global", "runs"]
 Resize = Literal["bilinear", "area"]
+BatchLayout = Literal["octo", "openpi"]
 Op = Literal["clip", "invert", "euler", "latch", "binarize", "reached"]
 
 
@@ -201,7 +203,7 @@ class DatasetConfig(Config):
 class GoalConfig(Config):
     """How each sample gets its goal, and what the goal holds."""
 
-    source: str = "future"  # or "final", "recorded", or a registered goal sampler
+    source: str = "future"  # or "uniform", "final", "recorded", or a registered goal sampler
     fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
     horizon: PositiveInt | None = None
     images: bool = True
@@ -271,6 +273,10 @@ class DataConfig(Config):
         field_order: How fields are joined: `sorted` by name, which is the default, or as `declared`.
         n_step: The steps that a transition spans. More than one needs `discount`.
         discount: Of each step's reward. With it, a transition also has the factor for its next value.
+        layout: Give batches the keys and shapes that `octo`'s or `openpi`'s model takes.
+        resize_with_pad: Keep each frame's aspect ratio, between black bars. By default only `openpi` does.
+        keep_image_prob: In the `octo` layout, a training sample keeps its goal image with this
+            probability, and otherwise its instruction. By default it keeps both.
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
@@ -301,8 +307,34 @@ class DataConfig(Config):
     field_order: Literal["sorted", "declared"] | None = None
     n_step: PositiveInt = 1
     discount: Annotated[float, Limits(ge=0, le=1)] | None = None
+    layout: BatchLayout | None = None
+    resize_with_pad: bool | None = None
+    keep_image_prob: Annotated[float, Limits(ge=0, le=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_goal_source(cls, values: Any) -> Any:
+        """Once a goal is parsed, a source that was left out cannot be told from "future"."""
+        is_octo = isinstance(values, dict) and values.get("layout") == "octo"
+        if is_octo and isinstance(values.get("goal"), dict):
+            return values | {"goal": {"source": "uniform"} | values["goal"]}
+        return values
+
+    @property
+    def pads_frames(self) -> bool:
+        return self.layout == "openpi" if self.resize_with_pad is None else self.resize_with_pad
+
+    @property
+    def has_instructions(self) -> bool:
+        """The models of both layouts require them, if only as blanks."""
+        return self.language or self.layout is not None
 
     def __post_init__(self) -> None:
+        if self.resize_with_pad and self.augment.on_device:
+            raise TrackwayError(
+                "`resize_with_pad` adds its bars on the host, and `augment.on_device` would crop "
+                "and colour them. Drop one of the two."
+            )
         if self.n_step > 1 and self.discount is None:
             raise TrackwayError("`n_step` sums rewards, so it needs a `discount`, such as 0.99.")
         if len(set(self.scales)) < len(self.scales):

@@ -22,6 +22,7 @@ def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]
 def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, str]]:
     if not config.images:
         keys = ["augment", "image_cache_bytes", "resize", "reduced_decoding", "goal.aligned"]
+        keys += ["resize_with_pad"]
         keys += [
             f"datasets.{n}.{key}" for n in config.datasets for key in ("images", "depth_units")
         ]
@@ -39,8 +40,12 @@ def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, 
             yield "goal.horizon", f"with {goal.source} goals"
         if not (goal.is_relabelled and goal.images):
             yield "goal.aligned", "without goal images"
+    if config.layout != "octo":
+        yield "keep_image_prob", "without the `octo` layout"
+    elif not (config.images and goal and goal.is_relabelled and goal.images):
+        yield "keep_image_prob", "without goal images"
     for name, dataset in config.datasets.items():
-        if not (config.language or dataset.require_language):
+        if not (config.has_instructions or dataset.require_language):
             yield f"datasets.{name}.language", "without `language`"
         if not (dataset.filter or dataset.transform):
             yield f"datasets.{name}.cache_key", "without a `filter` or a `transform`"

@@ -24,6 +24,7 @@ from trackway.data.sampling.episodes import check_exclusions, warn_of_lost_termi
 from trackway.data.sampling.features import Batch
 from trackway.data.sampling.footprint import numeric_keys
 from trackway.data.sampling.goals import with_goals
+from trackway.data.sampling.layouts import arrange, check_layout, for_layout
 from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.sample_index import SampleIndex
 from trackway.data.schedule import Schedule
@@ -47,7 +48,7 @@ class IndexedData(SavesProcessor):
         pin: Pin | None = None,
     ) -> None:
         """`statistics` replaces the datasets' own, and `pin` is an earlier loader's, as on resuming."""
-        pin, self._open_store = pin or Pin(), open_store
+        config, pin, self._open_store = for_layout(config), pin or Pin(), open_store
         self._datasets = datasets = open_datasets(config, open_store, pin)
         usual: Order = "global" if all(d.is_local for d in datasets.values()) else "runs"
         config = dataclasses.replace(config, order=config.order or pin.order or usual)
@@ -62,6 +63,7 @@ class IndexedData(SavesProcessor):
         schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
         folders = [dataset.folder for dataset in datasets.values()]
         structure = resolve(config, schemas, mixture.stored_delta_fields(folders), statistics)
+        check_layout(config, structure)
         fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {
             name: find_statistics(
@@ -286,7 +288,7 @@ class IndexedData(SavesProcessor):
                 draw = index.uniform(keys[rows], 0)
                 sample_rows = sample_rows._replace(keys=keys[rows], goal_draw=draw)
                 sample_rows = with_goals(config.goal, sample_rows, np)
-            part, steps = samples.build(config, self.codecs[name], sample_rows)
+            part, steps = samples.build(config, self.codecs[name], sample_rows, np, augmented)
             parts.append(part)
             goal_episodes = sample_rows.goal.episode if config.goal else None
             requests.append(
@@ -298,4 +300,4 @@ class IndexedData(SavesProcessor):
             batch = map_leaves(lambda *leaves: np.concatenate(leaves).take(order, axis=0), *parts)
         if config.images:
             self.cameras.fill(batch, requests, keys if augmented else None)
-        return batch
+        return arrange(config, batch)

@@ -9,21 +9,26 @@ import numpy as np
 
 from trackway.config import Config
 from trackway.data import windows
-from trackway.data.config import DataConfig, GoalConfig, Resize
+from trackway.data.config import BatchLayout, DataConfig, GoalConfig, Resize
 from trackway.data.fields.cameras import Camera
 from trackway.data.fields.codec import Codec, Read
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import depth
 from trackway.data.images.frames import centre_view, resize
+from trackway.data.images.padding import picture_in
 from trackway.data.sampling.features import Batch, Feature, Goal, History
+from trackway.data.sampling.layouts import arrange_as
+from trackway.data.sampling.octo import Timesteps
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.sampling.samples import assemble
 from trackway.data.storage.schema import OBSERVATION, Field
 from trackway.errors import TrackwayError
-from trackway.trees import flatten
+from trackway.trees import flatten, map_leaves
 
 # A stored key, or ("camera", its declared name), to a value for each of N episodes.
 Step = dict[Any, np.ndarray]
+
+_INSTRUCTION_KEYS = "language_instruction", "prompt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +45,9 @@ class ProcessorSpec(Config):
     transformed: tuple[str, ...]  # datasets that went through a trajectory transform
     default_dataset: str | None  # None where a mixture leaves the units open
     resize: Resize = "bilinear"
+    pads_frames: bool = False
+    layout: BatchLayout | None = None
+    drops_goals: bool = False  # Training saw instructions without goals.
 
     @classmethod
     def for_data(cls, config: DataConfig, structure: BatchSpec) -> "ProcessorSpec":
@@ -60,6 +68,11 @@ class ProcessorSpec(Config):
             tuple(name for name in names if config.datasets[name].transform),
             robots[0] if len(robots) == 1 else None,
             config.resize,
+            config.pads_frames,
+            config.layout,
+            config.layout == "octo"
+            and bool(config.images)
+            and config.keep_image_prob not in (None, 1),
         )
 
     @property
@@ -77,9 +90,11 @@ class ObservationHistory:
         self._goal_was_passed, self._count = False, 0
         self._takes_goal = bool(spec.goal and spec.goal.is_relabelled)
         self._goal_names = [name for name in spec.structure.goal if name in self._layout.state]
-        self._features: list[Feature] = [History(spec.n_obs, tuple(spec.images))]
+        self._steps, self._instruction = 0, ""  # of this episode, which only a layout shows
+        cameras, always_masks = tuple(spec.images), bool(spec.layout)
+        self._features: list[Feature] = [History(spec.n_obs, cameras, always_masks)]
         if spec.goal:
-            self._features.append(Goal(spec.has_goal_images, tuple(spec.images)))
+            self._features.append(Goal(spec.has_goal_images, cameras, always_masks))
 
     @property
     def is_empty(self) -> bool:
@@ -96,10 +111,13 @@ class ObservationHistory:
     def clear(self) -> None:
         self._history.clear()
         self._goal, self._goal_was_passed = None, False
+        self._steps, self._instruction = 0, ""
 
     def add(self, observation: Any, goal: Any, count: int) -> None:
         """A goal holds until the next one. An observation's own `goal` entry also gives one."""
         step = self._checked(observation, count, of_goal=False)
+        instruction = _instruction_in(observation) if self._spec.layout else None
+        instruction = self._instruction if instruction is None else instruction
         if goal is not None and not self._takes_goal:
             raise TrackwayError(
                 "This policy was not trained on relabelled goals, so it takes no `goal` argument. "
@@ -113,12 +131,14 @@ class ObservationHistory:
                 goal = observation.get("goal")
             if goal is not None:
                 self._goal = self._checked(goal, count, of_goal=True)
-            if self._goal is None:
+            may_lack = self._spec.drops_goals and self._spec.has_goal_images
+            if self._goal is None and not (may_lack and instruction):
                 raise TrackwayError(
                     f"This policy needs a goal. Pass goal=, with: {', '.join(self.stored_fields(True))}."
+                    + " Or give the observation a `language_instruction`." * may_lack
                 )
         self._history.append(step)
-        self._count = count
+        self._count, self._steps, self._instruction = count, self._steps + 1, instruction
 
     @property
     def read(self) -> Read:
@@ -149,6 +169,23 @@ class ObservationHistory:
                     batch[part].setdefault("image", {})[name] = pixels
         return batch
 
+    def arranged(self) -> Batch:
+        """As `parts`, in the spec's layout. A `task` or a `prompt` is there if it holds anything."""
+        spec, batch, count = self._spec, self.parts(), self._count
+        if not spec.layout:
+            return batch
+        if self._takes_goal and self._goal is None:
+            batch["goal"] = map_leaves(np.zeros_like, batch["goal"])
+        batch["language_instruction"] = np.full(count, self._instruction, object)
+        if spec.layout == "octo":
+            now = self._rows([])._replace(step=np.full(count, self._steps - 1))
+            batch |= assemble([Timesteps(spec.n_obs)], now, self._codec)[0]
+            batch["task_completed"] = np.zeros((count, spec.n_obs, spec.n_action), bool)
+        batch = arrange_as(spec.layout, spec.images, batch)
+        if not (self._instruction or spec.goal):
+            del batch["task" if spec.layout == "octo" else "prompt"]
+        return batch
+
     def batch(self) -> Batch:
         """As `parts`, with the masks by which a network knows a mixture's padding."""
         is_padded = self._spec.structure.is_padded
@@ -161,17 +198,29 @@ class ObservationHistory:
     def _frames(self, camera: str, read: Any, steps: np.ndarray) -> np.ndarray:
         if camera in self._layout.cameras:
             return read(("camera", camera), steps)
-        shape = (*steps.shape, *self._spec.images[camera])
+        return self._blank(camera, *steps.shape)
+
+    def _blank(self, camera: str, *leading: int) -> np.ndarray:
+        shape = (*leading, *self._spec.images[camera])
         if camera in self._spec.structure.depth_cameras:
             return np.zeros((*shape, 1), np.float32)
         return np.zeros((*shape, 3), np.uint8)
 
     def _view(self, label: str, raw: Any, declared: str) -> np.ndarray:
         spec, camera = self._spec, self._layout.cameras[declared]
-        crop = spec.images[declared], spec.crop_scale
-        if camera.depth_unit is not None:
-            return depth.centre_view(_checked_depth(label, raw, camera), *crop, camera.depth_unit)
-        return centre_view(_checked_frame(label, raw, camera), *crop, spec.resize)
+        frame = (_checked_depth if camera.is_depth else _checked_frame)(label, raw, camera)
+
+        def view(size: tuple[int, ...]) -> np.ndarray:
+            if camera.depth_unit is not None:
+                return depth.centre_view(frame, size, spec.crop_scale, camera.depth_unit)
+            return centre_view(frame, size, spec.crop_scale, spec.resize)
+
+        if not spec.pads_frames:
+            return view(spec.images[declared])
+        out = self._blank(declared)
+        with picture_in(out, frame) as picture:
+            picture[:] = view(picture.shape[:2])
+        return out
 
     def _parts(self, of_goal: bool) -> tuple[list[str], list[str]]:
         """The declared names of the state fields and the cameras."""
@@ -233,6 +282,17 @@ def padding_masks(codec: Codec, count: int) -> dict[str, Any]:
     """Which columns of actions and deltas this dataset has, as a batch says it."""
     masks = {"action_mask": codec.action_mask[None], "delta_state_mask": codec.delta_mask}
     return {name: np.broadcast_to(mask, (count, *mask.shape)) for name, mask in masks.items()}
+
+
+def _instruction_in(observation: Any) -> str | None:
+    """Of the one episode that a layout's processor serves."""
+    for key in _INSTRUCTION_KEYS if isinstance(observation, Mapping) else ():
+        if observation.get(key) is not None:
+            text = np.asarray(observation[key], object).ravel().tolist()
+            if len(text) != 1 or not isinstance(text[0], str | bytes):
+                raise TrackwayError(f"The observation's '{key}' is no text. Pass one string.")
+            return text[0] if isinstance(text[0], str) else text[0].decode(errors="replace")
+    return None
 
 
 def _reader(history: list[Step]) -> Read:

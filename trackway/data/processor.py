@@ -14,6 +14,7 @@ from trackway.data.fields.codec import Codec
 from trackway.data.fields.commands import Action, as_stored, conventions
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.observations import ObservationHistory, ProcessorSpec
+from trackway.data.sampling import openpi
 from trackway.data.sampling.features import Batch
 from trackway.data.sampling.mixture import Mixture
 from trackway.data.stats.statistics import Statistics
@@ -63,7 +64,7 @@ class Processor:
         return conventions(self.codec.layout.action)
 
     def reset(self) -> None:
-        """Start an episode: forget the history and the goal."""
+        """Start an episode: forget the history, the goal and the instruction."""
         self.history.clear()
 
     def preprocess(self, observation: Observation, goal: Observation | None = None) -> Batch:
@@ -72,6 +73,7 @@ class Processor:
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
                 [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
+                With a `layout`, a `language_instruction` or `prompt` holds until the next or `reset`.
             goal: Each of `goal_fields`. It holds until the next goal or `reset`.
 
         Returns:
@@ -79,17 +81,20 @@ class Processor:
             `image[camera]` uint8 [n_obs, H, W, 3], cropped at the centre; any `depth[camera]`
             float32 [n_obs, H, W, 1], in metres, with its `depth_mask`; and a mixture's masks.
             With goals, one row of `batch["goal"]` stands under `goal`, without its ids.
+            The `octo` layout gives one row of its own `observation`, with any goal or instruction
+            under `task`. `openpi` gives `image`, `image_mask`, `state` and any `prompt`.
         """
         self.history.add(as_one_row(observation), as_one_row(goal), 1)
-        parts = map_leaves(lambda rows: rows[0], self.history.parts())
-        return parts.pop("observation") | parts
+        parts = map_leaves(lambda rows: rows[0], self.history.arranged())
+        return parts.pop("observation", {}) | parts
 
     def postprocess(self, actions: Any) -> Action:
         """Turn a model's chunk into commands.
 
         Args:
             actions: Normalised actions [T, A], as in one row of `batch["action"]`, or one action [A].
-                Relative ones start from the observation that `preprocess` saw last.
+                Relative ones start from the observation that `preprocess` saw last. With the
+                `openpi` layout, A may include the padding.
 
         Returns:
             The stored action for each, [T, ...] or [...], in the dataset's units and type. It is a
@@ -124,11 +129,13 @@ class Processor:
 
     def _checked_actions(self, actions: Any) -> np.ndarray:
         chunk, width = np.asarray(actions, np.float64), sum(self.spec.structure.action.values())
-        if chunk.ndim not in (1, 2) or chunk.shape[-1] != width or not chunk.size:
+        padded = openpi.WIDTH if self.spec.layout == "openpi" else width
+        if chunk.ndim not in (1, 2) or chunk.shape[-1] not in (width, padded) or not chunk.size:
             raise TrackwayError(
-                f"The actions have shape {list(chunk.shape)}, where [{self.spec.n_action}, {width}] "
+                f"The actions have shape {list(chunk.shape)}, where [{self.spec.n_action}, {padded}] "
                 "belongs. Pass one row of the model's output, without a batch axis."
             )
+        chunk = chunk[..., :width]
         if not np.isfinite(chunk[..., self.codec.action_mask]).all():
             raise TrackwayError("The actions are not finite. Check the model and its input.")
         return chunk

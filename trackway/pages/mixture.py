@@ -1,5 +1,6 @@
 """The page of `trackway mix --html`: the shares, and one batch as the model gets it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from trackway.trees import flatten
 
 _VALUES, _IMAGE_BYTES, _HISTOGRAMS = 400_000, 6 << 20, 64
 _IDS = ("dataset_id", "episode_id", "step_id")
+_CAMERA = re.compile(r"(\w+/)?image/|(observation|task)/image_(?!mask/)")
+_STATES = ("observation/state", "observation/proprio", "state")  # as each layout names them
 
 
 def write_mixture_page(
@@ -34,7 +37,7 @@ def write_mixture_page(
         ],
         "fields": _fields(data),
         "histograms": _histograms(data, flat),
-        "rows": _rows(data, flat, owners),
+        "rows": _rows(data, _without_padding(data, flat), owners),
     }
     write_page(path, f"Trackway: {title}", "mixture.js", content)
 
@@ -43,16 +46,39 @@ def _columns(data: Loader, key: str) -> list[str] | None:
     """The declared name of each column of one of a batch's arrays."""
     structure = data.structure
     widths = {
-        "observation/state": structure.state,
+        **dict.fromkeys(_STATES, structure.state),
         "next_observation/state": structure.state,
         "state_sequence": structure.state,
         "goal/state": structure.goal,
+        "task/proprio": structure.goal,
         "action": structure.action,
+        "actions": structure.action,
         "delta": structure.delta,
     }.get(key)
     if widths is None:
         return None
     return [f"{n}[{at}]" if width > 1 else n for n, width in widths.items() for at in range(width)]
+
+
+def _without_padding(data: Loader, flat: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """openpi's columns past the declared ones are always zeros."""
+    return {
+        key: leaf if (names := _columns(data, key)) is None else leaf[..., : len(names)]
+        for key, leaf in flat.items()
+    }
+
+
+def _pad_mask(flat: Mapping[str, np.ndarray], key: str) -> np.ndarray | None:
+    """Octo's mask of an entry of the observation or the task."""
+    part, _, name = key.partition("/")
+    return flat.get(f"{part}/pad_mask_dict/{name}")
+
+
+def _is_present(flat: Mapping[str, np.ndarray], camera: str) -> np.ndarray:
+    everywhere = np.ones(len(flat[camera]), bool)
+    if (mask := _pad_mask(flat, camera)) is not None:
+        return mask.reshape(len(mask), -1)[:, -1]
+    return flat.get(camera.replace("image/", "image_mask/", 1), everywhere)
 
 
 def _mask(flat: Mapping[str, np.ndarray], key: str) -> np.ndarray:
@@ -62,6 +88,10 @@ def _mask(flat: Mapping[str, np.ndarray], key: str) -> np.ndarray:
         return (
             mask & flat["delta_mask"][..., None] & flat.get("delta_state_mask", mask[:, 0])[:, None]
         )
+    if key == "action" and "action_pad_mask" in flat:
+        return flat["action_pad_mask"] & flat["observation/timestep_pad_mask"][..., None, None]
+    if (pad_mask := _pad_mask(flat, key)) is not None:
+        return mask & pad_mask[..., None]
     leaf_mask = flat.get(
         "observation/state_mask" if key == "state_sequence" else f"{key}_mask", mask
     )
@@ -84,7 +114,7 @@ def _fields(data: Loader) -> list[list[str]]:
 
 def _histograms(data: Loader, flat: Mapping[str, np.ndarray]) -> list[tuple[str, Any]]:
     histograms = []
-    for key in [key for key in ("action", "observation/state") if key in flat]:
+    for key in [key for key in ("action", "actions", *_STATES) if key in flat]:
         values, mask = flat[key], _mask(flat, key)
         for at, name in enumerate((_columns(data, key) or [])[: _HISTOGRAMS // 2]):
             histograms.append((f"{key}: {name}", histogram(values[..., at][mask[..., at]])))
@@ -93,14 +123,13 @@ def _histograms(data: Loader, flat: Mapping[str, np.ndarray]) -> list[tuple[str,
 
 def _rows(data: Loader, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
     """As many as the budgets allow, taking the datasets in turn so that each is seen."""
-    cameras = [key for key in flat if "/image/" in key]
+    cameras = [key for key in flat if _CAMERA.match(key)]
     tables = {key: names for key in flat if (names := _columns(data, key))}
     scalars = [
         k for k, leaf in flat.items() if leaf.ndim == 1 and k not in _IDS and "_mask" not in k
     ]
     masks = {key: _mask(flat, key) for key in tables}
-    everywhere = np.ones(len(owners), bool)
-    is_present = {k: flat.get(k.replace("/image/", "/image_mask/"), everywhere) for k in cameras}
+    is_present = {key: _is_present(flat, key) for key in cameras}
     turns = np.zeros(len(owners), int)
     for name in data.names:
         turns[owners == name] = np.arange((owners == name).sum())
@@ -127,7 +156,10 @@ def _rows(data: Loader, flat: Mapping[str, np.ndarray], owners: np.ndarray) -> d
                 "cameras": [
                     [key, urls, bool(is_present[key][row])] for key, urls in frames.items()
                 ],
-                "values": [numbers(np.atleast_2d(flat[key][row]), digits=9) for key in tables],
+                "values": [
+                    numbers(flat[key][row].reshape(-1, len(names)), digits=9)
+                    for key, names in tables.items()
+                ],
                 "masked": [np.flatnonzero(~masks[key][row]).tolist() for key in tables],
             }
         )

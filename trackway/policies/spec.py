@@ -13,6 +13,7 @@ from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import depth
 from trackway.data.loader import Loader
 from trackway.data.observations import ProcessorSpec
+from trackway.errors import TrackwayError
 from trackway.policies.execution import ExecutionConfig
 from trackway.registry import NETWORKS
 
@@ -34,11 +35,14 @@ class PolicySpec(Config):
     default_dataset: str | None  # None where a mixture leaves the units open
     can_act: bool = True  # false until training has reached the part that gives actions
     resize: Resize = "bilinear"
+    pads_frames: bool = False
 
     @classmethod
     def for_data(
         cls, data: Loader, network: AnyNetwork, execution: ExecutionConfig | None = None
     ) -> "PolicySpec":
+        if data.config.layout:
+            raise TrackwayError("Trackway's networks take its own batches. Drop `layout`.")
         processor = ProcessorSpec.for_data(data.config, data.structure)
         return cls(network, execution or ExecutionConfig(), **_processor_fields(processor))
 
@@ -81,4 +85,6 @@ class PolicySpec(Config):
 
 
 def _processor_fields(spec: ProcessorSpec | PolicySpec) -> dict[str, Any]:
-    return {field.name: getattr(spec, field.name) for field in fields(ProcessorSpec)}
+    """All but those of a layout, which no policy has."""
+    shared = {field.name for field in fields(PolicySpec)}
+    return {f.name: getattr(spec, f.name) for f in fields(ProcessorSpec) if f.name in shared}

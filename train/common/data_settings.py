@@ -22,7 +22,9 @@ BATCHES = frozenset(
         *("n_action", "state", "action", "normalize", "field_order"),
     }
 )
-CAMERAS = frozenset({"images", "augment", "image_cache_bytes", "resize", "reduced_decoding"})
+CAMERAS = frozenset(
+    {"images", "augment", "image_cache_bytes", "resize", "reduced_decoding", "resize_with_pad"}
+)
 
 # Of one dataset: those that choose its episodes, and all of them.
 EPISODES = frozenset(
@@ -51,6 +53,7 @@ DATASET = EPISODES | {
 _WHY = {
     "images": "reads state, not cameras",
     "language": "reads no instructions",
+    "layout": "takes batches in Trackway's own layout",
     "transitions": "does not take transitions from the loader's settings",
 }
 

@@ -37,6 +37,10 @@ class DeviceFeed:
     def __init__(self, data: Loader, placement: Placement | None = None) -> None:
         if not isinstance(data, IndexedData):
             raise TrackwayError('The `device` feed needs an index. Load with "feed": "device".')
+        if data.config.layout:
+            raise TrackwayError(
+                "The `device` feed gives Trackway's own batches alone. Drop `layout`, or use `indexed`."
+            )
         if data.config.images or data.config.language:
             raise TrackwayError(
                 "The `device` feed holds numbers only. Drop `images` and `language`."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -86,6 +87,17 @@ def check_cameras(config: DataConfig, cameras: Mapping[str, Mapping[str, Camera]
             )
 
 
+def picture_box(frame_size: Any, size: Any, xp: Any = np) -> Any:
+    """The (height, width, top, left) within `size` of a frame that keeps its aspect ratio.
+
+    It rounds down in float64, as openpi does, so even the longer side may fall a pixel short.
+    """
+    frame, outer = (xp.astype(xp.asarray(sides), xp.float64) for sides in (frame_size, size))
+    ratios = frame / outer
+    inner = xp.maximum(xp.floor(frame / xp.maximum(ratios[0], ratios[1])), 1.0)
+    return xp.astype(xp.concatenate([inner, (outer - inner) / 2], axis=0), xp.int32)
+
+
 def choose_reduction(config: DataConfig, stored: Field, size: tuple[int, int]) -> int:
     """The largest at which even the smallest crop has as many pixels as `size` asks for.
 
@@ -93,6 +105,8 @@ def choose_reduction(config: DataConfig, stored: Field, size: tuple[int, int]) -
     """
     if not config.reduced_decoding or stored.encoding != "jpeg":
         return 1
+    if config.pads_frames and -1 not in stored.shape[:2]:
+        size = tuple(picture_box(stored.shape[:2], size)[:2].tolist())
     scale, (narrowest, widest) = config.augment.scale_range[0], config.augment.aspect_ratio_range
     shares = scale / math.sqrt(max(widest, 1)), scale * math.sqrt(min(narrowest, 1))
     # A mean of means is blurrier than one mean, unless the first is much the finer.

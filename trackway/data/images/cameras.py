@@ -1,5 +1,6 @@
 """Fills a batch's images: only the frames that were drawn, on every core."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,10 @@ from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import augment, depth, frames
 from trackway.data.images.buffers import BufferPool
 from trackway.data.images.cache import FrameCache
+from trackway.data.images.padding import picture_in
 from trackway.data.sampling import mixing
 from trackway.data.sampling.episodes import Episodes
-from trackway.data.sampling.features import Batch
+from trackway.data.sampling.features import NO_FRAME, Batch
 from trackway.errors import TrackwayError
 from trackway.machine import usable_cores
 
@@ -125,6 +127,8 @@ class Cameras:
             shape = (count, steps.shape[1], *size, pixel_bytes)
             outputs[part] = output = self._buffers[camera, part].empty(shape).view(dtype)
             output[is_absent] = 0
+            for request in owing:
+                output[request.rows[request.steps[part][:, 0] == NO_FRAME]] = 0
             batch[part].setdefault(key, {})[camera] = output[:, 0] if part == "goal" else output
         # A small batch gets smaller jobs, so that it too uses every core.
         share = min(_ROWS_PER_JOB, math.ceil(count / _threads()))
@@ -157,6 +161,7 @@ class Cameras:
         camera = self._structure.layouts[job.request.dataset].cameras[job.camera]
         rows, method = job.request.rows[job.samples], self._config.resize
         cache = self.cache if self._config.image_cache_bytes else None
+        is_padded = self._config.pads_frames
         boxes: dict[tuple[str, tuple[int, ...]], list[list[int]]] = {}
         # A sample at a time, so that a frame is still in the processor's cache when it is cropped.
         for sample, needs in enumerate(_frames_by_sample(job, camera, cache)):
@@ -170,10 +175,12 @@ class Cameras:
                     frame = decoded[place] = self._decode(job.request, camera, place, stored)
                 if (kind := (part, frame.shape)) not in boxes:
                     boxes[kind] = augment.pixel_boxes(crops[rows], frame.shape[:2]).tolist()
-                if camera.depth_unit is None:
-                    frames.crop_into(out, frame, boxes[kind][sample], colours[row], method)
-                else:
-                    out[:] = depth.crop(frame, boxes[kind][sample], out.shape, camera.depth_unit)
+                box = boxes[kind][sample]
+                with picture_in(out, frame) if is_padded else contextlib.nullcontext(out) as view:
+                    if camera.depth_unit is None:
+                        frames.crop_into(view, frame, box, colours[row], method)
+                    else:
+                        view[:] = depth.crop(frame, box, view.shape, camera.depth_unit)
 
     def _decode(
         self, request: Request, camera: Camera, place: tuple[int, int], stored: np.ndarray
@@ -211,12 +218,14 @@ def _frames_by_sample(job: _Job, camera: Camera, cache: FrameCache | None) -> li
         steps, slots = all_steps[job.samples].ravel(), all_steps.shape[1]
         episodes = request.goal_episodes if part == "goal" else None
         owners = np.repeat((request.episodes if episodes is None else episodes)[job.samples], slots)
+        cells = np.flatnonzero(steps != NO_FRAME)
+        owners, steps = owners[cells], steps[cells]
         places = list(zip(owners.tolist(), steps.tolist(), strict=True))
         stored: list[Any] = [cache and cache.get(_cache_key(request, camera, p)) for p in places]
         if missing := [index for index, frame in enumerate(stored) if frame is None]:
             read = stored_frames(request.source, camera, owners[missing], steps[missing])
             for index, frame in zip(missing, read, strict=True):
                 stored[index] = frame
-        for index, place in enumerate(places):
-            samples[index // slots].append((part, index % slots, place, stored[index]))
+        for cell, place, frame in zip(cells.tolist(), places, stored, strict=True):
+            samples[cell // slots].append((part, cell % slots, place, frame))
     return samples

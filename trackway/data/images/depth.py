@@ -30,9 +30,9 @@ def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return cv2.resize(values, (size[1], size[0]), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def nearest(start: Any, length: Any, count: int) -> Any:
+def nearest(start: Any, length: Any, count: Any, xp: Any = np) -> Any:
     """The pixel under each of `count` centres. In integers, so that every feed breaks ties alike."""
-    return start + length * np.arange(1, 2 * count, 2, dtype=np.int32) // (2 * count)
+    return start + length * (2 * xp.astype(xp.arange(0, count), xp.int32) + 1) // (2 * count)
 
 
 def crop(frame: np.ndarray, box: Sequence[int], size: Sequence[int], unit: float) -> np.ndarray:

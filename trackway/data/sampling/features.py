@@ -17,6 +17,7 @@ from trackway.data.sampling.rows import SampleRows
 Batch = dict[str, Any]
 # A part of the batch, and the steps [B, K] whose frames belong there. A goal's are in its own episode.
 FrameSteps = dict[str, Any]
+NO_FRAME = -1  # in place of a step: the frame is zeros, and nothing is decoded
 
 
 class Feature(Protocol):
@@ -33,6 +34,7 @@ class History:
 
     length: int
     cameras: tuple[str, ...] = ()
+    always_masks: bool = False  # and not only in a mixture that lacks something
 
     def columns(self, layout: Layout) -> set[str]:
         return _state_keys(layout)
@@ -40,7 +42,8 @@ class History:
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
         steps = windows.history(rows.step, self.length, xp)
         observation = {"state": codec.state(rows.read, steps, xp)}
-        observation |= _presence(rows, codec, codec.state_mask, self.cameras)
+        if self.always_masks or codec.structure.is_padded:
+            observation |= _presence(rows, codec, codec.state_mask, self.cameras)
         return {"observation": observation}, {"observation": steps}
 
 
@@ -50,6 +53,7 @@ class Goal:
 
     has_frames: bool
     cameras: tuple[str, ...] = ()
+    always_masks: bool = False
 
     def columns(self, layout: Layout) -> set[str]:
         return _state_keys(layout)
@@ -60,7 +64,8 @@ class Goal:
         goal["step_id"] = step if source is None else source.stored_steps(episode, step)
         if episode is not rows.episode:
             goal["episode_id"] = source.episode_ids(episode)
-        goal |= _presence(rows, codec, codec.goal_mask, self.cameras if self.has_frames else ())
+        if self.always_masks or codec.structure.is_padded:
+            goal |= _presence(rows, codec, codec.goal_mask, self.cameras if self.has_frames else ())
         return {"goal": goal}, {"goal": step[:, None]} if self.has_frames else {}
 
 
@@ -80,7 +85,7 @@ class Chunk:
             return {}, {}
         last = rows.last_action
         if self.stops_at_goal:
-            stop = _goal_ahead(rows, rows.last + 1, xp)
+            stop = goal_ahead(rows, rows.last + 1, xp)
             last = xp.minimum(last, xp.maximum(stop - 1, rows.step))
         steps, _ = windows.ahead(rows.step, np.arange(self.length), last, xp)
         mask = action_masks(self.length, codec, steps[:, -1] - rows.step, xp)
@@ -101,7 +106,7 @@ class Deltas:
         return _state_keys(layout)
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        last = _goal_ahead(rows, rows.last, xp) if self.stops_at_goal else rows.last
+        last = goal_ahead(rows, rows.last, xp) if self.stops_at_goal else rows.last
         steps, mask = windows.ahead(rows.step, self.scales, last, xp)
         batch = {"delta_mask": mask, "delta": codec.delta(rows.read, steps, rows.step[:, None], xp)}
         if codec.structure.is_padded:
@@ -224,14 +229,12 @@ def _for_each(rows: SampleRows, mask: np.ndarray) -> Any:
 def _presence(
     rows: SampleRows, codec: Codec, state_mask: np.ndarray, cameras: tuple[str, ...]
 ) -> Batch:
-    """Which columns and cameras this dataset has. Only a mixture that differs in them says."""
-    if not codec.structure.is_padded:
-        return {}
+    """Which columns and cameras this dataset has."""
     images = {name: (rows.step >= 0) & (name in codec.layout.cameras) for name in cameras}
     return {"state_mask": _for_each(rows, state_mask)} | ({"image_mask": images} if images else {})
 
 
-def _goal_ahead(rows: SampleRows, otherwise: Any, xp: Any) -> Any:
+def goal_ahead(rows: SampleRows, otherwise: Any, xp: Any) -> Any:
     """The goal's step where the row's episode goes on to it: what follows does not lead there."""
     is_ahead = rows.goal.step >= rows.step
     if rows.goal.episode is not rows.episode:

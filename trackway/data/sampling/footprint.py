@@ -15,6 +15,7 @@ from trackway.data.storage.ranges import counting
 from trackway.data.storage.shards import Windows
 
 _BYTES_READ_FOR_GOALS = 64 << 10  # ahead of each run, which spares a request for each sample
+_GOALS_AHEAD = "future", "uniform", "final"  # the samplers that stay ahead, in the same episode
 
 
 class _Reach(NamedTuple):
@@ -40,11 +41,11 @@ class Footprint:
         following = config.n_step if config.transitions else 0
         before, after = config.n_obs - 1, max((config.n_action, following, *config.scales))
         reaches = dict.fromkeys(numeric_keys(config, self._layout), _Reach(before, after))
-        if goal and goal.source in ("future", "final"):
+        if goal and goal.source in _GOALS_AHEAD:
             horizon = int(self._goal_horizon)
             if horizon * sum(map(source.bytes_per_step, self._state)) <= _BYTES_READ_FOR_GOALS:
                 reaches |= dict.fromkeys(self._state, _Reach(before, max(after, horizon)))
-        if config.language and self._layout.language:
+        if config.has_instructions and self._layout.language:
             reaches[self._layout.language] = _Reach(0, 0)
         return reaches | dict.fromkeys(self._cameras, _Reach(before, following))
 
@@ -52,9 +53,9 @@ class Footprint:
     def _goal_horizon(self) -> float:
         """The furthest that a goal lies ahead. Another sampler's may lie anywhere."""
         goal = self._config.goal
-        if not goal or goal.source not in ("future", "final"):
+        if not goal or goal.source not in _GOALS_AHEAD:
             return math.inf
-        return (goal.source == "future" and goal.horizon) or int(self.index.source.lengths.max())
+        return (goal.source != "final" and goal.horizon) or int(self.index.source.lengths.max())
 
     @functools.cached_property
     def _step_bytes(self) -> dict[str, float]:

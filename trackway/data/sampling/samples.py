@@ -23,6 +23,7 @@ from trackway.data.sampling.features import (
     action_masks,
 )
 from trackway.data.sampling.goals import with_goals
+from trackway.data.sampling.octo import Task, Timesteps
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.storage.schema import Schema
 
@@ -43,30 +44,37 @@ def sample_counts(
     return count
 
 
-def features(config: DataConfig, has_source: bool = True) -> list[Feature]:
+def features(
+    config: DataConfig, has_source: bool = True, is_training: bool = False
+) -> list[Feature]:
     """`has_source` is false for rows that lie in no dataset, and so have no ids or other columns."""
     cameras, goal = tuple(config.images), config.goal
-    is_relabelled, history = bool(goal and goal.is_relabelled), History(config.n_obs, cameras)
-    options: list[tuple[Any, Feature]] = [
+    is_relabelled, is_octo = bool(goal and goal.is_relabelled), config.layout == "octo"
+    history = History(config.n_obs, cameras, always_masks=bool(config.layout))
+    goals = Goal(is_relabelled and goal.images, cameras, always_masks=is_octo) if goal else None
+    dropout = config.keep_image_prob if is_training and cameras else None
+    options: list[tuple[Any, Any]] = [
         (True, history),
-        (goal, Goal(bool(goal and is_relabelled and goal.images), cameras)),
-        (True, Chunk(config.n_action, is_relabelled)),
+        (is_octo, Timesteps(config.n_obs)),
+        (is_octo, Task(config.n_obs, config.n_action, goals, is_relabelled, dropout)),
+        (not is_octo and goal, goals),
+        (not is_octo, Chunk(config.n_action, is_relabelled)),
         (config.scales, Deltas(config.scales, is_relabelled)),
         (config.transitions, Transition(history, config.n_step, config.discount)),
         (config.sequences, Sequence(config.n_action, config.transitions)),
         (has_source, Ids()),
-        (has_source and config.language, Language()),
+        (has_source and config.has_instructions and not is_octo, Language()),
         (has_source and config.extra, Extra(config.extra)),
     ]
     return [feature for is_asked_for, feature in options if is_asked_for]
 
 
 def build(
-    config: DataConfig, codec: Codec, rows: SampleRows, xp: Any = np
+    config: DataConfig, codec: Codec, rows: SampleRows, xp: Any = np, is_training: bool = False
 ) -> tuple[Batch, FrameSteps]:
     """A batch without its pixels, and the steps [B, K] whose frames each part of it needs."""
     rows = with_goals(config.goal, rows, xp)
-    return assemble(features(config, rows.source is not None), rows, codec, xp)
+    return assemble(features(config, rows.source is not None, is_training), rows, codec, xp)
 
 
 def assemble(
@@ -88,6 +96,6 @@ def chunk_masks(config: DataConfig, codec: Codec, last_real: Any, xp: Any = np) 
 
 def mark_valid(batch: Batch, valid: np.ndarray) -> Batch:
     """Empty the masks of rows that only fill up a validation batch."""
-    for key in batch.keys() & {"action_mask", "delta_mask"}:
+    for key in batch.keys() & {"action_mask", "action_pad_mask", "delta_mask"}:
         batch[key] = batch[key] & valid.reshape(-1, *[1] * (batch[key].ndim - 1))
     return batch | {"valid": valid}
