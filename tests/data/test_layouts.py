@@ -14,6 +14,7 @@ from tests.support import ROOT, assert_same, demo, make_dataset, smooth_frames, 
 from tests.support.bucket import SHARDS
 from tests.support.commands import page_content, trackway_prints
 from tests.support.foreign import write_rlds
+from tests.support.training import train
 from trackway import TrackwayError
 from trackway.data.fields.cameras import picture_box
 from trackway.data.images import frames
@@ -416,6 +417,24 @@ def test_the_processor_gives_openpis_input_and_takes_its_padded_actions(load, tm
         np.testing.assert_allclose(undo(row["actions"]), [[2, 20], [3, 30], [4, 40]], 1e-5)
 
 
+def test_the_processor_keeps_the_slots_that_cameras_took_by_order(load, tmp_path):
+    data = load(OPENPI | {"images": {"top": [4, 4], "hand": [4, 4]}})
+    data.save_processor(tmp_path)
+    images = trackway.load_processor(tmp_path).preprocess(raw(2))["image"]
+    assert_same(images, row_of(data.sample("arm", 0, 2))["image"])
+    assert images["base_0_rgb"].max() == 12
+
+
+@pytest.mark.long
+def test_a_policy_pads_as_its_training_did(datasets, tmp_path):
+    data = {"images": {"top": [8, 8]}, "state": ["state"], "resize_with_pad": True}
+    train(tmp_path, {"d": datasets["arm"]["path"]}, data, steps=1)
+    policy = trackway.load_policy(tmp_path)
+    policy.observe(raw(2))
+    column = policy.network_input()["observation"]["image"]["top"][0, 0, :, 0, 0]
+    assert column.tolist() == [0, 0, 12, 12, 12, 12, 0, 0]
+
+
 def test_a_processor_saved_before_layouts_acts_as_it_did(load, tmp_path):
     data = load(CAMERAS)
     data.save_processor(tmp_path)
@@ -503,6 +522,6 @@ def test_open_x_takes_either_layout(public_data, tmp_path):
 
 
 def test_the_jax_example_learns(datasets):
-    train = runpy.run_path(ROOT / "examples/octo_jax.py")["train"]
-    losses = train({"datasets": datasets, "batch_size": 16} | CAMERAS, steps=100)
+    example = runpy.run_path(ROOT / "examples/octo_jax.py")
+    losses = example["train"]({"datasets": datasets, "batch_size": 16} | CAMERAS, steps=100)
     assert np.mean(losses[-5:]) < 0.2 * losses[0]
