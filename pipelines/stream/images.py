@@ -113,7 +113,7 @@ def _view(
         frame = tf.io.decode_jpeg(data, 3, camera.reduction, dct_method="INTEGER_ACCURATE")
         height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame)[:2], xp)[0])
         region = frame[top : top + height, left : left + width]
-        inner = _picture_size(camera, frame, size) if is_padded else size
+        inner = picture_box(tf.shape(frame)[:2], size, xp)[:2] if is_padded else size
         if method == "area":  # It shrinks what is too large, and the next resize grows the rest.
             region = tf.image.resize(region, tf.minimum(tf.shape(region)[:2], inner), "area")
         pixels = tf.image.resize(region, inner)
@@ -138,7 +138,7 @@ def _depth_view(
         else:
             frame = tf.cast(tf.io.decode_png(data, 1, tf.uint16)[..., 0], tf.float32)
         height, width, top, left = tf.unstack(augment.pixel_boxes(crop, tf.shape(frame), xp)[0])
-        inner = _picture_size(camera, frame, size) if is_padded else size
+        inner = picture_box(tf.shape(frame)[:2], size, xp)[:2] if is_padded else size
         rows = tf.gather(frame, depth.nearest(top, height, inner[0], xp))
         values = tf.gather(rows, depth.nearest(left, width, inner[1], xp), axis=1)
         metres = values[..., None] * camera.depth_unit
@@ -147,14 +147,6 @@ def _depth_view(
 
     frame = tf.cond(tf.strings.length(data) > 0, decode, lambda: tf.zeros((*size, 1)))
     return tf.ensure_shape(frame, (*size, 1))
-
-
-def _picture_size(camera: Camera, frame: Any, size: tuple[int, int]) -> Any:
-    if camera.decoded_size:
-        return picture_box(camera.decoded_size, size)[:2].tolist()
-    # TensorFlow would turn a division by a constant into a product, which rounds otherwise.
-    hidden = tf.minimum(tf.shape(frame)[:2], 0) + size
-    return picture_box(tf.shape(frame)[:2], hidden, xp)[:2]
 
 
 def _between_bars(picture: Any, size: tuple[int, int]) -> Any:
