@@ -58,6 +58,9 @@ SETTINGS = {
     "extra": (["reward"], {}),
     "order": ("runs", {}),
     "disk_cache_bytes": (1 << 20, IN_A_BUCKET),
+    "field_order": ("declared", {"state": ["state", "qpos", "usable"]}),
+    "n_step": (2, {}),
+    "discount": (0.9, {}),
     "datasets.a.path": ("b", {}),
     "datasets.a.weight": (3, {}),
     "datasets.a.split": ("val", {}),
@@ -77,18 +80,27 @@ SETTINGS = {
     "datasets.a.transform": (squared, {}),
     "datasets.a.cache_key": ("v1", {"datasets": {"a": {"transform": squared}}}),
     "datasets.a.index": ("indexes", {}),
+    "datasets.a.drop_first": (1, {}),
+    "datasets.a.drop_last": (1, {}),
+    "datasets.a.require_language": (True, {}),
+    "datasets.a.statistics": ("skills", {}),
+    "datasets.a.fps": (10, {}),
 }
 # These change only the speed, so their effect is that the loader has them.
 OF_SPEED = {"image_cache_bytes", "disk_cache_bytes", "datasets.a.cache_key", "datasets.a.index"}
+OF_SPEED |= {"datasets.a.fps"}
+# These need data or files of their own, so the loader's tests show their effect.
+OF_OTHER_DATA = {"datasets.a.require_language", "datasets.a.statistics"}
 
 NEVER = {"language", "transitions", "extra", "datasets.a.language"}
-NEVER |= {"layout", "keep_image_prob"}
+NEVER |= {"layout", "keep_image_prob", "n_step", "discount"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
 CAMERAS |= {"resize", "reduced_decoding", "resize_with_pad", "datasets.a.depth_units"}
 SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
 PPO_TAKES |= {"filter", "transform", "cache_key", "index"}
+PPO_TAKES |= {"drop_first", "drop_last", "require_language", "fps"}
 REFUSED = {
     "bc": NEVER | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
@@ -204,6 +216,7 @@ def test_a_setting_that_a_trainer_would_ignore_is_refused_by_name(
     monkeypatch.setattr("train.online.learner.OnlineLearner.train", None)  # It would take minutes.
     # Alone, and not with its context, which may itself be refused first.
     data = {name: value for name, value in with_setting(key).items() if name == key.split(".")[0]}
+    data |= {"discount": 0.9} if key == "n_step" else {}  # It does not parse without one.
     name = (
         "relative_to" if key == "action" and case in ("skills", "supe", "spirl") else f"data.{key}"
     )
@@ -270,13 +283,16 @@ def test_every_other_setting_changes_what_a_trainer_learns(
             outcomes[repr(data)] = fingerprint([to_json_data(jax.tree.leaves(learned)), validated])
         return outcomes[repr(data)]
 
-    for key in sorted(set(SETTINGS) - REFUSED[case]):
+    for key in sorted(set(SETTINGS) - REFUSED[case] - OF_OTHER_DATA):
         data, context = with_setting(key), SETTINGS[key][1]
         if (case, key) == ("ppo", "datasets.a.state"):  # It reads one field.
             data = {"datasets": {"a": {"state": {"qpos": "qpos[1,0]"}}}}
         if (case, key) in ALWAYS_SO:
             outcome({name: value for name, value in data.items() if name != "n_action"})
             assert opened[-1].sequences
+        elif (case, key) == ("supe on given skills", "field_order"):  # Theirs is sorted.
+            with pytest.raises(TrackwayError, match=r"`data\.field_order`"):
+                outcome(data)
         elif (case, key) in WARNED_OF:
             outcome(data)
             assert f"`data.{key}` does nothing" in caplog.text
