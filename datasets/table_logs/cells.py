@@ -1,17 +1,27 @@
 """A log's column, which knows the line that each value came from."""
 
+import collections
 import dataclasses
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from pipelines.sources import BadSource
+
+_NOTHING = ("", "nan", "na", "none", "null")
 
 
 def column_name(header: str, number: int) -> str:
     """The same name whatever its case and spacing: "Joint 1 " is `joint_1`."""
     name = re.sub(r"[\s/]+", "_", re.sub("[\u200b\ufeff]", "", header).strip().lower())
     return name or f"unnamed_{number + 1}"
+
+
+def refuse_equal_names(names: Iterable[str], where: str) -> None:
+    for name, count in collections.Counter(names).most_common(1):
+        if count > 1:
+            raise BadSource(f"{where} names {count} columns '{name}'. Make them differ")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +31,8 @@ class Cells:
     values: np.ndarray
     lines: np.ndarray | None = None  # in a text file
     unread: dict[int, str] = dataclasses.field(default_factory=dict)  # line -> its text
+    texts: np.ndarray | None = None  # as written, for columns of ids and times
+    fault: str | None = None  # why none of it can be stored
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,38 +43,36 @@ class Cells:
         return self.values.dtype
 
     def take(self, rows: np.ndarray | slice) -> "Cells":
-        return Cells(
-            self.values[rows], None if self.lines is None else self.lines[rows], self.unread
-        )
+        lines, texts = (None if part is None else part[rows] for part in (self.lines, self.texts))
+        return Cells(self.values[rows], lines, self.unread, texts, self.fault)
 
     def place(self, row: int) -> str:
         return f"step {row}" if self.lines is None else f"line {self.lines[row]}"
 
-    def is_blank(self, row: int) -> bool:
-        if self.lines is not None:
-            return self.unread.get(int(self.lines[row])) == ""
-        return self.dtype.kind == "f" and bool(np.isnan(self.values[row]).all())
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
 
-    def labels(self, name: str) -> list[str]:
-        """The values as episode names. 7, 07 and 7.0 are one episode."""
-        try:
-            values = self[:].ravel().tolist()
-        except BadSource as error:
-            raise BadSource(str(error), name) from None
-        for row, value in enumerate(values):
-            if value in (None, "") or value != value:
-                raise BadSource(
-                    f"It is empty at {self.place(row)}. Give every row its episode", name
-                )
-        return [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values]
+    def blanks(self) -> np.ndarray:
+        """Which rows are empty or NaN. A word where a number belongs is a fault, and no blank."""
+        if self.dtype.kind != "f" or self.fault:
+            return np.zeros(len(self.values), bool)
+        blanks = np.isnan(self.values).all(axis=tuple(range(1, self.values.ndim)))
+        if self.lines is not None:
+            for row in np.flatnonzero(blanks):
+                blanks[row] = self.unread.get(int(self.lines[row]), "").lower() in _NOTHING
+        return blanks
 
     def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.fault:
+            raise BadSource(self.fault)
         values = self.values[rows]
         if self.unread and self.lines is not None:
-            for line in self.lines[rows][np.isnan(values)].tolist():
+            for line in self.lines[rows][np.isnan(values).nonzero()[0]].tolist():
                 if line in self.unread:
                     content = f"has {self.unread[line]!r}" if self.unread[line] else "is empty"
+                    due = "a number" if values.ndim == 1 else f"a list of {values.shape[1]}"
                     raise BadSource(
-                        f"Line {line} {content} where a number belongs. Correct or delete it"
+                        f"Line {line} {content} where {due} belongs. Correct or delete it"
                     )
         return values

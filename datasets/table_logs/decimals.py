@@ -1,5 +1,6 @@
 """Numbers as they are written in logs: decimal points or commas, grouped thousands, true and false."""
 
+import collections
 import re
 from collections.abc import Mapping
 
@@ -79,7 +80,7 @@ def _marks_shown(cells: np.ndarray) -> set[str]:
 def _parse(name: str, cells: np.ndarray, lines: np.ndarray, marks: set[str]) -> Cells:
     texts = cells.tolist()
     if 2 * sum(map(is_number, texts)) < sum(map(bool, texts)):
-        return Cells(np.array(texts, object), lines)
+        return _lists(texts, lines) or Cells(np.array(texts, object), lines)
     values, unread = np.full(len(texts), np.nan), {}
     for row, cell in enumerate(texts):
         readings = {_read(cell, mark) for mark in marks or (_PATTERNS if "," in cell else ".")} - {
@@ -95,6 +96,25 @@ def _parse(name: str, cells: np.ndarray, lines: np.ndarray, marks: set[str]) -> 
             values[row] = readings.pop()
         else:
             unread[int(lines[row])] = cell
+    return Cells(values, lines, unread)
+
+
+def _lists(texts: list[str], lines: np.ndarray) -> Cells | None:
+    """A column of `[1, 2]` or `[1. 2.]`, as pandas writes lists and arrays."""
+    if not all(text.startswith("[") for text in texts if text):
+        return None
+    try:
+        rows = [np.array(re.findall(r"[^][,\s]+", text), np.float64) for text in texts]
+    except ValueError:
+        return None
+    if not (width := collections.Counter(map(len, filter(len, rows))).most_common(1)):
+        return None
+    values, unread = np.full((len(rows), width[0][0]), np.nan), {}
+    for row, numbers in enumerate(rows):
+        if len(numbers) == values.shape[1] and texts[row].endswith("]"):
+            values[row] = numbers
+        else:
+            unread[int(lines[row])] = texts[row]
     return Cells(values, lines, unread)
 
 

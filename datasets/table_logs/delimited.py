@@ -3,11 +3,12 @@
 import codecs
 import collections
 import csv
+import dataclasses
 import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from pipelines.sources import BadSource
 
 from . import decimals
-from .cells import Cells, column_name
+from .cells import Cells, column_name, refuse_equal_names
 
 # With decimal commas, a comma splits evenly too, so it is tried after the unmistakable ones.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -25,7 +26,10 @@ _ROWS_AT_ONCE = 20_000
 Row = tuple[int, list[str]]  # a line number, and its cells
 
 
-def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
+def read_delimited(
+    data: bytes, options: Any, keeps_text: Callable[[str], bool]
+) -> tuple[dict[str, Cells], list[str]]:
+    """The columns, and the names of the empty ones."""
     text = _decode(data, options.encoding).rstrip("\x1a")
     text = unicodedata.normalize("NFC", text).replace(
         "\u00a0", " "
@@ -44,10 +48,13 @@ def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
     filled = [
         (name, cells) for name, cells in zip(names, texts, strict=True) if (cells != "").any()
     ]
-    for name, count in collections.Counter(name for name, _ in filled).most_common(1):
-        if count > 1:
-            raise BadSource(f"Line {header_line} names {count} columns '{name}'. Make them differ")
-    return decimals.parse_columns(dict(filled), lines, options.decimal)
+    refuse_equal_names([name for name, _ in filled], f"Line {header_line}")
+    columns = decimals.parse_columns(dict(filled), lines, options.decimal)
+    for name, cells in filled:
+        if keeps_text(name):
+            columns[name] = dataclasses.replace(columns[name], texts=cells.copy())
+    empty = [name for name, cell in zip(names, header, strict=True) if cell and name not in columns]
+    return columns, empty
 
 
 def _decode(data: bytes, encoding: str | None) -> str:

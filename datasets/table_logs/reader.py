@@ -1,33 +1,23 @@
 """CSV, TSV and Parquet logs: a row for each step, and a file or a column value for each episode."""
 
+import fnmatch
 import functools
-import re
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
-from pipelines.sources import BadSource, Entry, Episode, Reader, flat
+from pipelines.sources import BadSource, Entry, Episode, Frames, Reader, flat
 
+from . import doubts
 from .cells import Cells, column_name
-from .delimited import read_delimited
+from .clock import Clock, find_clock
+from .log import Log, is_camera
 
-_UNIT = r"(_?[(\[].*[)\]])?"
-_ROLES = {
-    "episode": r"(episode|ep|traj|trajectory|demo|rollout|trial|run|env|worker)"
-    r"_?(id|idx|index|no|num|number)?",
-    "time": r"t|(time|timestamp|timestep|step|frame|tick)_?(id|idx|index|s|sec|ms|us|ns)?" + _UNIT,
-    "reward": r"(next[._])?(rewards?|rew)" + _UNIT,
-    "terminal": r"(is_|next[._])?(terminals?|terminated|terminations?)",
-    "done": r"(is_|next[._])?dones?",  # either kind of ending
-    "timeout": r"(is_)?(timeouts?|truncated|truncations?)",
-    "language": r"(language_)?instruction|language|task",
-    "action": r"(actions?|act|cmd|command|ctrl)([\W_\d].*)?|[au]_?\d+",
-    "other": r"next[._].*|index|unnamed.*|__index_level_\d+__"
-    r"|(is_)?(success|first|last)|discount|seed|date|task_index",
-}
+_WHOLE_ACTIONS = ("action", "actions", "act")
 
 
 class TableReader(Reader):
@@ -37,120 +27,235 @@ class TableReader(Reader):
     @dataclass(frozen=True)
     class Options(flat.BoundaryOptions):
         episode_column: str | None = None  # "" for none
-        time_column: str | None = None  # "" not to check the order of rows
+        time_column: str | None = None  # "" for none
+        time_unit: Literal["s", "ms", "us", "ns"] | None = None
+        observed_after_action: bool | None = None  # a row has the action that led to it
+        reset_rows: bool | None = None  # the row after an ending has its final observation
         separator: str | None = None
         decimal: Literal[".", ","] | None = None
         header_line: PositiveInt | None = None
         encoding: str | None = None
 
     @functools.cached_property
-    def _columns(self) -> dict[str, Cells]:
-        if not self.path.name.lower().endswith(".parquet"):
-            return read_delimited(self.path.read_bytes(), self.options)
-        import pyarrow.parquet as pq
-
-        from pipelines.sources.arrow import to_array
-
-        with self.path.open("rb") as file:
-            table = pq.ParquetFile(file).read().flatten()
-        return {
-            column_name(name, number): Cells(to_array(table.column(number), name))
-            for number, name in enumerate(table.column_names)
-        }
+    def _log(self) -> Log:
+        return Log(self.path, self.options, self.warnings)
 
     @functools.cached_property
-    def _roles(self) -> dict[str, list[str]]:
-        roles: dict[str, list[str]] = {role: [] for role in (*_ROLES, "observation")}
-        for name, cells in self._columns.items():
-            usual = "observation" if cells.dtype.kind in "biuf" else "other"
-            roles[next((r for r in _ROLES if re.fullmatch(_ROLES[r], name)), usual)].append(name)
-        for role in ("episode", "time"):
-            if (option := getattr(self.options, f"{role}_column")) is None:
-                continue
-            named = [column_name(option, 0)] if option else []
-            if not set(named) <= self._columns.keys():
-                raise BadSource(f"It has no column '{option}'. It has: {', '.join(self._columns)}")
-            roles["other"] += roles[role]
-            roles = {r: [name for name in names if name not in named] for r, names in roles.items()}
-            roles[role] = named
-        return roles
+    def _pairs(self) -> list[tuple[str, str]]:
+        """Each episode that ends in a flag, and the next one in its environment."""
+        ended = np.logical_or(*self._log.endings)
+        return [
+            (name, following)
+            for episodes in self._log.environments
+            for name, following in itertools.pairwise(episodes)
+            if ended[episodes[name][-1]]
+        ]
 
     @functools.cached_property
     def _episodes(self) -> dict[str, np.ndarray]:
-        """Episode name -> its rows. Rows of parallel environments may be interleaved."""
-        ids = [self._columns[name].labels(name) for name in self._roles["episode"]]
-        if all(name.startswith(("env", "worker")) for name in self._roles["episode"]):
-            return self._split_on_flags(ids)
-        # With several, such as `run` and `episode`, each combination is an episode.
-        return _rows_by_label(map("/".join, zip(*ids, strict=True)))
+        """Episode name -> its rows, less any that only resets the one before."""
+        episodes = {n: rows for place in self._log.environments for n, rows in place.items()}
+        if self._log.has_episode_ids:
+            episodes = dict(sorted(episodes.items(), key=lambda item: item[1][0]))
+        if self.options.reset_rows:
+            episodes |= {following: episodes[following][1:] for _, following in self._pairs}
+        return {name: rows for name, rows in episodes.items() if len(rows)}
 
-    def _split_on_flags(self, ids: list[list[str]]) -> dict[str, np.ndarray]:
-        """Each environment's rows, or the whole file's, cut where a flag ends an episode."""
-        terminals, others = self._endings(slice(None))
-        labels = ["/".join((*row, "")) for row in zip(*ids, strict=True)] or [""] * len(others)
-        episodes: dict[str, np.ndarray] = {}
-        for label, rows in _rows_by_label(labels).items():
-            flagged = np.flatnonzero(terminals[rows]), np.flatnonzero(others[rows])
-            ends, _ = flat.find_ends(len(rows), *flagged, self.options, self.warnings)
-            episodes |= {
-                f"{label}{n}": episode_rows
-                for n, episode_rows in enumerate(np.split(rows, ends[:-1]))
-            }
-        return episodes
+    @functools.cached_property
+    def _restarts(self) -> dict[str, int]:
+        """Episode name -> the row that its environment logged next."""
+        firsts = {n: rows[0] for place in self._log.environments for n, rows in place.items()}
+        return {name: firsts[following] for name, following in self._pairs}
 
-    def _endings(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        """Flags of terminations, and of other endings."""
-        terminals, dones, timeouts = (
-            self._flags(role, rows) for role in ("terminal", "done", "timeout")
-        )
-        terminals = terminals if self._roles["terminal"] else dones & ~timeouts
-        return terminals, (dones | timeouts) & ~terminals
+    @functools.cached_property
+    def _clock(self) -> Clock | None:
+        log, unit = self._log, self.options.time_unit
+        names = [*log.roles["time"], *log.roles["clock"]]
+        names = [name for name in names if not _is_among(name, self.request.exclude)]
+        clock = find_clock(log.columns, names, self._episodes.values(), unit, self.request.fps)
+        if unit and clock is None:
+            raise BadSource("`options.time_unit` finds no time. Name it in `options.time_column`")
+        return clock
 
     def entries(self) -> Iterator[Entry]:
         return (Entry(name, len(rows)) for name, rows in self._episodes.items())
 
     def read(self, name: str) -> Episode:
-        rows, roles, columns = self._episodes[name], self._roles, self._columns
+        log, rows = self._log, self._episodes[name]
+        roles, columns, warnings = log.roles, log.columns, list(self._doubts)
         self._check_order(rows)
-        # A last row with no action is the final observation.
-        blanks = [columns[key].is_blank(rows[-1]) for key in roles["action"]]
-        has_final = bool(blanks) and all(blanks)
-        acted = rows[: len(rows) - has_final]
-        rewards = [columns[key].take(acted) for key in roles["reward"]]
-        texts = [columns[key] for key in roles["language"] if columns[key].dtype == object]
-        extra = [*roles["other"], *roles["time"], *roles["reward"][1:]]
-        extra += [key for key in roles["language"] if columns[key] not in texts[:1]]
-        terminals, others = self._endings(acted)
-        ended = terminals | others
-        for row in np.flatnonzero(ended[:-1] & ~ended[1:] & (np.diff(acted) > 1))[:1]:
-            raise BadSource(
-                f"It ends at {columns[roles['episode'][0]].place(acted[row])}, and its number comes "
-                "back further down. Give each episode its own number, or each log its own file"
+        log.check_flags(rows)
+        if self.options.reset_rows and name in self._restarts:
+            acted, rows = rows, np.append(rows, self._restarts[name])
+        else:
+            acted = self._acted(rows)
+        terminated = self._terminated(self._episodes[name], acted, warnings)
+        observed = self._observed()
+        successors = self._successors(observed, name, warnings) if len(acted) == len(rows) else {}
+        # A column that is not observed after all repeats its last value.
+        padded = np.append(rows, rows[-1]) if successors else rows
+        observation = {key: self._column(key, padded) for key in observed}
+        for key, successor in successors.items():
+            observation[key] = _joined(
+                columns[key].take(rows), columns[successor].take(rows[-1:]), key
             )
+
+        texts = [key for key in roles["language"] if columns[key].dtype == object][:1]
+        language = [text or "" for key in texts for text in columns[key].values[rows]]
+        seconds = self._clock.seconds(rows) if self._clock else None
+        spent = list(successors.values())
+        if self._clock and seconds is not None:
+            spent.append(self._clock.name)
+        extra = [*roles["other"], *roles["time"], *roles["clock"], *roles["first"], *roles["last"]]
+        extra += [*roles["reward"][1:], *(key for key in roles["language"] if key not in texts)]
+        extra = [k for k in extra if k not in observed and (k not in spent or self._is_asked(k))]
         return Episode(
-            {key: columns[key].take(rows) for key in roles["observation"]},
+            observation,
             {key: columns[key].take(acted) for key in roles["action"]} or None,
-            rewards[0] if rewards else None,
-            terminated=bool(terminals[-1:].any()),
-            has_final_observation=has_final,
-            language_instruction=[text or "" for text in texts[0].values[rows]] if texts else None,
-            extra={key: columns[key].take(rows) for key in extra},
+            columns[roles["reward"][0]].take(acted) if roles["reward"] else None,
+            terminated=terminated,
+            has_final_observation=bool(successors) or len(acted) < len(rows),
+            language_instruction=language + language[-1:] * bool(successors) or None,
+            extra={key: self._column(key, rows) for key in extra},
             source_names={"reward": (*roles["reward"], "reward")[0]},
+            timestamps=seconds,
+            names=self._names,
+            not_stored=[f"{key} (empty)" for key in log.empty],
+            warnings=warnings,
         )
 
-    def _flags(self, role: str, rows: np.ndarray | slice) -> np.ndarray:
-        flags = np.zeros(len(next(iter(self._columns.values())).values[rows]), bool)
-        for name in self._roles[role]:
-            try:
-                values = self._columns[name].take(rows)[:]
-            except BadSource as error:
-                raise BadSource(str(error), name) from None
-            flags[flat.flagged_rows({name: values}, name, len(flags))] = True
-        return flags
+    def _acted(self, rows: np.ndarray) -> np.ndarray:
+        """The rows that hold the episode's actions and rewards."""
+        has_no_action = self._log.has_no_action
+        if self.options.observed_after_action:
+            if not self._log.roles["action"]:
+                raise BadSource("`options.observed_after_action` needs a column named `action`")
+            return rows[1:]
+        if len(rows) > 1 and has_no_action[rows[0]] and not has_no_action[rows[1:]].any():
+            name = self._log.roles["action"][0]
+            raise BadSource(
+                f"It is empty at {self._log.columns[name].place(rows[0])}, the episode's first row. "
+                "If each row has the action that led to it, set `options.observed_after_action`. "
+                "Otherwise delete the row",
+                name,
+            )
+        return rows[: len(rows) - has_no_action[rows[-1]]]  # That row is the final observation.
+
+    def _terminated(self, rows: np.ndarray, acted: np.ndarray, warnings: list[str]) -> bool:
+        terminals, others = (flags[acted] for flags in self._log.endings)
+        ended = terminals | others
+        early, is_split = ended[:-1] & ~ended[1:], np.diff(acted) > 1
+        if self._log.has_episode_ids:
+            cells = self._log.columns[self._log.roles["episode"][0]]
+            for row in np.flatnonzero(early & is_split)[:1]:
+                raise BadSource(
+                    f"It ends at {cells.place(acted[row])}, and its number comes back further "
+                    "down. Give each episode its own number, or each log its own file"
+                )
+            if early.any() and not self.options.preset:
+                warnings.append("It goes on after an end flag. Its id alone says where it ends")
+            if is_split.any() and not is_split[0] and not self._log.roles["time"]:
+                warnings.append(
+                    "Its id comes back after other episodes' rows, and those rows are joined to it. "
+                    "If a counter restarted, give each log its own file"
+                )
+        # The flag may stand beside the last action, or beside the final observation.
+        return bool(terminals[-1:].any() or self._log.endings[0][rows[-1]])
+
+    @property
+    def _earlier_fields(self) -> tuple[str, ...]:
+        return getattr(self.request, "earlier_fields", ())
+
+    def _observed(self) -> list[str]:
+        """A dataset that began by observing a clock must go on doing so."""
+        roles = self._log.roles
+        names = {*roles["observation"], *roles["camera"]}
+        if not self.request.observation:
+            earlier = {key.removeprefix("observation/") for key in self._earlier_fields}
+            names |= earlier.intersection([*roles["clock"], *roles["other"], *roles["first"]])
+        return [name for name in self._log.columns if name in names]
+
+    def _successors(self, observed: list[str], name: str, warnings: list[str]) -> dict[str, str]:
+        """The `next_` column of each observation, if these give the final observation."""
+        log, rows, request = self._log, self._episodes[name], self.request
+        observed = [key for key in observed if not _is_among(key, request.exclude + request.action)]
+        twins = {key: twin for key in observed if (twin := log.successor(key))}
+        twins = {
+            key: twin
+            for key, twin in twins.items()
+            if log.columns[twin].is_numeric and log.columns[key].shape == log.columns[twin].shape
+        }
+        if not twins or any(_is_among(twin, request.action) for twin in twins.values()):
+            return {}
+
+        def follows(before: np.ndarray, after: np.ndarray) -> bool:
+            return all(
+                np.allclose(log.columns[twin].values[before], log.columns[key].values[after])
+                for key, twin in twins.items()
+            )
+
+        if not follows(rows[:-1], rows[1:]):
+            warnings.append(
+                f"Its columns such as '{next(iter(twins.values()))}' differ from the rows that "
+                "follow, so rows are missing or a reset has no flag. The rows are stored as they are"
+            )
+            return {}
+        # A logger that resets at once has the next episode's start there.
+        is_reset = name in self._restarts and follows(rows[-1:], np.array([self._restarts[name]]))
+        is_blank = any(log.columns[twin].take(rows[-1:]).blanks()[0] for twin in twins.values())
+        is_asked = any(map(self._is_asked, twins.values()))
+        if is_reset or is_blank or is_asked or self._earlier_fields or len(twins) < len(observed):
+            return {}
+        return twins
+
+    def _column(self, name: str, rows: np.ndarray) -> Any:
+        cells = self._log.columns[name].take(rows)
+        return Frames(len(rows), lambda: cells.values) if is_camera(cells) else cells
+
+    def _is_asked(self, name: str) -> bool:
+        request = self.request
+        return _is_among(
+            name, request.observation + request.action + request.keep + request.exclude
+        )
+
+    @functools.cached_property
+    def _names(self) -> dict[str, list[str]]:
+        """A column names its value, and a list column its values by their places."""
+        actions = self._log.roles["action"]
+        return {
+            name: [name + "".join(f"[{i}]" for i in place) for place in np.ndindex(cells.shape[1:])]
+            for name, cells in self._log.columns.items()
+            if cells.is_numeric
+            and len(cells.shape) <= 2
+            and not (actions == [name] and name in _WHOLE_ACTIONS)
+        }
+
+    @functools.cached_property
+    def _doubts(self) -> list[str]:
+        """About the whole log. As each episode's own, they are shown once for all the files."""
+        log, request, options = self._log, self.request, self.options
+        episodes, taken = self._episodes, request.exclude + request.action
+        observed = [n for n in log.roles["observation"] if not _is_among(n, taken)]
+        actions = [n for n in log.roles["action"] if not _is_among(n, request.exclude)]
+        texts = [self._clock.warning] if self._clock and self._clock.warning else []
+        first = next(iter(episodes.values()))
+        for role, names in (("observation", observed), ("action", actions)):
+            if not getattr(request, role):
+                texts += doubts.odd_columns({n: log.columns[n].take(first) for n in names}, role)
+        if request.observation:
+            observed = [name for name in log.columns if _is_among(name, request.observation)]
+        texts += doubts.misleading_order(observed)
+        if options.observed_after_action is None and actions and not request.action:
+            texts += doubts.late_actions(log.matrix(actions), list(episodes.values()))
+        if options.reset_rows is None and self._pairs:
+            pairs = [(episodes[name], episodes[following]) for name, following in self._pairs]
+            rewards = log.matrix(log.roles["reward"][:1]) if log.roles["reward"] else None
+            texts += doubts.reset_rows(log.matrix(observed), rewards, pairs)
+        return texts
 
     def _check_order(self, rows: np.ndarray) -> None:
-        for name in self._roles["time"][:1]:
-            times = self._columns[name].take(rows)
+        for name in self._log.roles["time"][:1]:
+            times = self._log.columns[name].take(rows)
             if times.dtype.kind in "iufM" and times.values.ndim == 1:
                 later, earlier = times.values[1:], times.values[:-1]
                 # Coarse clocks repeat a time, but a step number comes once.
@@ -163,8 +268,13 @@ class TableReader(Reader):
                     )
 
 
-def _rows_by_label(labels: Iterable[str]) -> dict[str, np.ndarray]:
-    rows: dict[str, list[int]] = {}
-    for row, label in enumerate(labels):
-        rows.setdefault(label, []).append(row)
-    return {label: np.array(numbers) for label, numbers in rows.items()}
+def _is_among(name: str, patterns: Iterable[str]) -> bool:
+    loose = [column_name(pattern, 0) for pattern in patterns]
+    return name in loose or any(fnmatch.fnmatchcase(name, pattern) for pattern in loose)
+
+
+def _joined(first: Cells, second: Cells, name: str) -> np.ndarray:
+    try:
+        return np.concatenate([first[:], second[:]])
+    except BadSource as error:
+        raise BadSource(str(error), name) from None

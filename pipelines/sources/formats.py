@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import tempfile
 import threading
@@ -13,15 +14,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipelines.sources.absent import absent_data
 from pipelines.sources.listing import Listing
 from pipelines.sources.reader import Reader, Request
 from trackway.config import parse
-from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, shipped_folder
 
 READER_FILE = "reader.py"
 _FILES_PROBED = 4
+_LEROBOT_ROWS = re.compile(r"(.*/)?data/chunk-\d+/(episode_|file-)\d+\.parquet")
 _IMPORT_LOCK = threading.Lock()
 
 
@@ -83,29 +85,57 @@ def shipped_formats() -> dict[str, Path]:
 
 def detect(listing: Listing) -> Format:
     formats = [Format.find(name) for name in shipped_formats()]
-    failures: list[tuple[AnyPath, Exception]] = []
+    failures: list[tuple[str, Exception]] = []
     for generic in (False, True):
+        specific_failures = list(failures)
         fitting = [
             candidate
             for candidate in formats
             if candidate.reader.generic == generic and _fits(candidate, listing, failures)
         ]
+        if generic and fitting:
+            _refuse_remains(listing, fitting, specific_failures)
         if len(fitting) == 1:
             return fitting[0]
         if fitting:
             names = " and ".join(candidate.name for candidate in fitting)
             raise TrackwayError(f"{listing.source} holds both {names}. Choose one with --format.")
-    for path, error in failures[:1]:
-        if path.is_file():
-            refuse_lfs_pointer(path)
-        raise TrackwayError(f"{path} cannot be read ({error}). Copy or download it again.")
+    if failures:
+        raise TrackwayError(_cause(listing, *failures[0]))
     raise TrackwayError(
         f"{listing.source} is in no known format. Pass --format with the path of your own reader "
         f"(docs/own-format.md), or one of: {', '.join(shipped_formats())}."
     )
 
 
-def _fits(candidate: Format, listing: Listing, failures: list[tuple[AnyPath, Exception]]) -> bool:
+def _refuse_remains(
+    listing: Listing, generic: list[Format], failures: list[tuple[str, Exception]]
+) -> None:
+    """A generic format would take some files of a damaged dataset, and lose the rest unnoticed."""
+    names = [name for candidate in generic for name in listing.sources(candidate.reader)]
+    otherwise = (
+        f"To read only the files that {generic[0].name} takes, pass --format {generic[0].name}."
+    )
+    for name, error in failures:
+        if name not in names:  # Otherwise the conversion names it.
+            raise TrackwayError(f"{_cause(listing, name, error)} {otherwise}")
+    for match in filter(None, map(_LEROBOT_ROWS.fullmatch, names)):
+        raise TrackwayError(
+            f"{listing.locate(match[0])} belongs to a LeRobot dataset, but {match[1] or ''}meta/"
+            f"info.json is missing or has no `codebase_version`. Restore it. {otherwise}"
+        )
+
+
+def _cause(listing: Listing, name: str, error: Exception) -> str:
+    path = listing.locate(name)
+    if absence := absent_data(path):
+        return absence if path.is_file() else f"{path} cannot be read ({error}). {absence}"
+    if isinstance(error, TrackwayError):
+        return f"{path}: " * (str(path) not in str(error)) + f"{str(error).rstrip('.')}."
+    return f"{path} cannot be read ({error}). Copy or download it again."
+
+
+def _fits(candidate: Format, listing: Listing, failures: list[tuple[str, Exception]]) -> bool:
     names = list(listing.sources(candidate.reader))
     for name in names[:: max(1, len(names) // _FILES_PROBED)]:
         path = listing.locate(name)
@@ -113,8 +143,10 @@ def _fits(candidate: Format, listing: Listing, failures: list[tuple[AnyPath, Exc
             with candidate.open(path, {}) as reader:
                 if reader.recognises():
                     return True
+        except (ConnectionError, TimeoutError, MemoryError, PermissionError):
+            raise  # These are not the data's fault.
         except Exception as error:  # A damaged file must not hide the format of the sound ones.
-            failures.append((path, error))
+            failures.append((name, error))
     return False
 
 

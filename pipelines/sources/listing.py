@@ -1,7 +1,9 @@
 """The files under a source, listed once, on a disk or in a bucket."""
 
 import bisect
+import errno
 import fnmatch
+import functools
 import os
 import posixpath
 from collections.abc import Iterable
@@ -35,7 +37,8 @@ class Listing:
             raise TrackwayError(f"{source} does not exist. Give the path of a raw file or folder.")
         self.source = source
         self._is_folder = source.is_dir()
-        self._files = _stamps(source) if self._is_folder else {}
+        self.unreachable: dict[str, str] = {}  # name -> why it is not followed
+        self._files = _stamps(source, self.unreachable) if self._is_folder else {}
         if leave_out is not None and str(leave_out).startswith(f"{source}/"):
             prefix = str(leave_out).removeprefix(f"{source}/") + "/"
             self._files = {k: v for k, v in self._files.items() if not k.startswith(prefix)}
@@ -48,6 +51,17 @@ class Listing:
 
     def locate(self, name: str) -> AnyPath:
         return self.root if name == "." else self.root / name
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Of every file under the source, sorted."""
+        return sorted(self._files)
+
+    def files_of(self, name: str) -> list[str]:
+        """The files of one source: itself, or those under it."""
+        if name in self._files or not self._is_folder:
+            return [name]
+        return _starting_with("" if name == "." else f"{name}/", self.names)
 
     def sources(self, reader: type[Reader]) -> dict[str, str]:
         """The files or folders that `reader` takes, in order, each with a stamp of its state."""
@@ -65,10 +79,9 @@ class Listing:
         # The version folder in a converted dataset holds the same episodes again.
         folders -= {posixpath.normpath(f"{folder}/{DATASET_VERSION}") for folder in folders}
         stamps = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}
-        names = sorted(self._files) if folders else []
         for folder in folders:
             prefix = "" if folder == "." else f"{folder}/"
-            inside = {n.removeprefix(prefix): self._files[n] for n in _starting_with(prefix, names)}
+            inside = {n.removeprefix(prefix): self._files[n] for n in self.files_of(folder)}
             stamps[folder] = fingerprint(inside)
         # Dot files include the `._name` shadows that macOS leaves beside real ones.
         visible = [name for name in stamps if name == "." or "/." not in f"/{name}"]
@@ -98,21 +111,41 @@ def _starting_with(prefix: str, names: list[str]) -> list[str]:
     return names[first : bisect.bisect(names, prefix, first, key=lambda name: name[: len(prefix)])]
 
 
-def _stamps(folder: AnyPath) -> dict[str, str]:
+def _stamps(folder: AnyPath, unreachable: dict[str, str]) -> dict[str, str]:
     if isinstance(folder, Path):  # fsspec does not follow links to folders.
-        walk = os.walk(folder, followlinks=True)
-        paths = (Path(parent, name) for parent, _, names in walk for name in names)
-        return {str(path.relative_to(folder)): _local_stamp(path) for path in paths}
+        return _local_stamps(folder, unreachable)
     files = folder.fs.find(folder.path, detail=True)
     return {posixpath.relpath(name, folder.path): _stamp(info) for name, info in files.items()}
 
 
-def _local_stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return "broken link"
-    return _stamp({"size": status.st_size, "mtime": status.st_mtime})
+def _local_stamps(folder: Path, unreachable: dict[str, str]) -> dict[str, str]:
+    def note(path: Any, why: str) -> None:
+        unreachable[os.path.relpath(path, folder)] = why
+
+    def is_loop(path: Path) -> bool:
+        """Whether it is a link to a folder that holds it, by any of the links on the way."""
+        if not path.is_symlink():
+            return False
+        target, depth = path.resolve(), len(path.parts) - len(folder.parts)
+        return any(parent.resolve().is_relative_to(target) for parent in path.parents[:depth])
+
+    stamps = {}
+    walk = os.walk(folder, onerror=lambda e: note(e.filename, "cannot be listed"), followlinks=True)
+    for parent, folders, names in walk:
+        for name in [name for name in folders if is_loop(Path(parent, name))]:
+            note(Path(parent, name), "links to a folder that holds it")
+            folders.remove(name)
+        for path in (Path(parent, name) for name in names):
+            try:
+                status = path.stat()
+                stamp = _stamp({"size": status.st_size, "mtime": status.st_mtime})
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ELOOP):
+                    raise
+                stamp = "broken link"
+                note(path, "is a link to nothing")
+            stamps[str(path.relative_to(folder))] = stamp
+    return stamps
 
 
 def _stamp(info: dict[str, Any]) -> str:

@@ -24,6 +24,7 @@ OBSERVATION = "observation/"
 TIMESTAMP = "timestamp"
 EPISODE_ID = "episode_metadata/episode_id"
 HAS_FILLER = "episode_metadata/has_filler"
+SEQUENCE_VALUES = "/ragged_flat_values"  # ends the name of a list that holds nested sequences
 
 LANGUAGE_KEYS = (
     "language_instruction",
@@ -126,12 +127,13 @@ def default_delta_fields(state_fields: list[str]) -> list[str]:
     return ["state"] if "state" in state_fields else state_fields
 
 
-def read_schema(folder: AnyPath) -> Schema:
+def read_schema(folder: AnyPath, sequences: bool = False) -> Schema:
+    """With `sequences`, a `Sequence` of a fixed length is a tensor. Older indexes lack those."""
     path = folder / FEATURES_FILE
     try:
         features = dict(read_json(path)["featuresDict"]["features"])
         steps = features.pop("steps")["sequence"]["feature"]["featuresDict"]["features"]
-        return Schema(dict(_flatten(steps)), dict(_flatten(features)))
+        return Schema(dict(_flatten(steps, sequences)), dict(_flatten(features, sequences)))
     except KeyError as error:
         raise TrackwayError(
             f"{path} does not describe episodes of RLDS steps (it lacks {error}). "
@@ -212,10 +214,18 @@ def _holding_the_shards(folder: AnyPath) -> AnyPath:
     return folder.parent if is_version_link(folder) else folder
 
 
-def _flatten(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Field]]:
+def _flatten(
+    features: Mapping[str, Any], sequences: bool, prefix: str = ""
+) -> Iterator[tuple[str, Field]]:
     for name, feature in features.items():
         if "featuresDict" in feature:
-            yield from _flatten(feature["featuresDict"].get("features", {}), f"{prefix}{name}/")
+            members = feature["featuresDict"].get("features", {})
+            yield from _flatten(members, sequences, f"{prefix}{name}/")
+        elif sequences and (length := int(feature.get("sequence", {}).get("length", 0))) > 0:
+            for key, item in _flatten({name: feature["sequence"]["feature"]}, True, prefix):
+                # Other encodings give each item a string of its own, and so several to a step.
+                encoding = "none" if item.encoding == "none" else "unsupported"
+                yield key, Field((length, *item.shape), item.dtype, encoding)
         else:
             yield prefix + name, _field(feature)
 
