@@ -27,11 +27,7 @@ class RldsReader(Reader):
 
     @functools.cached_property
     def _schema(self) -> schema.Schema:
-        return schema.read_schema(self.path, sequences=True)
-
-    @functools.cached_property
-    def _plain_schema(self) -> schema.Schema:
-        return schema.read_schema(self.path, sequences=False)
+        return schema.read_schema(self.path)
 
     @functools.cached_property
     def _manifest(self) -> Mapping[str, Any]:
@@ -73,7 +69,7 @@ class RldsReader(Reader):
     def read(self, name: str) -> Episode:
         # A dataset that an earlier version began has no place for sequences.
         is_earlier = bool(getattr(self.request, "earlier_fields", ()))
-        stored = self._plain_schema if is_earlier else self._schema
+        stored = self._schema.without_sequences() if is_earlier else self._schema
         steps, metadata = _decode(self._record(*self._places[name]), stored)
         not_stored = [key for key in stored.fields if key not in steps and key not in metadata]
         not_stored += [f"the source's {k}" for k in DERIVED_KEYS if steps.pop(k, None) is not None]

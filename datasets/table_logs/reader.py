@@ -78,7 +78,21 @@ class TableReader(Reader):
         return clock
 
     def entries(self) -> Iterator[Entry]:
-        return (Entry(name, len(rows)) for name, rows in self._episodes.items())
+        entries = [Entry(name, len(rows)) for name, rows in self._episodes.items()]
+        self.warnings += self._idle_options()
+        return iter(entries)
+
+    def _idle_options(self) -> Iterator[str]:
+        has_ids, is_parquet = self._log.has_episode_ids, self.path.suffix.lower() == ".parquet"
+        causes = {
+            "max_episode_steps": has_ids and "the log's ids delimit its episodes",
+            "reset_rows": not self._pairs and "no episode follows an end flag",
+        }
+        for option in ("separator", "decimal", "header_line", "encoding"):
+            causes[option] = is_parquet and "the log is no text file"
+        for option, cause in causes.items():
+            if cause and getattr(self.options, option):
+                yield f"`options.{option}` does nothing, because {cause}."
 
     def read(self, name: str) -> Episode:
         log, rows = self._log, self._episodes[name]

@@ -74,8 +74,12 @@ class Format:
         reader = self.reader(path, self.options(options))
         if request and isinstance(reader.request, Request):  # A user's reader may use the name.
             reader.request = request
-        with reader.resources:
+        try:
             yield reader
+        finally:
+            # What failed to open may fail to close, and that must not hide the cause.
+            with contextlib.suppress(Exception):
+                reader.resources.close()
 
 
 def shipped_formats() -> dict[str, Path]:

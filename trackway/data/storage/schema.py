@@ -24,7 +24,7 @@ OBSERVATION = "observation/"
 TIMESTAMP = "timestamp"
 EPISODE_ID = "episode_metadata/episode_id"
 HAS_FILLER = "episode_metadata/has_filler"
-SEQUENCE_VALUES = "/ragged_flat_values"  # ends the name of a list that holds nested sequences
+SEQUENCE_VALUES = "/ragged_flat_values"  # ends the name of the list of a step's `Sequence`
 
 LANGUAGE_KEYS = (
     "language_instruction",
@@ -73,6 +73,7 @@ class Field:
 
 
 TEXT = Field((), "string", "text")
+_UNSUPPORTED = Field((), "unknown", "unsupported")
 OWN_METADATA = {
     EPISODE_ID: Field((), "int64"),
     HAS_FILLER: Field((), "bool"),
@@ -87,6 +88,15 @@ class Schema:
 
     steps: dict[str, Field]
     episode: dict[str, Field]
+    sequences: tuple[str, ...] = ()  # the keys that TFDS stores as a `Sequence` of a fixed length
+
+    def without_sequences(self) -> "Schema":
+        """As earlier versions read it, and so as their indexes and conversions have it."""
+        steps, episode = (
+            {k: _UNSUPPORTED if k in self.sequences else field for k, field in fields.items()}
+            for fields in (self.steps, self.episode)
+        )
+        return Schema(steps, episode)
 
     @functools.cached_property
     def fields(self) -> dict[str, Field]:
@@ -127,13 +137,14 @@ def default_delta_fields(state_fields: list[str]) -> list[str]:
     return ["state"] if "state" in state_fields else state_fields
 
 
-def read_schema(folder: AnyPath, sequences: bool = False) -> Schema:
-    """With `sequences`, a `Sequence` of a fixed length is a tensor. Older indexes lack those."""
+def read_schema(folder: AnyPath) -> Schema:
     path = folder / FEATURES_FILE
     try:
         features = dict(read_json(path)["featuresDict"]["features"])
         steps = features.pop("steps")["sequence"]["feature"]["featuresDict"]["features"]
-        return Schema(dict(_flatten(steps, sequences)), dict(_flatten(features, sequences)))
+        sequences: list[str] = []
+        fields = dict(_flatten(steps, sequences)), dict(_flatten(features, sequences))
+        return Schema(*fields, tuple(sequences))
     except KeyError as error:
         raise TrackwayError(
             f"{path} does not describe episodes of RLDS steps (it lacks {error}). "
@@ -215,16 +226,17 @@ def _holding_the_shards(folder: AnyPath) -> AnyPath:
 
 
 def _flatten(
-    features: Mapping[str, Any], sequences: bool, prefix: str = ""
+    features: Mapping[str, Any], sequences: list[str], prefix: str = ""
 ) -> Iterator[tuple[str, Field]]:
     for name, feature in features.items():
         if "featuresDict" in feature:
             members = feature["featuresDict"].get("features", {})
             yield from _flatten(members, sequences, f"{prefix}{name}/")
-        elif sequences and (length := int(feature.get("sequence", {}).get("length", 0))) > 0:
-            for key, item in _flatten({name: feature["sequence"]["feature"]}, True, prefix):
+        elif (length := int(feature.get("sequence", {}).get("length", 0))) > 0:
+            for key, item in _flatten({name: feature["sequence"]["feature"]}, [], prefix):
                 # Other encodings give each item a string of its own, and so several to a step.
                 encoding = "none" if item.encoding == "none" else "unsupported"
+                sequences += [key] * (encoding == "none")
                 yield key, Field((length, *item.shape), item.dtype, encoding)
         else:
             yield prefix + name, _field(feature)
@@ -237,7 +249,7 @@ def _field(feature: Mapping[str, Any]) -> Field:
         return Field((), "int64")
     spec = feature.get("tensor") or feature.get("image")
     if spec is None:
-        return Field((), "unknown", "unsupported")
+        return _UNSUPPORTED
     shape = tuple(int(size) for size in spec.get("shape", {}).get("dimensions", []))
     if "image" in feature:
         return Field(shape, spec["dtype"], spec.get("encodingFormat") or "png")
