@@ -83,7 +83,9 @@ class RldsReader(Reader):
             }
             for role in ("observation", "action")
         )
-        outcomes = {key: steps.pop(key) for key in ("reward", "discount") if key in steps}
+        outcomes: dict[str, Any] = {
+            key: steps.pop(key) for key in ("reward", "discount") if key in steps
+        }
         warnings = list(_odd_flags(is_first, is_last, is_terminal))
         if stored.is_converted:
             has_filler = bool(metadata[schema.HAS_FILLER])

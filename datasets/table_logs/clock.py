@@ -27,6 +27,7 @@ NAMES = (
     r"|time_step|secs?|seconds|millis|milliseconds|micros|microseconds|nanos|nsecs?|nanosecs?|nanoseconds"
 )
 _COUNTER = r"(time_?step|step|frame|tick).*|.*(id|idx|index)"
+_TIME_OF_DAY = re.compile(r"([^:]*[ T_]|)(\d\d?)(:\d\d:\d\d([.,]\d+)?)")
 _UNIX_SECONDS = 1e9, 4e9  # the years 2001 to 2096
 _INTERVALS = 1e-4, 10  # in seconds, of a robot's steps
 
@@ -134,6 +135,10 @@ def _dates(texts: np.ndarray) -> np.ndarray | None:
         parsed = datetime.datetime.fromisoformat(text if text[2] != ":" else f"2000-01-01T{text}")
         return parsed.replace(tzinfo=None) - (parsed.utcoffset() or datetime.timedelta())
 
+    # On a single day, how the date is written does not matter.
+    parts = [_TIME_OF_DAY.fullmatch(str(text)) for text in texts]
+    if len({part and part[1] for part in parts}) == 1 and parts[0]:
+        texts = np.array([part[2].zfill(2) + part[3] for part in parts if part], object)
     try:
         return np.array([moment(text) for text in texts], "datetime64[us]")
     except (ValueError, IndexError):

@@ -20,11 +20,17 @@ _PATTERNS = {
     )
     for mark, group in _OTHER_MARK.items()
 }
+_LIST = re.compile(r"\[[][\s.+-]*\d[][\d\s.,eE+-]*\]")
 _EXACT_INTEGERS = 1 << 53
 
 
 def is_number(cell: str) -> bool:
     return any(_read(cell, mark) is not None for mark in _PATTERNS)
+
+
+def is_numeric(cell: str) -> bool:
+    """Whether it is a number, or a list of them."""
+    return is_number(cell) or bool(_LIST.fullmatch(cell))
 
 
 def parse_columns(

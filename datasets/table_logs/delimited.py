@@ -86,13 +86,13 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
             if not any(cells):
                 continue
             # Among numbers, a cell such as Excel's #N/A is a value.
-            if cells[0].startswith("#") and (is_first or not any(map(decimals.is_number, cells))):
+            if cells[0].startswith("#") and (is_first or not any(map(decimals.is_numeric, cells))):
                 # NumPy's savetxt writes its header as a comment.
                 if not is_first or len(cells) == 1:
                     continue
                 cells[0] = cells[0].lstrip("# ")
                 cells = cells[1:] if separator == " " and not cells[0] else cells
-            is_first = is_first and not any(map(decimals.is_number, cells))
+            is_first = is_first and not any(map(decimals.is_numeric, cells))
             yield reader.line_num, cells
     except csv.Error as error:
         raise BadSource(
@@ -106,7 +106,7 @@ def _find_separator(text: str) -> str:
         rows = [
             cells for _, cells in itertools.islice(_rows(text[: 1 << 20], separator), _ROWS_SAMPLED)
         ]
-        data = [cells for cells in rows if len(cells) > 1 and any(map(decimals.is_number, cells))]
+        data = [cells for cells in rows if len(cells) > 1 and any(map(decimals.is_numeric, cells))]
         with_digits = sum(any(map(str.isdigit, "".join(cells))) for cells in rows)
         if data and 2 * len(data) >= with_digits - 1:
             return separator
@@ -119,7 +119,7 @@ def _find_header(sample: Sequence[Row], header_line: int | None) -> Row:
             if row[0] == header_line:
                 return row
         raise BadSource(f"Line {header_line} is empty. Correct `options.header_line`")
-    counts = [sum(map(decimals.is_number, cells)) for _, cells in sample]
+    counts = [sum(map(decimals.is_numeric, cells)) for _, cells in sample]
     if not any(counts):
         raise BadSource("It has no rows of numbers. Remove it, or set `options.separator`")
     usual = collections.Counter(count for count in counts if count).most_common(1)[0][0]

@@ -42,7 +42,7 @@ def misleading_order(names: Sequence[str]) -> Iterator[str]:
 
 def late_actions(actions: np.ndarray, episodes: Sequence[np.ndarray]) -> Iterator[str]:
     """Dreamer's loggers begin each episode with a row of zeros."""
-    is_zero = ~actions.any(axis=1)
+    is_zero = np.count_nonzero(actions, axis=1) == 0
     starts = np.array([rows[:2] for rows in episodes if len(rows) > 2], int).reshape(-1, 2)
     # An operator who has not moved yet gives zeros in the second row too.
     if not len(starts) or not is_zero[starts[:, 0]].all() or is_zero[starts[:, 1]].all():

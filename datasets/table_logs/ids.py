@@ -29,16 +29,15 @@ def labels(cells: Cells, column: str, warnings: list[str]) -> list[str]:
             raise BadSource(
                 f"It is empty at {cells.place(row)}. Give every row its episode", column
             )
-        is_word = isinstance(value, float) and math.isnan(value)
-        if is_word and counts[text] == 1 and not any(map(str.isdigit, text)):
-            raise BadSource(  # Such as a spreadsheet's row of totals.
-                f"Line {cells.place(row).split()[-1]} has {text!r} where a number belongs. "
+        if isinstance(value, float) and not math.isfinite(value) and counts[text] == 1:
+            raise BadSource(  # Such as a spreadsheet's row of totals. An id like 3b has more rows.
+                f"{cells.place(row).capitalize()} has {text!r} where a number belongs. "
                 "Correct or delete it",
                 column,
             )
         is_inexact = isinstance(value, float) and not abs(value) < _EXACT_INTEGERS
         spellings[text if is_inexact else _plain(value)].append(text)
-    names = {}
+    names: dict[str, str] = {}
     for number, alike in spellings.items():
         names |= {alike[0]: number} if len(alike) == 1 else {text: text for text in alike}
     for alike in [alike for alike in spellings.values() if len(alike) > 1][:1]:

@@ -125,7 +125,7 @@ class Log:
         if (firsts := self._flags("first")[rows]).any():
             others[:-1] |= firsts[1:]
             others[-1] = True
-        if not self._options.observed_after_action:
+        if not self._options.observed_after_action and not self.has_no_action[rows[0]]:
             # A row with no action after the flag is still that episode's final observation.
             is_final = self.has_no_action[rows]
             for flags in (terminals, others):

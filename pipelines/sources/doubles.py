@@ -30,7 +30,8 @@ def distinct_sources(
     listing: Listing, stamps: Mapping[str, str], converted: Collection[str] = ()
 ) -> dict[str, str]:
     """Each source once, however many links lead to it. Those in `converted` always stay."""
-    left_out, doubled = {}, {}
+    left_out: dict[str, str] = {}
+    doubled: dict[str, str] = {}
     for names in _linked(listing, list(stamps)):
         first, *others = sorted(
             names, key=lambda name: (name not in converted, _is_behind_a_link(listing, name))

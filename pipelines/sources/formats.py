@@ -18,6 +18,7 @@ from pipelines.sources.absent import absent_data
 from pipelines.sources.listing import Listing
 from pipelines.sources.reader import Reader, Request
 from trackway.config import parse
+from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, shipped_folder
 

@@ -1,10 +1,14 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
 
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.source import Rejected, Source
+from pipelines.sources.formats import Format
 from tests.support import assert_same, convert, demo, make_dataset, read_episodes
-from tests.support.foreign import varied_rlds
+from tests.support.foreign import envlogger_rlds, sequences_rlds, varied_rlds, write_rlds
 from trackway import TrackwayError
 
 
@@ -80,3 +84,71 @@ def test_damaged_shards_are_named_by_the_converter_and_the_loader(foreign, tmp_p
             attempt()
         assert shard.name in str(raised.value)
         assert "again" in str(raised.value) or "Run" in str(raised.value)
+
+
+def read_all(folder):
+    """Each episode's `Steps`, and the warnings about the dataset."""
+    source = Source(str(folder), Format.find("rlds_tfrecord"), Settings())
+    entries, warnings = source.entries(".")
+    return [source.steps(".", entry.name, None) for entry in entries], warnings
+
+
+def test_features_of_every_kind_are_stored_or_listed(tmp_path):
+    [steps], [warning] = read_all(sequences_rlds(tmp_path))
+    stored = {k[12:]: v.tolist() for k, v in steps.columns.items() if k.startswith("observation/")}
+    assert stored == {
+        "joints": [[t, 1, 2] for t in range(4)],
+        "grid": (100 * np.arange(24).reshape(4, 3, 2)).tolist(),
+        "fingers/touch": [[0, 1]] * 4,
+        "height": [0, 0.5, 1, 1.5],
+        "holding": [0, 1, 0, 1],
+    }
+    assert steps.metadata["episode_metadata/goal"][1].tolist() == [[7, 8]]
+    lost = [f"observation/{name}" for name in ("clip", "contacts", "exact", "maybe")]
+    assert sorted(steps.unused) == ["episode_metadata/photo", *lost] and lost[1] in warning
+
+
+def test_envlogger_episodes_end_in_a_filler_and_an_unlisted_shard_is_read(tmp_path):
+    endings = ["terminal", "cut", "timeout", "cut", "timeout", "terminal"]
+    folder = envlogger_rlds(tmp_path / "log", endings, crashed=1)
+    episodes, [warning] = read_all(folder)
+    assert "logged-train.tfrecord-00002" in warning and "2 episodes" in warning
+    assert [steps.terminated for steps in episodes] == [e == "terminal" for e in endings]
+    for number, steps in enumerate(episodes):
+        assert steps.has_filler and not steps.warnings
+        assert steps.columns["observation/state"].tolist() == [[number, t] for t in range(3)]
+        assert steps.metadata["episode_metadata/operator"][1] == [b"ada"]
+
+    shard = folder / "logged-train.tfrecord-00002"
+    shard.write_bytes(shard.read_bytes()[:-20])
+    shutil.copy(shard, folder / "logged-train.tfrecord-00000-of-00001")
+    episodes, warnings = read_all(folder)
+    assert len(episodes) == 5 and "cut short" in warnings[0] and "00000-of-00001" in warnings[1]
+
+    info = json.loads((folder / "dataset_info.json").read_text())
+    info["splits"][0]["shardLengths"][0] = "1"
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    with pytest.raises(Rejected, match=r"holds 2 episodes where dataset_info\.json lists 1"):
+        read_all(folder)
+
+
+def test_fillers_and_flags_that_break_the_convention_are_reported(tmp_path):
+    features = dict.fromkeys(("observation", "action", "delta"), np.float32)
+    features |= dict.fromkeys(("is_last", "is_terminal"), np.bool_)
+    usual = dict.fromkeys(features, (0, 0, 1)) | {"action": [1, 2, 0]}
+    changes = [{"action": [1, 2, np.nan]}, {"action": [1, 2, 3]}, {"is_terminal": [0, 1, 0]}]
+    changes += [{"is_last": [1, 0, 1]}, {"is_last": [0, 0, 0]}]
+    folder = write_rlds(tmp_path, features, {"train": [usual | change for change in changes]})
+    not_finite, real, early, joined, unflagged = read_all(folder)[0]
+    assert not_finite.columns["action"].ravel().tolist() == [1, 2, 0] and not not_finite.warnings
+    assert "last_action" in real.warnings[0] and "`is_terminal`" in early.warnings[0]
+    assert "several episodes" in joined.warnings[0]
+    assert not unflagged.has_filler and unflagged.unused == ["the source's delta"]
+
+
+def test_the_rate_names_and_timestamps_that_we_wrote_are_read_back(tmp_path):
+    (tmp_path / "log.csv").write_text("t_ms,x,cmd_v,cmd_w\n500,1,2,3\n550,2,3,4\n600,3,4,5\n")
+    convert(tmp_path / "log.csv", tmp_path / "out")
+    [steps], _ = read_all(tmp_path / "out")
+    assert steps.fps == 20 and steps.columns["timestamp"].tolist() == [0, 0.05, 0.1]
+    assert steps.names == {"observation/x": ["x"], "action": ["cmd_v", "cmd_w"]}

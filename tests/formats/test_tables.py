@@ -1,11 +1,15 @@
+import datetime
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipelines.conversion.frames import encode_jpeg
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source
 from pipelines.sources.formats import Format
-from tests.support import convert, read_episodes
+from tests.support import convert, read_episodes, solid
 
 CLEAN = """episode,time,joint_1,joint_2,action_0,reward,done
 0,0.0,0.5,-1.25,1,0,0
@@ -178,3 +182,182 @@ def test_parallel_environments_and_done_at_a_timeout(tmp_path):
     )
     found = {name: (episode[1], episode[3]) for name, episode in read(tmp_path, content).items()}
     assert found == {"0/0": ([1, 3], True), "1/0": ([2], False), "1/1": ([4], False)}
+
+
+def steps_of(tmp_path, content, **settings):
+    """Each episode's `Steps` by name, and all the warnings as one text. A dict becomes Parquet."""
+    name = "log.parquet" if isinstance(content, dict) else "log.csv"
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), tmp_path / name)
+    else:
+        (tmp_path / name).write_text(content, "utf-8")
+    source = Source(str(tmp_path), Format.find("table_logs"), Settings(**settings))
+    entries, warnings = source.entries(name)
+    episodes = {entry.name: source.steps(name, entry.name, None) for entry in entries}
+    return episodes, " ".join([*warnings, *(w for s in episodes.values() for w in s.warnings)])
+
+
+def column(steps, key):
+    return steps.columns[key].ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    ("ids", "names"),
+    [
+        ("1.1 1.2 1.10", "1.1 1.2 1.10"),
+        ("007 7 08", "007 7 8"),
+        ("1e3 1000", "1e3 1000"),
+        ("1 2 3 3b", "1 2 3 3b"),
+        ("9007199254740992 9007199254740993",) * 2,
+        ("18446744073709551616 18446744073709551617",) * 2,
+        ("-9007199254740992 -9007199254740993",) * 2,
+        ("001 002 3.0 4.50", "1 2 3 4.5"),  # Datasets that exist have these names.
+    ],
+)
+def test_episode_ids_are_text(tmp_path, ids, names):
+    rows = [f"{name},{n},1" for n, name in enumerate(ids.split()) for _ in range(2)]
+    episodes, _ = steps_of(tmp_path, lines("episode,x,action", *rows))
+    values = {name: column(steps, "observation/x") for name, steps in episodes.items()}
+    assert values == {name: [n, n] for n, name in enumerate(names.split())}
+
+
+def timed(header, times):
+    return lines(
+        f"{header},x,action", *(f"{time},{n},1" for n, time in enumerate(times.split("|")))
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "times", "settings", "warning"),
+    [
+        ("Time (s)", "7.5|7.52|7.54", {}, ""),
+        ("t [ms]", "100|120|140", {}, ""),
+        ("elapsed_µs", "0|20000|40000", {}, ""),
+        ("stamp_ns", "1700000000000000001|1700000000020000001|1700000000040000001", {}, ""),
+        ("unix_time_s", "1700000000.000000001|1700000000.020000001|1700000000.040000001", {}, ""),
+        ("sec,nanosec", "5,990000000|6,10000000|6,30000000", {}, ""),
+        (
+            "timestamp",
+            "2025-03-30T00:59:59.98Z|2025-03-30 02:00:00+01:00|2025-03-30T01:00:00.02Z",
+            {},
+            "",
+        ),
+        ("step,time", "0,09:59:59.98|1,10:00:00|2,10:00:00.02", {}, ""),
+        ("time", "100|120|140", {"options": {"time_unit": "ms"}}, ""),
+        ("time", "01/02/2025 9:00:00|01/02/2025 9:00:00.02|01/02/2025 9:00:00.04", {}, ""),
+        ("time", "100|120|140", {"fps": 50}, ""),
+        ("timestamps", "0|0.02|0.04", {}, "taken to be in s"),
+        ("%time", "1700000000000|1700000000020|1700000000040", {}, "taken to be in ms"),
+    ],
+)
+def test_time_columns_give_timestamps_and_stay_out_of_the_state(
+    tmp_path, header, times, settings, warning
+):
+    episodes, said = steps_of(tmp_path, timed(header, times), **settings)
+    assert column(episodes["0"], "timestamp") == pytest.approx([0, 0.02, 0.04], abs=1e-12)
+    assert episodes["0"].fps == 50 and warning in said and bool(said) == bool(warning)
+    assert [key for key in episodes["0"].fields if "observation" in key] == ["observation/x"]
+
+
+@pytest.mark.parametrize(
+    ("header", "times", "warning"),
+    [
+        ("timestamps", "100|120|140", "options.time_unit"),
+        ("time (min)", "0.1|0.2|0.3", "unknown unit"),
+        ("time", "01/02/2025 10:00|01/02/2025 10:01", "Write times as"),
+        ("t", "0|1|2", ""),
+        ("frame", "0|2|4", ""),
+        ("recv", "1700000000|1700000001", "observation takes in recv"),
+        ("cmd_stamp", "1|2", "action takes in cmd_stamp"),
+    ],
+)
+def test_a_time_of_unknown_meaning_gives_no_timestamps(tmp_path, header, times, warning):
+    episodes, said = steps_of(tmp_path, timed(header, times))
+    assert "timestamp" not in episodes["0"].fields and episodes["0"].fps is None
+    assert warning in said and bool(said) == bool(warning)
+
+
+def test_parquet_dates_images_and_lists(tmp_path):
+    jpeg, start = encode_jpeg(solid((200, 0, 0))[0], 90), datetime.datetime(2025, 1, 1)
+    columns = {
+        "recorded": [start + datetime.timedelta(seconds=n / 4) for n in range(3)],
+        "q": [[1.0, 2], [3, 4], [5, 6]],
+        "cam": [jpeg] * 3,
+        "contacts": [[1.0], [], [1, 2]],
+        "action": [[1.0, 2], [3, 4], None],
+    }
+    steps = steps_of(tmp_path, columns, exclude=("contacts",))[0]["0"]
+    assert steps.fps == 4 and steps.columns["observation/cam"] == [jpeg] * 3 and steps.has_filler
+    assert steps.names == {"observation/q": ["q[0]", "q[1]"]}
+    with pytest.raises(Rejected, match=r"'contacts'.*exclude it"):
+        steps_of(tmp_path, columns)
+    with pytest.raises(Rejected, match="2 columns 'x'"):
+        steps_of(tmp_path, {"x": [1], "X": [2]})
+
+
+def test_lists_in_text_cells_are_vectors(tmp_path):
+    content = 'q,action,notes\n"[1, 2]",[ 1.  -2.5],\n"[3, 4]",[3e-1 4],\n'
+    steps = steps_of(tmp_path, content)[0]["0"]
+    assert steps.columns["observation/q"].tolist() == [[1, 2], [3, 4]]
+    assert column(steps, "action") == [1, -2.5, 0.3, 4] and steps.unused == ["notes (empty)"]
+    with pytest.raises(Rejected, match=r"Line 4 has '\[5\]' where a list of 2"):
+        steps_of(tmp_path, content + "[5],[1 2],\n")
+
+
+def test_indexed_columns_keep_their_order_in_the_action_and_warn_of_the_states(tmp_path):
+    names = [f"{stem}[{n}]" for stem in ("q", "cmd") for n in range(11)]
+    episodes, said = steps_of(tmp_path, lines(",".join(names), ",".join(map(str, range(22)))))
+    assert column(episodes["0"], "action") == list(range(11, 22))
+    assert episodes["0"].names["action"] == names[11:] and "q[10] comes before q[1]" in said
+
+
+@pytest.mark.parametrize("name", ["next_x", "x_next"])
+def test_next_columns_give_the_final_observation(tmp_path, name):
+    content = lines(f"x,action,{name},done", "1,5,2,0", "2,6,3,1", "7,5,0,1", "0,5,4,1")
+    episodes, said = steps_of(tmp_path, content)
+    # The second ends at the third's start, as a logger that resets at once has it.
+    assert [column(s, "observation/x") for s in episodes.values()] == [[1, 2, 3], [7], [0, 4]]
+    assert list(episodes["0"].names) == ["observation/x"] and not episodes["0"].unused
+    assert "differ" not in said
+    assert f"'{name}' differ" in steps_of(tmp_path, content.replace("3,1", "3,0"))[1]
+
+
+@pytest.mark.parametrize("ending", ["2,6,0|3,,1", "2,6,1|3,,", "2,6,1|3,,1"])
+def test_an_end_flag_may_stand_beside_the_last_action_or_the_final_observation(tmp_path, ending):
+    episodes, _ = steps_of(tmp_path, lines("x,action,done", *(["1,5,0", *ending.split("|")] * 2)))
+    outcomes = [(column(s, "observation/x"), s.has_filler, s.terminated) for s in episodes.values()]
+    assert outcomes == [([1, 2, 3], True, True)] * 2
+
+
+def test_actions_that_are_one_step_late_are_noticed_and_can_be_moved(tmp_path):
+    content = lines("x,action,reward,is_first", *["1,0,0,1", "2,5,1,0", "3,6,2,0"] * 2)
+    assert "observed_after_action" in steps_of(tmp_path, content)[1]
+    with pytest.raises(Rejected, match=r"line 2.*observed_after_action"):
+        steps_of(tmp_path, content.replace("1,0,0,1", "1,,,1"))
+    episodes, said = steps_of(tmp_path, content, options={"observed_after_action": True})
+    assert len(episodes) == 2 and not said
+    assert [column(episodes["1"], key) for key in ("action", "reward")] == [[5, 6, 0], [1, 2, 0]]
+
+
+def test_reset_rows_are_noticed_and_can_become_final_observations(tmp_path):
+    episode = ["0,1,1,0", "1,1,1,0", "2,1,1,0", "3,1,1,1"]
+    content = lines("x,action,reward,done", *episode, "4,9,0,0", *episode)
+    assert "options.reset_rows" in steps_of(tmp_path, content)[1]
+    assert not steps_of(tmp_path, content.replace("4,9,0,0\n", ""))[1]
+    first, second = steps_of(tmp_path, content, options={"reset_rows": True})[0].values()
+    assert column(first, "observation/x") == [0, 1, 2, 3, 4] and first.terminated
+    assert column(first, "action") == [1, 1, 1, 1, 0] and second.length == 4
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "warning"),
+    [
+        ("episode,x\n0,1\n0,2\n1,3\n0,4\n", {}, "comes back"),
+        ("episode,x,done\n0,1,1\n0,2,0\n", {}, "after an end flag"),
+        ("episode,x\n7,1\n007,2\n", {}, "007 and 7"),
+        ("episode,x\n0,1\n", {"max_episode_steps": 5}, "max_episode_steps` does nothing"),
+        ({"x": np.arange(2)}, {"decimal": ","}, "decimal` does nothing"),
+    ],
+)
+def test_doubtful_logs_and_idle_options_are_reported(tmp_path, content, options, warning):
+    assert warning in steps_of(tmp_path, content, options=options)[1]

@@ -1,5 +1,7 @@
 """RLDS datasets written by a stock TFDS builder, with no Trackway code involved."""
 
+import json
+
 import numpy as np
 
 
@@ -37,6 +39,77 @@ def write_rlds(data_dir, step_features, splits, metadata_features=None, shards=N
     config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards)
     builder.download_and_prepare(download_config=config)
     return data_dir / "foreign" / "1.0.0"
+
+
+def envlogger_rlds(folder, endings, crashed=0):
+    """As envlogger's TFDS backend writes: two steps and a filler to an episode, two to a shard.
+
+    An ending is "terminal", "timeout" or "cut". The last `crashed` shards are not listed.
+    """
+    import tensorflow_datasets as tfds
+
+    vector = tfds.features.Tensor(shape=(2,), dtype=np.float32)
+    step = {"observation": vector, "action": vector, "reward": np.float32, "discount": np.float32}
+    step |= dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+    features = {"steps": tfds.features.Dataset(step), "operator": tfds.features.Text()}
+    identity = tfds.core.DatasetIdentity("logged", tfds.core.Version("0.0.1"), str(folder), "")
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+    folder.mkdir(parents=True)
+    writer = tfds.core.SequentialWriter(info, max_examples_per_shard=2)
+    writer.initialize_splits(["train"])
+    for number, ending in enumerate(endings):
+        steps = [
+            {
+                "observation": np.float32([number, t]),
+                "action": np.float32([1 + number, 1 + t]) * (t < 2),
+                "reward": float(t < 2),
+                "discount": float(t < 2 - (ending == "terminal")),
+                "is_first": t == 0,
+                "is_last": t == 2 and ending != "cut",
+                "is_terminal": t == 2 and ending == "terminal",
+            }
+            for t in range(3)
+        ]
+        writer.add_examples({"train": [{"steps": steps, "operator": "ada"}]})
+    writer.close_all()
+    listed = json.loads((folder / "dataset_info.json").read_text())
+    lengths = listed["splits"][0]["shardLengths"]
+    del lengths[len(lengths) - crashed :]
+    (folder / "dataset_info.json").write_text(json.dumps(listed))
+    return folder
+
+
+def sequences_rlds(data_dir):
+    """One episode of 4 steps with TFDS's less usual features. At step t, `joints` is [t, 1, 2]."""
+    import tensorflow_datasets as tfds
+
+    kinds, steps = tfds.features, np.arange(4)
+    label = kinds.ClassLabel(names=["no", "yes"])
+    exact = kinds.Tensor(shape=(2,), dtype=np.float64, encoding="bytes")
+    frames = np.zeros((4, 2, 8, 8, 3), np.uint8)
+    observation = {
+        "joints": (kinds.Sequence(np.float32, length=3), [[t, 1, 2] for t in steps]),
+        "grid": (
+            kinds.Sequence(kinds.Sequence(np.int32, length=2), length=3),
+            100 * np.arange(24).reshape(4, 3, 2),
+        ),
+        "fingers": (kinds.Sequence({"touch": label}, length=2), [[{"touch": 0}, {"touch": 1}]] * 4),
+        "height": (kinds.Scalar(np.float32), steps / 2),
+        "holding": (label, steps % 2),
+        "contacts": (kinds.Sequence(np.float32), [[1.0] * (t + 1) for t in steps]),
+        "exact": (kinds.Sequence(exact, length=3), np.ones((4, 3, 2))),
+        "clip": (kinds.Video(shape=(2, 8, 8, 3)), frames),
+        "maybe": (kinds.Tensor(shape=(), dtype=np.float32, optional=True), steps / 4),
+    }
+    features, columns = ({name: pair[at] for name, pair in observation.items()} for at in (0, 1))
+    metadata = {"goal": kinds.Sequence(np.float32, length=2), "photo": kinds.Image(shape=(8, 8, 3))}
+    episode = {
+        "observation": columns,
+        "action": steps + 0.5,
+        "episode_metadata": {"goal": [7, 8], "photo": frames[0, 0]},
+    }
+    step = {"observation": features, "action": np.float32}
+    return write_rlds(data_dir, step, {"train": [episode]}, metadata)
 
 
 def varied_rlds(data_dir):
