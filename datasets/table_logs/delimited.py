@@ -3,11 +3,12 @@
 import codecs
 import collections
 import csv
+import dataclasses
 import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from pipelines.sources import BadSource
 
 from . import decimals
-from .cells import Cells, column_name
+from .cells import Cells, column_name, refuse_equal_names
 
 # With decimal commas, a comma splits evenly too, so it is tried after the unmistakable ones.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -25,7 +26,10 @@ _ROWS_AT_ONCE = 20_000
 Row = tuple[int, list[str]]  # a line number, and its cells
 
 
-def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
+def read_delimited(
+    data: bytes, options: Any, keeps_text: Callable[[str], bool]
+) -> tuple[dict[str, Cells], list[str]]:
+    """The columns, and the names of the empty ones."""
     text = _decode(data, options.encoding).rstrip("\x1a")
     text = unicodedata.normalize("NFC", text).replace(
         "\u00a0", " "
@@ -44,10 +48,13 @@ def read_delimited(data: bytes, options: Any) -> dict[str, Cells]:
     filled = [
         (name, cells) for name, cells in zip(names, texts, strict=True) if (cells != "").any()
     ]
-    for name, count in collections.Counter(name for name, _ in filled).most_common(1):
-        if count > 1:
-            raise BadSource(f"Line {header_line} names {count} columns '{name}'. Make them differ")
-    return decimals.parse_columns(dict(filled), lines, options.decimal)
+    refuse_equal_names([name for name, _ in filled], f"Line {header_line}")
+    columns = decimals.parse_columns(dict(filled), lines, options.decimal)
+    for name, cells in filled:
+        if keeps_text(name):
+            columns[name] = dataclasses.replace(columns[name], texts=cells.copy())
+    empty = [name for name, cell in zip(names, header, strict=True) if cell and name not in columns]
+    return columns, empty
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
@@ -79,13 +86,13 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
             if not any(cells):
                 continue
             # Among numbers, a cell such as Excel's #N/A is a value.
-            if cells[0].startswith("#") and (is_first or not any(map(decimals.is_number, cells))):
+            if cells[0].startswith("#") and (is_first or not any(map(decimals.is_numeric, cells))):
                 # NumPy's savetxt writes its header as a comment.
                 if not is_first or len(cells) == 1:
                     continue
                 cells[0] = cells[0].lstrip("# ")
                 cells = cells[1:] if separator == " " and not cells[0] else cells
-            is_first = is_first and not any(map(decimals.is_number, cells))
+            is_first = is_first and not any(map(decimals.is_numeric, cells))
             yield reader.line_num, cells
     except csv.Error as error:
         raise BadSource(
@@ -99,7 +106,7 @@ def _find_separator(text: str) -> str:
         rows = [
             cells for _, cells in itertools.islice(_rows(text[: 1 << 20], separator), _ROWS_SAMPLED)
         ]
-        data = [cells for cells in rows if len(cells) > 1 and any(map(decimals.is_number, cells))]
+        data = [cells for cells in rows if len(cells) > 1 and any(map(decimals.is_numeric, cells))]
         with_digits = sum(any(map(str.isdigit, "".join(cells))) for cells in rows)
         if data and 2 * len(data) >= with_digits - 1:
             return separator
@@ -112,7 +119,7 @@ def _find_header(sample: Sequence[Row], header_line: int | None) -> Row:
             if row[0] == header_line:
                 return row
         raise BadSource(f"Line {header_line} is empty. Correct `options.header_line`")
-    counts = [sum(map(decimals.is_number, cells)) for _, cells in sample]
+    counts = [sum(map(decimals.is_numeric, cells)) for _, cells in sample]
     if not any(counts):
         raise BadSource("It has no rows of numbers. Remove it, or set `options.separator`")
     usual = collections.Counter(count for count in counts if count).most_common(1)[0][0]
