@@ -93,6 +93,9 @@ def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
     except FileNotFoundError:
         raise TrackwayError(f"{path} is missing. Restore it from a complete copy.") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        if path.read_bytes().startswith(b"version https://git-lfs"):
+            message = f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`."
+            raise TrackwayError(message) from None
         raise TrackwayError(f"{path} is not valid JSON ({error}). Repair or restore it.") from None
     if not isinstance(content, dict):
         raise TrackwayError(f"{path} does not hold a JSON object. Repair or restore it.")

@@ -37,9 +37,6 @@ class RldsReader(Reader):
 
     @functools.cached_property
     def _splits(self) -> dict[str, list[schema.Shard]]:
-        for name in (schema.INFO_FILE, schema.FEATURES_FILE):
-            if (self.path / name).exists():
-                records.refuse_lfs_pointer(self.path / name)
         return with_unlisted(self.path, self._schema.is_converted, self.warnings)
 
     @functools.cached_property
@@ -68,7 +65,7 @@ class RldsReader(Reader):
 
     def read(self, name: str) -> Episode:
         # A dataset that an earlier version began has no place for sequences.
-        is_earlier = bool(getattr(self.request, "earlier_fields", ()))
+        is_earlier = bool(self.request.earlier_fields)
         stored = self._schema.without_sequences() if is_earlier else self._schema
         steps, metadata = _decode(self._record(*self._places[name]), stored)
         not_stored = [key for key in stored.fields if key not in steps and key not in metadata]
@@ -159,7 +156,7 @@ def _decode(record: bytes, stored: schema.Schema) -> tuple[dict[str, Any], dict[
     spans = examples.locate_lists(record)
     steps, metadata = {}, {}
     for key, field in indexed_lists(stored).items():
-        if (span := spans.get(key) or spans.get(key + schema.SEQUENCE_VALUES)) is None:
+        if (span := spans.get(key)) is None:
             raise BadSource(f"The record lacks it, though {schema.FEATURES_FILE} lists it", key)
         values = examples.decode_column(record, span, field)
         if key.startswith("steps/"):

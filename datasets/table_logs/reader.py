@@ -176,16 +176,12 @@ class TableReader(Reader):
         # The flag may stand beside the last action, or beside the final observation.
         return bool(terminals[-1:].any() or self._log.endings[0][rows[-1]])
 
-    @property
-    def _earlier_fields(self) -> tuple[str, ...]:
-        return getattr(self.request, "earlier_fields", ())
-
     def _observed(self) -> list[str]:
         """A dataset that began by observing a clock must go on doing so."""
         roles = self._log.roles
         names = {*roles["observation"], *roles["camera"]}
         if not self.request.observation:
-            earlier = {key.removeprefix("observation/") for key in self._earlier_fields}
+            earlier = {key.removeprefix("observation/") for key in self.request.earlier_fields}
             names |= earlier.intersection([*roles["clock"], *roles["other"], *roles["first"]])
         return [name for name in self._log.columns if name in names]
 
@@ -218,7 +214,13 @@ class TableReader(Reader):
         is_reset = name in self._restarts and follows(rows[-1:], np.array([self._restarts[name]]))
         is_blank = any(log.columns[twin].take(rows[-1:]).blanks()[0] for twin in twins.values())
         is_asked = any(map(self._is_asked, twins.values()))
-        if is_reset or is_blank or is_asked or self._earlier_fields or len(twins) < len(observed):
+        if (
+            is_reset
+            or is_blank
+            or is_asked
+            or self.request.earlier_fields
+            or len(twins) < len(observed)
+        ):
             return {}
         return twins
 

@@ -12,6 +12,7 @@ from pipelines.conversion.publish import DESCRIPTION
 from pipelines.conversion.run import check_same_settings, convert, find_sources, reader_fingerprint
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.work import WORK_FOLDER
+from pipelines.sources.doubles import distinct_sources
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import Listing, absolute
 from trackway.config import parse, to_json_data
@@ -64,9 +65,9 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
                     f"{self.data_dir} was built by another version of its reader. Pass --overwrite."
                 )
             if config.manual_dir and absolute(config.manual_dir).exists():
-                stamps = find_sources(
-                    Listing(absolute(config.manual_dir)), Format.find(self._folder())
-                )
+                listing = Listing(absolute(config.manual_dir))
+                stamps = find_sources(listing, Format.find(self._folder()))
+                stamps = distinct_sources(listing, stamps, manifest["sources"])
                 if stamps != {name: file["stamp"] for name, file in manifest["sources"].items()}:
                     raise TrackwayError(
                         f"{self.data_dir} was built from other files than those now in "

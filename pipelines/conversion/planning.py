@@ -244,7 +244,7 @@ def _hold_out(episodes: list[Planned], first_new: int, fraction: float) -> list[
     }
     held = {number for number, draw in draws.items() if draw < fraction}
     if draws and first_new == 0:  # In a small first build, chance could leave a split empty.
-        if not held and fraction * len(draws) >= 1:
+        if not held:
             held.add(min(draws, key=draws.__getitem__))
         if len(held) == len(draws):
             held.remove(max(draws, key=draws.__getitem__))

@@ -13,6 +13,7 @@ from google.protobuf import json_format
 
 from pipelines.conversion import timing
 from pipelines.conversion.fault import Fault
+from pipelines.conversion.repeats import repeats
 from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
 from trackway.buckets import is_remote
 from trackway.config import to_json_data
@@ -174,6 +175,7 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
     for number, entry in sorted(written.items()):
         for text in entry.warnings:
             warned.setdefault(text, []).append(number)
+    warned = repeats(plan.episodes, written) | warned
     return {
         "format": plan.format,
         "reader": plan.reader,

@@ -9,10 +9,12 @@ from typing import Any
 
 from pipelines.conversion import planning
 from pipelines.conversion.fault import Fault
+from pipelines.conversion.idle_settings import idle_settings
 from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
 from pipelines.conversion.source import Source, refusal
 from pipelines.conversion.work import WORK_FOLDER, Plan, Work
 from pipelines.conversion.worker import Job
+from pipelines.sources.doubles import distinct_sources, report_unread
 from pipelines.sources.formats import Format, detect
 from pipelines.sources.listing import Listing, absolute
 from trackway.config import differences, parse, to_json_data
@@ -46,6 +48,8 @@ def convert(
     source_format = Format.find(format) if format else detect(listing)
     source_format.options(settings.options)
     stamps = find_sources(listing, source_format)
+    if source_format.is_shipped:  # A user's reader may open whatever lies beside its files.
+        report_unread(listing, source_format.reader, source_format.name)
 
     # Imported only now, so that bad input is refused at once.
     with quiet_root_logger():
@@ -77,6 +81,8 @@ def convert(
             log.info("Dry run: every episode is converted already, so there is no job to build.")
         manifest = publish(work, plan)
         link_version(work.out)
+        for warning in idle_settings(settings, plan.contents.schema, manifest["splits"]):
+            log.warning("%s", warning)
         _warn(list(_episode_warnings(manifest)))
         return manifest
 
@@ -157,12 +163,13 @@ def _plan(
     skip_bad: bool,
 ) -> Plan:
     reader = reader_fingerprint(source_format)
-    versions = listing.versions(stamps)
     old, receipts = work.read_plan(), work.sound_receipts()
     written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
     if old and not written and not (work.out / INFO_FILE).exists():
         work.discard()  # With nothing worth keeping, the settings are free to change.
         old, receipts = None, {}
+    stamps = distinct_sources(listing, stamps, old.sources if old else ())
+    versions = listing.versions(stamps)
     if old:
         check_same_settings(
             work.out,

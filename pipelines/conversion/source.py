@@ -1,18 +1,21 @@
 """Calls a reader, and turns whatever it raises into a fault that says where it lies."""
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
 from pipelines.conversion.fault import Fault
+from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents
+from pipelines.sources.absent import absent_data
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
-from pipelines.sources.reader import BadSource, Entry, Reader
-from trackway.data.storage.records import refuse_lfs_pointer
+from pipelines.sources.reader import BadSource, Entry, Reader, Request
+from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
@@ -60,6 +63,9 @@ class Source:
         self, file: str, name: str, contents: Contents | None, preview: bool = False
     ) -> Steps:
         def read(reader: Reader) -> Steps:
+            if contents and contents.predates_timing and isinstance(reader.request, Request):
+                fields = tuple(contents.schema.steps)
+                reader.request = dataclasses.replace(reader.request, earlier_fields=fields)
             steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
             if contents:
                 if contents.predates_timing:
@@ -102,12 +108,11 @@ class Source:
 
 
 def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:
-    if not isinstance(error, TrackwayError):
-        try:
-            with contextlib.suppress(OSError):
-                refuse_lfs_pointer(path)
-        except TrackwayError as pointer:
-            error = pointer
+    is_explained = isinstance(error, SettingMismatch) or "Git LFS" in str(error)
+    if not is_explained and (absence := absent_data(path)):
+        # In a folder, the file that is absent may not be the one that failed.
+        failure = f"{str(error).rstrip('.')}. " if path.is_dir() else ""
+        return failure + absence.rstrip(".")
     if isinstance(error, TrackwayError):
         return str(error).rstrip(".")
     cause = f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -66,6 +66,8 @@ class Request:
     keep: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     fps: float | None = None
+    # In `read`: the step fields of a dataset that an earlier version began, which must not change.
+    earlier_fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

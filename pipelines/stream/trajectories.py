@@ -20,7 +20,7 @@ from trackway.data.sampling.function_hash import function_hash
 from trackway.data.sampling.labelled import required_instruction
 from trackway.data.splits import Selection, ShardPart
 from trackway.data.storage import examples
-from trackway.data.storage.indexer import indexed_lists
+from trackway.data.storage.indexer import cut_off_keys, indexed_lists
 from trackway.data.storage.scan import (
     find_index,
     indexed_content,
@@ -32,6 +32,7 @@ from trackway.data.storage.schema import (
     EPISODE_ID,
     FEATURES_FILE,
     HAS_FILLER,
+    SEQUENCE_VALUES,
     TEXT,
     Field,
     Schema,
@@ -40,6 +41,7 @@ from trackway.data.storage.schema import (
     first_episode_ids,
     read_schema,
 )
+from trackway.data.storage.sequences import as_indexed
 from trackway.data.storage.stores import default_store
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
@@ -57,7 +59,7 @@ class Trajectories:
     def __init__(self, name: str, config: DatasetConfig, pin: Pin | None = None) -> None:
         self._name, self._config = name, config
         self.folder, listed = find_splits(stream_path(config.path))
-        self._stored = read_schema(self.folder)
+        self._stored = as_indexed(read_schema(self.folder), self.folder, listed)
         pin = pin or Pin()
         before = pin.streams.get(name) or pin.datasets.get(name)
         # If this is other data, whoever compares the fingerprints then says so.
@@ -236,20 +238,23 @@ class Trajectories:
 
     def _parse(self, ordinal: Any, record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         lists = indexed_lists(self._stored)
+        nested = {f"steps/{key}" for key in self._stored.sequences}
         spec = {
-            name: tf.io.FixedLenSequenceFeature(
+            name + SEQUENCE_VALUES * (name in nested): tf.io.FixedLenSequenceFeature(
                 [], _LIST_DTYPES[examples.list_kind(field)], allow_missing=True
             )
             for name, field in lists.items()
         }
-        columns = {
-            k: _decode(v, lists[k]) for k, v in tf.io.parse_single_example(record, spec).items()
-        }
+        parsed = tf.io.parse_single_example(record, spec)
+        parsed = {k.removesuffix(SEQUENCE_VALUES): v for k, v in parsed.items()}
+        columns = {k: _decode(v, lists[k]) for k, v in parsed.items()}
         flat = {k.removeprefix("steps/"): v for k, v in columns.items() if k.startswith("steps/")}
         length = tf.shape(next(iter(flat.values())))[0]
         is_ours = self._stored.is_converted
         episode_id = columns[EPISODE_ID][0] if is_ours else ordinal
         has_filler = _last_flag(columns[HAS_FILLER] if is_ours else flat.get("is_last", [False]))
+        if keys := cut_off_keys(self._stored):
+            has_filler |= tf.reduce_all([tf.math.count_nonzero(flat[k][-1:]) == 0 for k in keys])
         if self._config.last_action != "recorded":
             has_filler = tf.constant(self._config.last_action == "filler")
         flat |= {

@@ -122,7 +122,8 @@ def test_a_misspelt_camera_is_refused(tmp_path):
 
 
 @pytest.mark.long
-def test_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path):
+def test_memory_follows_neither_the_episodes_nor_their_raw_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipelines.sources.doubles._linked", lambda *_: [])  # Read every link.
     frames = solid(RED, steps=200, size=(256, 256))
     write_demos(tmp_path / "first.h5", [demo(200, cam=frames)])
     convert(tmp_path / "first.h5", tmp_path / "warm-up")

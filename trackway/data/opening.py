@@ -19,6 +19,7 @@ from trackway.data.storage.disk_cache import BlockFile, DiskCachedStore
 from trackway.data.storage.joined_index import JoinedIndex
 from trackway.data.storage.scan import CannotIndex, NotIndexed, open_split_index
 from trackway.data.storage.schema import Shard, find_splits, read_schema
+from trackway.data.storage.sequences import as_indexed
 from trackway.data.storage.shards import StoredSplit
 from trackway.data.storage.split_index import SplitIndex, WholeIndex
 from trackway.data.storage.stores import OpenStore, ShardStore, default_store, locate_folder
@@ -42,11 +43,12 @@ class OpenedDataset:
         self.is_local = isinstance(self.folder, Path)
         self._store = (open_store or _default_store(config))(self.folder)
         self._may_scan = not self._config.index and (self.is_local or open_store is not None)
-        self._schema = read_schema(self.folder)
         self._indexes: dict[str, SplitIndex] = {}
         self._opened: dict[tuple[str, ...], StoredSplit] = {}
         # Whatever is opened along with the dataset shares one listing of this folder.
         self._first_index_folder = self._index_folder() if self._config.index else self.folder
+        stored = read_schema(self.folder)
+        self._schema = as_indexed(stored, self.folder, self._listed, self._first_index_folder)
 
         before = pin.datasets.get(name)
         selection = before and self._as_pinned(before)

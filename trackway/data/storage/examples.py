@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from trackway.data.storage.schema import Field
+from trackway.data.storage.schema import SEQUENCE_VALUES, Field
 from trackway.errors import TrackwayError
 
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
@@ -78,7 +78,9 @@ def locate_lists(record: bytes) -> dict[str, Span]:
                 name = record[slice(*parts[1])].decode()
             except UnicodeDecodeError:
                 raise MalformedRecord("a feature's name is not text") from None
-            spans[name] = _locate_values(record, *parts.get(2, (0, 0)))
+            spans[name.removesuffix(SEQUENCE_VALUES)] = _locate_values(
+                record, *parts.get(2, (0, 0))
+            )
     return spans
 
 

@@ -46,6 +46,15 @@ def seek_intervals(schema: Schema) -> dict[str, int]:
     }
 
 
+def cut_off_keys(schema: Schema) -> list[str]:
+    """If these end in zeros, envlogger cut the episode off with a filler, and set no `is_last`."""
+    numeric = [key for key, field in schema.steps.items() if field.is_numeric]
+    if schema.is_converted or not {"is_last", "discount"} <= set(numeric):
+        return []
+    outcomes = ("action", "reward", "is_terminal")
+    return ["discount", *(key for key in numeric if key.split("/")[0] in outcomes)]
+
+
 def describe_lists(schema: Schema) -> dict[str, str]:
     return {name: f"{field} {field.encoding}" for name, field in indexed_lists(schema).items()}
 
@@ -78,6 +87,7 @@ class EpisodeLocator:
 
     def __init__(self, schema: Schema) -> None:
         self._lists, self._is_converted = indexed_lists(schema), schema.is_converted
+        self._cut_off_names = [f"steps/{key}" for key in cut_off_keys(schema)]
         self._string_names = [f"steps/{key}" for key in string_keys(schema)]
 
     def locate(self, record: bytes, fallback_id: int) -> Located:
@@ -97,6 +107,9 @@ class EpisodeLocator:
             episode_id, has_filler = last_value(EPISODE_ID, fallback_id), last_value(HAS_FILLER, 0)
         else:  # Another tool wrote it, and RLDS says that the action at `is_last` is invalid.
             episode_id, has_filler = fallback_id, last_value("steps/is_last", 0)
+            if not has_filler and self._cut_off_names:
+                columns = (self.numbers(record, spans, name) for name in self._cut_off_names)
+                has_filler = not any(np.asarray(column)[-1:].any() for column in columns)
         return Located(spans, strings, length, episode_id, bool(has_filler))
 
     def numbers(self, record: bytes, spans: Mapping[str, Span], name: str) -> np.ndarray | None:

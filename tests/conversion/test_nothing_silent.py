@@ -1,0 +1,82 @@
+"""Doubled sources, absent data and idle settings, through a whole conversion."""
+
+import json
+import shutil
+
+import pytest
+
+from pipelines.conversion.idle_settings import idle_settings
+from pipelines.conversion.planning import _hold_out
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.source import Rejected, Source
+from pipelines.conversion.work import Planned
+from pipelines.sources.formats import Format
+from tests.support import convert, demo, read_episodes, write_demos
+from trackway.config import parse
+from trackway.data.storage.schema import Field, Schema
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12345\n"
+
+
+def test_a_link_is_read_once_and_a_copy_is_reported(tmp_path, caplog):
+    raw = tmp_path / "raw"
+    first = write_demos(raw / "day/a.h5", [demo(4, 0), demo(4, 1)])
+    (raw / "current").symlink_to("day")
+    manifest = convert(raw, tmp_path / "out", delta_fields=["state"])
+    assert [episode["file"] for episode in manifest["episodes"]] == ["day/a.h5"] * 2
+    assert "current/a.h5 is day/a.h5" in caplog.text and "without `scales`" in caplog.text
+    shutil.copy(first, raw / "b.h5")
+    [warning] = convert(raw, tmp_path / "out", delta_fields=["state"])["warnings"]
+    assert warning["episodes"] == [2, 3] and "demo_0 of day/a.h5" in warning["text"]
+
+
+@pytest.mark.parametrize(("episodes", "held"), [(1, 0), (2, 1), (10, 1)])
+def test_a_small_val_fraction_holds_out_one_episode(episodes, held):
+    planned = [Planned(n, "a", str(n), "train", 4) for n in range(episodes)]
+    assert sum(episode.split == "val" for episode in _hold_out(planned, 0, 0.001)) == held
+
+
+@pytest.mark.parametrize(
+    ("settings", "camera", "warning"),
+    [
+        ({"val_fraction": 0.1}, None, "held out no episode"),
+        ({"rename": {"actions": "torque"}}, None, "`rename` does nothing"),
+        ({"images": {"*": {"size": [8, 8]}}}, None, "no camera"),
+        ({"images": {"top": {"quality": 50}}}, "png", "stored as PNG"),
+        ({"images": {"*": {"quality": 50}}, "rename": {"cam": "top"}}, "jpeg", ""),
+    ],
+)
+def test_settings_that_do_nothing_are_reported(settings, camera, warning):
+    steps = {"observation/top": Field((8, 8, 3), "uint8", camera)} if camera else {}
+    said = " ".join(idle_settings(parse(Settings, settings), Schema(steps, {}), ["train"]))
+    assert warning in said and bool(said) == bool(warning)
+
+
+def test_any_format_names_a_pointer_or_a_link_to_nothing(tmp_path):
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "meta/info.json").write_text('{"codebase_version": "v2.1"}')
+    for name in ("a.zarr.zip", "meta/episodes.jsonl"):
+        (tmp_path / name).write_text(POINTER)
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.csv").symlink_to("gone.csv")
+    for name, file, message in [
+        ("diffusion_policy_zarr", "a.zarr.zip", r"a\.zarr\.zip is a Git LFS pointer"),
+        ("lerobot_dataset", ".", "is a Git LFS pointer"),
+        ("table_logs", "sub/a.csv", r"a link to gone\.csv"),
+    ]:
+        with pytest.raises(Rejected, match=message):
+            Source(str(tmp_path), Format.find(name), Settings()).entries(file)
+
+
+def test_an_earlier_dataset_that_observed_a_clock_takes_an_append(tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw/a.csv").write_text("elapsed,x,action\n0,1,5\n0.5,2,6\n")
+    convert(tmp_path / "raw", tmp_path / "out", observation=["elapsed", "x"], exclude=["timestamp"])
+    path = tmp_path / "out/receipts/plan.json"
+    plan = json.loads(path.read_text())  # Make it the plan that 0.1.0 wrote with no settings.
+    del plan["contents"]["names"]
+    plan["settings"] |= {"observation": [], "exclude": []}
+    path.write_text(json.dumps(plan))
+    (tmp_path / "raw/b.csv").write_text("elapsed,x,action,next_x,next_elapsed\n7,3,5,4,8\n")
+    convert(tmp_path / "raw", tmp_path / "out")
+    assert read_episodes(tmp_path / "out")[1]["observation/elapsed"].tolist() == [7]
