@@ -61,7 +61,7 @@ class IndexedData(SavesProcessor):
             check_exclusions(name, config.datasets[name], dataset.folder)
         schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
         folders = [dataset.folder for dataset in datasets.values()]
-        structure = resolve(config, schemas, mixture.stored_delta_fields(folders))
+        structure = resolve(config, schemas, mixture.stored_delta_fields(folders), statistics)
         fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {
             name: find_statistics(
@@ -77,7 +77,15 @@ class IndexedData(SavesProcessor):
             for name, dataset in datasets.items()
         }
         sizes = {name: train.size for name, train in self.train.items()}
-        super().__init__(config, structure, statistics, sizes, fingerprints, schemas)
+        super().__init__(
+            config,
+            structure,
+            statistics,
+            sizes,
+            fingerprints,
+            schemas,
+            lambda name: datasets[name].total_steps(),
+        )
         self.cameras = Cameras(config, structure)
         self.schedule = Schedule(config, structure, self.mixer, self.train, pin.runs)
         self.is_mapped = self.schedule.is_mapped
@@ -214,8 +222,9 @@ class IndexedData(SavesProcessor):
             dataset, source.ids[episodes[0]], source.stored_steps(episodes, steps)[0]
         )
         raw = {
-            s.key: source.numbers(s.key, episodes, steps[:, None])[0, 0]
-            for s in layout.state.values()
+            key: source.numbers(key, episodes, steps[:, None])[0, 0]
+            for spec in layout.state.values()
+            for key in spec.inputs
         }
         for camera in layout.cameras.values():
             stored = stored_frames(source, camera, episodes, steps)[0]

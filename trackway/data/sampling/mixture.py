@@ -1,9 +1,9 @@
 """What every feed knows of a mixture: its structure, statistics and shares."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from trackway.data.config import DataConfig, DatasetConfig
+from trackway.data.config import DataConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.sampling.mixing import Mixer
@@ -25,7 +25,9 @@ class Mixture:
         sizes: dict[str, int],
         fingerprints: dict[str, str],
         schemas: Mapping[str, Schema],
+        total_steps: Callable[[str], int] | None = None,
     ) -> None:
+        """`total_steps` counts a dataset's steps in all splits, should the weights need that."""
         self.config = config
         self.structure = structure
         self.statistics = statistics = {
@@ -33,16 +35,22 @@ class Mixture:
             for name in sizes
         }
         self.sizes = sizes  # samples in each dataset's training split
-        self.fingerprints = fingerprints  # of each dataset's selected training episodes
+        # Of each dataset's selected training episodes. Equal configs may differ in their dicts' order.
+        self.fingerprints = {
+            name: " ".join(fingerprint([form, order]) for form in forms.split())
+            if (order := structure.unsorted_fields)
+            else forms
+            for name, forms in fingerprints.items()
+        }
         self.schemas = schemas  # as each dataset is after its transform
         self.names = list(sizes)
         self.codecs = {
             name: Codec(structure, name, statistics[name], config.scales) for name in sizes
         }
-        weights = {
-            name: config.datasets[name].weight * (size if config.weight_by_size else 1)
-            for name, size in sizes.items()
-        }
+        factors = sizes if config.weight_by_size else dict.fromkeys(sizes, 1)
+        if config.weight_by_size == "all_splits" and total_steps:
+            factors = {name: total_steps(name) for name in sizes}
+        weights = {name: config.datasets[name].weight * factors[name] for name in sizes}
         self.mixer = Mixer(sizes, weights, config.seed)
         self.shares = self.mixer.shares
 
@@ -80,22 +88,6 @@ def _with_borrowed(
                 "in width. Drop `statistics_of`."
             )
     return {key: other.get(key, entry) for key, entry in borrower.items()}
-
-
-def choose_splits(name: str, config: DatasetConfig, available: Iterable[str]) -> dict[str, str]:
-    """Map "train", and "val" where there is one, to the dataset's own splits."""
-    available = list(available)
-    splits = {"train": config.split}
-    usual = next((s for s in ("val", "validation") if s in available and s != config.split), None)
-    if val_split := config.val_split or usual:
-        splits["val"] = val_split
-    for split in splits.values():
-        if split not in available:
-            raise TrackwayError(
-                f"Dataset '{name}' has no split '{split}'. Set `split` or `val_split` to one of: "
-                f"{', '.join(available)}."
-            )
-    return splits
 
 
 def refuse_empty(name: str, size: int) -> None:
