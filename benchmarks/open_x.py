@@ -3,10 +3,13 @@
 import argparse
 import functools
 import itertools
+import json
+import logging
 import os
-import statistics
+import resource
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from benchmarks.open_x_schemas import SCHEMAS, SECOND_SPLITS, SUFFIX
 from benchmarks.workload import photographs
 from trackway.data.storage.schema import Field
 from trackway.machine import usable_cores
+from trackway.trees import map_leaves
 
 SETTINGS: dict[str, Any] = {
     "batch_size": 256,
@@ -58,6 +62,18 @@ SIZES = {
 }
 LEAST_EPISODES = 11  # for `train[95%:]` to have one
 PICTURES = 5  # of each size and encoding
+PIXEL_ERROR = 3  # the largest mean difference between the two loaders' frames, in levels of 255
+
+# A program of its own, so that the time includes every import.
+OPENING = """
+import json, sys, time
+start = time.perf_counter()
+import trackway
+data = trackway.load(trackway.open_x("octo_magic_soup", sys.argv[1]) | json.loads(sys.argv[2]))
+print(time.perf_counter() - start)
+data.batch(0)
+print(time.perf_counter() - start)
+"""
 
 
 @functools.cache
@@ -97,4 +113,142 @@ def prepare(root: Path, fraction: float) -> None:
 
 
 def load(root: Path) -> Any:
+    logging.disable(logging.WARNING)  # Each process would list the constant columns again.
     return trackway.load(trackway.open_x("octo_magic_soup", root) | SETTINGS)
+
+
+def baseline(root: Path, tuning: tuple[Any, ...], **options: Any) -> Any:
+    """It is handed our shares and statistics, as Octo's loader reads its own from a cache."""
+    from benchmarks.conventional_open_x import Tuning, conventional
+
+    data, moments = load(root), {}
+    for name, fields in data.statistics.items():
+        arm, proprio = ("action/translation", "action/rotation"), fields["observation/proprio"]
+        mean, deviation = (np.concatenate([fields[key][k] for key in arm]) for k in ("mean", "std"))
+        moments[name] = {
+            "action": (np.append(mean, 0), np.append(deviation + 1e-8, 1)),
+            "proprio": (proprio["mean"], np.add(proprio["std"], 1e-8)),
+        }
+    dataset = conventional(root, SETTINGS, data.shares, moments, Tuning(*tuning), **options)
+    return dataset.as_numpy_iterator()
+
+
+def check(root: Path, tuning: tuple[Any, ...]) -> float:
+    """Each of the baseline's rows must be our sample of the same ids. Return the pixel error."""
+    data, errors = load(root), []
+    for batch in itertools.islice(baseline(root, tuning, shuffled=1000), 2):
+        assert len(batch["ids"]) == len(data.batch(0)["step_id"])
+        for row, (number, episode, step) in enumerate(batch["ids"].tolist()):
+            ours = map_leaves(lambda leaf: leaf[0], data.sample(data.names[number], episode, step))
+            np.testing.assert_allclose(batch["action"][row], ours["action"], 1e-3, 1e-3)
+            np.testing.assert_allclose(
+                batch["proprio"][row], ours["observation"]["state"], 1e-3, 1e-3
+            )
+            assert (batch["action_mask"][row][:, None] == ours["action_mask"]).all()
+            assert batch["language_instruction"][row].decode() == ours["language_instruction"]
+            for camera, pixels in ours["observation"]["image"].items():
+                assert (batch[camera][row].shape, batch[camera].dtype) == (
+                    pixels.shape,
+                    pixels.dtype,
+                )
+                errors.append(np.abs(batch[camera][row] - pixels.astype(np.int16)).mean())
+    assert max(errors) < PIXEL_ERROR, f"frames differ by {max(errors):.1f} levels"
+    return float(max(errors))
+
+
+def tune_baseline(root: Path, seconds: float) -> tuple[Any, ...]:
+    """One setting at a time, keeping each change that helps."""
+    from benchmarks.conventional_open_x import Tuning
+
+    def trial(tuning: Tuning) -> float:
+        result = rate(baseline(root, tuning, shuffled=1000), SETTINGS["batch_size"], seconds, 2)
+        print(f"The baseline with {tuning}: {result:,.0f} samples/s", flush=True)
+        return result
+
+    rates = {Tuning(): trial(Tuning())}
+    changes: list[dict[str, Any]] = [
+        {"calls": 2 * usable_cores()},
+        {"fast_dct": True},
+        {"resize": "bilinear"},
+    ]
+    for change in changes:
+        tuning = max(rates, key=rates.__getitem__)._replace(**change)
+        rates[tuning] = trial(tuning)
+    return tuple(
+        max(rates, key=rates.__getitem__)
+    )  # Unpickling a `Tuning` would import TensorFlow.
+
+
+def run(root: Path, tuning: tuple[Any, ...] | None, seconds: float) -> tuple[float, int]:
+    """Samples/s of the baseline, or with no tuning ours, and the peak bytes with mapped pages."""
+    batches = baseline(root, tuning) if tuning else load(root).batches()
+    result = rate(batches, SETTINGS["batch_size"], seconds, warm_up=3)
+    return result, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def seconds_to_open(root: Path, cache: Path) -> list[float]:
+    """Until `load` returns, and until the first batch. A cache that is empty has no statistics."""
+    command = [sys.executable, "-c", OPENING, str(root), json.dumps(SETTINGS)]
+    environment = os.environ | {"TRACKWAY_CACHE": str(cache)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [float(line) for line in result.stdout.split()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="less data, one round and no tuning")
+    is_short = parser.parse_args().short
+    fraction, rounds, seconds = (1 / 8000, 1, 4) if is_short else (1 / 2000, 3, 8)
+    print_machine()
+    with tempfile.TemporaryDirectory() as name:
+        root, cache = Path(name, "open_x"), Path(name, "cache")
+        os.environ["TRACKWAY_CACHE"] = str(cache)
+        isolated(prepare, root, fraction)
+        openings = {
+            "Statistics cached": [seconds_to_open(root, cache) for _ in range(rounds)],
+            "Statistics measured": [seconds_to_open(root, cache / str(n)) for n in range(rounds)],
+        }
+        tuning = ("area",) if is_short else isolated(tune_baseline, root, seconds / 2).value
+        error = isolated(check, root, tuning).value
+        print(
+            f"Both give the same samples. No frame differs by over {error:.1f} levels on average."
+        )
+        tunings = {
+            "Trackway, `data.batches`": None,
+            f"Baseline, {tuning[0]}": tuning,
+            "Baseline, Lanczos 3": ("lanczos3", *tuning[1:]),
+        }
+        # In rounds, so that a slow spell of the machine falls on every contender alike.
+        results = [
+            [isolated(run, root, t, seconds) for t in tunings.values()] for _ in range(rounds)
+        ]
+
+    rates = np.array([[measured.value[0] for measured in one] for one in results])
+    rows = []
+    for column, loader in enumerate(tunings):
+        ratios, runs = rates[:, 0] / rates[:, column], [one[column] for one in results]
+        rows.append(
+            (
+                loader,
+                f"{np.median(rates[:, column]):,.0f}",
+                f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                if column
+                else "",
+                megabytes(max(runs, key=lambda measured: measured.peak_bytes)),
+                f"{max(measured.value[1] for measured in runs) / 1e6:,.0f} MB",
+            )
+        )
+    header = "Loader", "Samples/s", "Trackway's rate over it", "Peak memory", "With mapped pages"
+    print_table(header, [*rows, ("Target", "", 3, "under 2,000 MB", "")])
+    print_table(
+        ("Opening", "Until `load` returns", "Until the first batch", "Target for `load`"),
+        [
+            (case, *(f"{median:.1f} s" for median in np.median(times, axis=0)), "5 s")
+            for case, times in openings.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """`trackway.open_x` on generated episodes of every schema, against rules written as plain loops."""
 
+import itertools
 import json
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from tests.support.open_x import (
     write_open_x,
 )
 from trackway.data.storage.schema import read_schema
-from trackway.trees import flatten
+from trackway.trees import flatten, map_leaves
 
 SHORT_NAMES = {
     "fractal": "fractal20220817_data",
@@ -74,6 +74,8 @@ CAMERAS = {
 }
 OCTO_BLANKS = {"kuka", "cable", "roboturk", "door", "viola", "toto"}
 OCTO_BLANKS |= {"hydra", "buds", "mutex", "franka", "sailor", "sirius"}
+# Between them: zlib, bools, integers, float64, text codes, constants and each of the operations.
+EVERY_OPERATION = ("kuka", "bridge", "toto", "table", "furniture", "bc_z", "droid")
 
 OCTO_SOUP = {
     **dict.fromkeys(list(SHORT_NAMES)[:25], 1),
@@ -225,7 +227,7 @@ def kept_steps(short, length, like):
 
 
 def expected_samples(short, like=None, is_validation=False):
-    """By episode, and by step as the loader counts them."""
+    """By episode and stored step."""
     name, samples = SHORT_NAMES[short], {}
     if SECOND_SPLITS.get(name) == "val":
         numbers = (12, 13) if is_validation else range(12)
@@ -236,8 +238,8 @@ def expected_samples(short, like=None, is_validation=False):
             continue
         is_blank = number in BLANK or (like == "octo" and short in OCTO_BLANKS)
         steps = steps_of(episodes_of(name)[number])
-        for step_id, t in enumerate(kept_steps(short, len(steps), like)):
-            samples[number, step_id] = {
+        for t in kept_steps(short, len(steps), like):
+            samples[number, t] = {
                 "action": standard_action(short, steps, t),
                 "proprio": proprio(short, steps[t]),
                 "instruction": "" if is_blank else f"tâche {number}",
@@ -253,6 +255,35 @@ def expected_samples(short, like=None, is_validation=False):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return write_open_x(tmp_path_factory.mktemp("open_x"))
+
+
+def load(root, shorts, like=None, **settings):
+    """Raw values, and every camera that some dataset has."""
+    config = trackway.open_x({SHORT_NAMES[short]: 1 for short in shorts}, root, like=like)
+    roles = {r for short in shorts for r, key in zip(ROLES, CAMERAS[short], strict=True) if key}
+    shown = {"images": dict.fromkeys(roles, SIZE), "normalize": "none", "batch_size": 48}
+    return trackway.load(config | shown | settings)
+
+
+def check_rows(batch, expected, dataset_id=0):
+    """Return the samples that were seen."""
+    seen = set()
+    for index in np.flatnonzero(batch.get("valid", True) & (batch["dataset_id"] == dataset_id)):
+        row = map_leaves(lambda leaf, index=index: leaf[index], batch)
+        seen.add(place := (int(row["episode_id"]), int(row["step_id"])))
+        sample, observation = expected[place], row["observation"]
+        chunk = [expected.get((place[0], place[1] + k)) for k in range(len(row["action"]))]
+        real = [later["action"] for later in chunk if later]
+        assert row["action_mask"].tolist() == [[bool(later)] * 7 for later in chunk], place
+        np.testing.assert_allclose(row["action"][: len(real)], real, 0, 1e-5, err_msg=str(place))
+        padding = [0] * (observation["state"].shape[-1] - len(sample["proprio"]))
+        np.testing.assert_allclose(observation["state"][-1], sample["proprio"] + padding, 0, 1e-6)
+        if (text := row.get("language_instruction")) is not None:
+            assert (text.decode() if isinstance(text, bytes) else text) == sample["instruction"]
+        for role, frames in observation.get("image", {}).items():
+            levels = sample["colours"].get(role, (0, 0, 0))
+            assert np.abs(frames[-1] - np.float32(levels)).max() <= 3, (place, role)
+    return seen
 
 
 def test_the_plain_rules_give_the_worked_examples():
@@ -285,6 +316,73 @@ def test_generated_schemas_equal_the_published_ones(public_data, root):
             for path in (folder, root / name / VERSIONS[name])
         )
         assert names(first) == names(second), name
+
+
+@pytest.mark.parametrize("short", SHORT_NAMES)
+def test_open_x_samples_follow_the_plain_rules(root, short):
+    data, expected = load(root, [short], n_action=3), expected_samples(short)
+    assert data.sizes == {SHORT_NAMES[short]: len(expected)}
+    batch = data.batch(0)
+    assert {"language_instruction", "observation/image/" + next(iter(data.config.images))} <= set(
+        flatten(batch)
+    )
+    assert batch["observation"]["state"].shape[-1] == len(expected[0, 0]["proprio"])
+    assert check_rows(batch, expected) == expected.keys()
+    (batch,) = data.validation(SHORT_NAMES[short])
+    expected = expected_samples(short, is_validation=True)
+    assert check_rows(batch, expected) == expected.keys()
+
+
+@pytest.mark.parametrize("like", ["octo", "openvla"])
+def test_open_x_like_a_project_has_its_instructions_steps_and_episodes(root, like):
+    """Octo blanks some instructions. OpenVLA drops blank episodes, and Bridge's first step."""
+    data = load(root, SHORT_NAMES, like, weight_by_size=False, batch_size=27 * 48)
+    batch = data.batch(0)
+    for short, name in SHORT_NAMES.items():
+        expected = expected_samples(short, like)
+        assert data.sizes[name] == len(expected), name
+        assert check_rows(batch, expected, data.names.index(name)) == expected.keys(), name
+
+
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_open_x_mixture_shares_are_weights_times_steps_in_all_splits(root, mixture):
+    # The training split has 45 steps in 12 episodes, and a second one has 8 in 2.
+    assert (sum(TRAIN_LENGTHS), len(TRAIN_LENGTHS)) == (45, 12)
+    steps = {name: 53 if name in SECOND_SPLITS else 45 for name in SCHEMAS}
+    # Every episode loses its last step. For OpenVLA, the 12 that have another lose their first too.
+    steps["bridge_dataset"] = 53 - 14 - (12 if mixture.startswith("openvla") else 0)
+    weights = {SHORT_NAMES[short]: weight for short, weight in MIXTURES[mixture].items() if weight}
+    total = sum(weight * steps[name] for name, weight in weights.items())
+    config = trackway.open_x(mixture, root, without=["fmb_dataset", "dobbe"])  # of unknown schemas
+    assert trackway.load(config).shares == pytest.approx(
+        {name: weight * steps[name] / total for name, weight in weights.items()}
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("like", [None, "openvla"])
+def test_open_x_samples_follow_the_plain_rules_on_stream(root, like):
+    data = load(root, EVERY_OPERATION, like, n_action=3, feed="stream", shuffle_bytes=1 << 16)
+    batches = list(itertools.islice(data.batches(), 40))
+    for short in EVERY_OPERATION:
+        name, expected = SHORT_NAMES[short], expected_samples(short, like)
+        seen = [check_rows(batch, expected, data.names.index(name)) for batch in batches]
+        assert data.sizes[name] == len(expected) and set().union(*seen) == expected.keys(), name
+    assert data.shares == pytest.approx(load(root, EVERY_OPERATION, like).shares)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("like", [None, "openvla"])
+def test_open_x_samples_follow_the_plain_rules_on_device(root, like):
+    from train.common.device_feed import DeviceFeed
+
+    numbers = {"images": {}, "language": False, "resize": "bilinear", "weight_by_size": False}
+    size = 48 * len(EVERY_OPERATION)
+    data = load(root, EVERY_OPERATION, like, n_action=3, feed="device", batch_size=size, **numbers)
+    batch = map_leaves(np.asarray, DeviceFeed(data).batch(0))
+    for short in EVERY_OPERATION:
+        name, expected = SHORT_NAMES[short], expected_samples(short, like)
+        assert check_rows(batch, expected, data.names.index(name)) == expected.keys(), name
 
 
 @pytest.mark.long
