@@ -80,8 +80,12 @@ EVERY_OPERATION = ("kuka", "bridge", "toto", "table", "furniture", "bc_z", "droi
 OCTO_SOUP = {
     **dict.fromkeys(list(SHORT_NAMES)[:25], 1),
     **dict.fromkeys(("taco", "roboturk", "viola", "ur5", "hydra", "kitchen", "fanuc"), 2),
-    **{"fractal": 0.54087122203, "kuka": 0.8341046294, "franka": 3},
-    **{"table": 0.1, "furniture": 0.1, "bc_z": 0.2},
+    "fractal": 0.54087122203,
+    "kuka": 0.8341046294,
+    "franka": 3,
+    "table": 0.1,
+    "furniture": 0.1,
+    "bc_z": 0.2,
 }
 OCTO_RTX = {short: OCTO_SOUP[short] for short in list(SHORT_NAMES)[:11]}
 OCTO_RTX |= {"jaco": 2, "cable": 3, "roboturk": 1, "door": 5, "ur5": 1}
