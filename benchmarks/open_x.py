@@ -10,8 +10,10 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -179,11 +181,25 @@ def tune_baseline(root: Path, seconds: float) -> tuple[Any, ...]:
     )  # Unpickling a `Tuning` would import TensorFlow.
 
 
-def run(root: Path, tuning: tuple[Any, ...] | None, seconds: float) -> tuple[float, int]:
-    """Samples/s of the baseline, or with no tuning ours, and the peak bytes with mapped pages."""
+class Run(NamedTuple):
+    rate: float  # samples/s
+    cpu_seconds: float  # for each sample, which other jobs on the machine disturb less
+    resident_bytes: int  # at the peak, with mapped pages
+
+
+def run(root: Path, tuning: tuple[Any, ...] | None, seconds: float) -> Run:
+    """Of the baseline, or with no tuning of our loader."""
     batches = baseline(root, tuning) if tuning else load(root).batches()
-    result = rate(batches, SETTINGS["batch_size"], seconds, warm_up=3)
-    return result, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    size, clock = SETTINGS["batch_size"], []
+
+    def stamped() -> Iterator[Any]:
+        for batch in batches:
+            clock.append(time.process_time())
+            yield batch
+
+    result = rate(stamped(), size, seconds, 3)
+    settled = np.diff(clock[2:]).mean() / size
+    return Run(result, settled, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def seconds_to_open(root: Path, cache: Path) -> list[float]:
@@ -224,7 +240,7 @@ def main() -> None:
             [isolated(run, root, t, seconds) for t in tunings.values()] for _ in range(rounds)
         ]
 
-    rates = np.array([[measured.value[0] for measured in one] for one in results])
+    rates = np.array([[measured.value.rate for measured in one] for one in results])
     rows = []
     for column, loader in enumerate(tunings):
         ratios, runs = rates[:, 0] / rates[:, column], [one[column] for one in results]
@@ -235,12 +251,16 @@ def main() -> None:
                 f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
                 if column
                 else "",
+                f"{1000 * np.median([measured.value.cpu_seconds for measured in runs]):.1f} ms",
                 megabytes(max(runs, key=lambda measured: measured.peak_bytes)),
-                f"{max(measured.value[1] for measured in runs) / 1e6:,.0f} MB",
+                f"{max(measured.value.resident_bytes for measured in runs) / 1e6:,.0f} MB",
             )
         )
-    header = "Loader", "Samples/s", "Trackway's rate over it", "Peak memory", "With mapped pages"
-    print_table(header, [*rows, ("Target", "", 3, "under 2,000 MB", "")])
+    header = "Loader", "Samples/s", "Trackway's rate over it", "CPU time a sample"
+    print_table(
+        (*header, "Peak memory", "With mapped pages"),
+        [*rows, ("Target", "", 3, "", "under 2,000 MB", "")],
+    )
     print_table(
         ("Opening", "Until `load` returns", "Until the first batch", "Target for `load`"),
         [
