@@ -15,7 +15,6 @@ from pipelines import cli
 from tests.support import ROOT
 from tests.support.stand_ins import STAND_INS
 from tests.support.training import CONFIG_CLASSES
-from trackway.flags import read_config
 from train.common.cli import parse_command
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
@@ -67,7 +66,7 @@ def run_command(words):
 
 def provide(text, output=None):
     """Make the files that an example reads, unless an earlier example has."""
-    text += "".join(str(read_config(name)) for name in re.findall(r"configs/mixtures/\S+", text))
+    text += "".join((ROOT / name).read_text() for name in re.findall(r"configs/mixtures/\S+", text))
     for name, write in STAND_INS.items():
         is_named = re.search(rf"(?<![\w/]){re.escape(name)}(?![\w-])", text)
         if is_named and name != output and not Path(name).exists():

@@ -9,6 +9,7 @@ import pytest
 import pipelines
 import trackway
 from tests.support import ROOT, demo, make_dataset, run
+from tests.support.open_x import write_open_x
 from tests.support.training import train
 
 PUBLIC = {
@@ -31,6 +32,7 @@ def test_the_version_is_the_installed_one():
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("examples")
     train(root / "runs/first", {"demos": make_dataset(root / "data/demos", [demo(20)])}, steps=1)
+    write_open_x(root / "data/open_x", ["kuka", "taco_play"])
     return root
 
 

@@ -193,7 +193,7 @@ def test_octos_goal_is_any_step_from_now_on_and_nothing_past_it_is_real(load):
     [
         (OCTO | {"goal": {"horizon": 2}}, {0, 1, 2}),
         (OCTO | {"goal": {"horizon": 2, "source": "future"}}, {1, 2}),
-        ({"goal": {"horizon": 2, "source": "uniform"}}, {0, 1, 2}),
+        ({"goal": {"horizon": 2, "source": "onward"}}, {0, 1, 2}),
     ],
 )
 def test_uniform_goals_are_octos_default_and_serve_any_layout(load, config, distances):

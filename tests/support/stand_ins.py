@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.support import demo, make_dataset, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
+from tests.support.open_x import write_open_x
 from tests.support.recordings import READER, write_recordings
 from tests.support.samples import write_zarr
 from tests.support.training import train
@@ -62,5 +63,6 @@ STAND_INS = {
     "data/cartpole": cartpole,
     "data/clips": lambda path: make_dataset(path, [{"obs": own["obs"]} for own in episodes()[:3]]),
     "data/pusht": dataset(state=5, scale=100),
+    "data/open_x": write_open_x,
     "runs/maze": maze_run,
 }

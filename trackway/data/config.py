@@ -203,7 +203,7 @@ class DatasetConfig(Config):
 class GoalConfig(Config):
     """How each sample gets its goal, and what the goal holds."""
 
-    source: str = "future"  # or "uniform", "final", "recorded", or a registered goal sampler
+    source: str = "future"  # or "onward", "final", "recorded", or a registered goal sampler
     fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
     horizon: PositiveInt | None = None
     images: bool = True
@@ -317,7 +317,7 @@ class DataConfig(Config):
         """Once a goal is parsed, a source that was left out cannot be told from "future"."""
         is_octo = isinstance(values, dict) and values.get("layout") == "octo"
         if is_octo and isinstance(values.get("goal"), dict):
-            return values | {"goal": {"source": "uniform"} | values["goal"]}
+            return values | {"goal": {"source": "onward"} | values["goal"]}
         return values
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trackway import buckets, checkpoints
+from trackway.checkpoints import PROCESSOR_FILE, PROCESSOR_VERSION
 from trackway.config import parse, to_json_data
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.commands import Action, as_stored, conventions
@@ -20,13 +21,10 @@ from trackway.data.sampling.mixture import Mixture
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import Field
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, fingerprint, read_json, write_json
+from trackway.files import AnyPath, fingerprint, write_json
 from trackway.trees import map_leaves
 
 log = logging.getLogger(__name__)
-
-PROCESSOR_FILE = "processor.json"
-PROCESSOR_VERSION = 1
 
 Observation = Mapping[str, Any] | np.ndarray
 
@@ -206,12 +204,7 @@ def as_one_row(values: Any) -> Any:
 
 
 def _read_processor(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics]]:
-    content = read_json(path, PROCESSOR_VERSION)
-    if content.pop("fingerprint", None) != fingerprint(content):
-        raise TrackwayError(
-            f"{path} is not as `data.save_processor` wrote it: it was edited or damaged. "
-            "Restore the original."
-        )
+    content = checkpoints.read_processor(path)
     return parse(ProcessorSpec, content["spec"]), content["statistics"]
 
 

@@ -177,7 +177,7 @@ class Episodes:
                 return decode_codes(codes, instruction.key)
         if self._table and key in self._table.fields:
             return self.values(key, episodes, steps[:, None])[:, 0, 0]
-        strings = self.stored.strings(key, self._rows[episodes], steps + self._first)
+        strings = self.stored.strings(key, self._rows[episodes], self._first + steps)
         return np.array([string.tobytes().decode(errors="replace") for string in strings], object)
 
     def frames(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
@@ -187,7 +187,7 @@ class Episodes:
     def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Where steps [N] lie in the stored episode, should some have been dropped."""
         if self._table is None:
-            return steps + self._first
+            return np.add(steps, self._first)
         return self._table.read(FRAME_INDEX, episodes, steps[:, None] + self._first)[:, 0, 0]
 
     def terminal(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from trackway.data.storage.ranges import counting
 from trackway.data.storage.shards import Windows
 
 _BYTES_READ_FOR_GOALS = 64 << 10  # ahead of each run, which spares a request for each sample
-_GOALS_AHEAD = "future", "uniform", "final"  # the samplers that stay ahead, in the same episode
+_GOALS_AHEAD = "future", "onward", "final"  # the samplers that stay ahead, in the same episode
 
 
 class _Reach(NamedTuple):

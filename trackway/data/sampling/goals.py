@@ -16,8 +16,8 @@ def future(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> Sampl
     )
 
 
-@register_goal_sampler("uniform", GoalConfig)
-def from_now_on(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
+@register_goal_sampler("onward", GoalConfig)
+def onward(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
     """As Octo draws: unlike with `future`, any step may be its own goal."""
     horizon = config.horizon and config.horizon + 1
     return rows._replace(step=windows.future_goal(rows.step - 1, rows.last, horizon, uniform, xp))
