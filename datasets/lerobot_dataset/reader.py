@@ -1,186 +1,133 @@
 """LeRobot v2.0, v2.1 and v3.0: rows in Parquet, cameras in MP4 files, and tasks as language."""
 
-import fnmatch
 import functools
-import json
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
-from pipelines.sources.arrow import to_array
-from trackway.buckets import files_under
-from trackway.data.storage.records import refuse_lfs_pointer
+from pipelines.sources import Entry, Episode, Frames, Reader
+from trackway.config import Config
+from trackway.errors import TrackwayError
 from trackway.files import AnyPath, read_json
+
+from . import backups, features, roles
+from .cameras import Cameras
+from .meta import Listed, Meta
+from .rows import Rows, scalars
+from .tasks import Tasks
 
 _BOOKKEEPING = ("episode_index", "frame_index", "index", "task_index")
 
 
 class LeRobotReader(Reader):
-    markers = ("meta/info.json",)
+    # Without the last three, a dataset that has lost its info.json would pass for plain logs.
+    markers = ("meta/info.json", "meta/episodes.jsonl", "meta/tasks.jsonl", "meta/tasks.parquet")
 
-    _rows: tuple[AnyPath, pa.Table, np.ndarray | None] | None = None
-
-    @functools.cached_property
-    def _info(self) -> dict[str, Any]:
-        info = read_json(self.path / "meta/info.json")
-        version = info.get("codebase_version", "")
-        if not version.startswith(("v2.", "v3.")):
-            raise BadSource(f"It is LeRobot '{version}'. Upgrade it to v2.0, v2.1 or v3.0")
-        return info
-
-    @property
-    def _is_v3(self) -> bool:
-        return self._info["codebase_version"].startswith("v3.")
+    @dataclass(frozen=True)
+    class Options(Config):
+        # Whose word to take for the task: the rows' `task_index`, or meta/episodes.
+        tasks: Literal["rows", "episodes"] = "rows"
 
     @functools.cached_property
-    def _episodes(self) -> dict[int, dict[str, Any]]:
-        if self._is_v3:
-            folder = self.path / "meta/episodes"
-            names = fnmatch.filter(files_under(folder), "*/*.parquet")
-            tables = (_parquet(folder / name) for name in names)
-            without_statistics = (
-                t.select([n for n in t.column_names if not n.startswith("stats/")]) for t in tables
-            )
-            rows = [row for table in without_statistics for row in table.to_pylist()]
-        else:
-            rows = _json_lines(self.path / "meta/episodes.jsonl")
-        return dict(sorted((row["episode_index"], row) for row in rows))
+    def _meta(self) -> Meta:
+        return Meta(self.path)
 
     @functools.cached_property
-    def _tasks(self) -> dict[int, str]:
-        if not self._is_v3:
-            return {r["task_index"]: r["task"] for r in _json_lines(self.path / "meta/tasks.jsonl")}
-        # The text is the pandas index, under the name `task` or under none.
-        columns = _parquet(self.path / "meta/tasks.parquet").to_pydict()
-        numbers = columns.pop("task_index")
-        texts = columns.get("task") or next(iter(columns.values()))
-        return dict(zip(numbers, texts, strict=True))
+    def _rows(self) -> Rows:
+        return Rows(self._meta)
+
+    @functools.cached_property
+    def _cameras(self) -> Cameras:
+        return Cameras(self._meta)
+
+    @functools.cached_property
+    def _tasks(self) -> Tasks:
+        return Tasks(self._meta, self.options.tasks == "episodes")
+
+    @functools.cached_property
+    def _roles(self) -> tuple[dict[str, str], list[str], dict[str, list[str]]]:
+        """The observations' keys by their names, the action's keys, and the values' names."""
+        declared = self._meta.features
+        observed = roles.observations(declared, self.request.keep)
+        short = {key: name for name, key in observed.items()}
+        names = {
+            short.get(key, key): names
+            for key, feature in declared.items()
+            if feature["dtype"] not in roles.CAMERA_TYPES
+            and (names := features.value_names(feature))
+        }
+        return observed, roles.actions(declared), names
 
     def recognises(self) -> bool:
-        return "codebase_version" in read_json(self.path / "meta/info.json")
+        try:
+            info = read_json(self.path / "meta/info.json")
+        except TrackwayError:  # `entries` then names the fault.
+            return (self.path / "data").exists()
+        return "codebase_version" in info or {"features", "data_path"} <= info.keys()
+
+    def original(self) -> AnyPath | None:
+        other = backups.namesake(self.path)
+        return other if other and backups.share_an_episode(other, self.path) else None
 
     def entries(self) -> Iterator[Entry]:
-        splits = {
-            "val" if name in ("valid", "validation") else name: range(*map(int, span.split(":")))
-            for name, span in self._info.get("splits", {}).items()
-        }
-        for number, row in self._episodes.items():
-            split = next((name for name, span in splits.items() if number in span), "train")
-            yield Entry(str(number), row["length"], split)
+        if other := backups.namesake(self.path):
+            self.warnings.append(
+                f"By its name it is a copy of {other.name}, which lies beside it. "
+                "If it is, convert only one of the two."
+            )
+        self.warnings += [*self._rows.left_out(), *self._meta.disagreements()]
+        for number, episode in self._meta.episodes.items():
+            yield Entry(str(number), episode.get("length"), self._meta.splits_of(number)[0])
 
     def read(self, name: str) -> Episode:
-        episode = self._episodes[int(name)]
-        rows = self._episode_rows(episode)
-        columns: dict[str, Any] = {}
-        for key, feature in self._info["features"].items():
-            if feature["dtype"] == "video":
-                columns[key] = Frames(len(rows), functools.partial(self._video, episode, key))
-            elif key not in rows.column_names:
-                if key not in _BOOKKEEPING:
-                    raise BadSource(
-                        "meta/info.json declares it, and the rows lack it. Correct that file", key
-                    )
-            elif feature["dtype"] == "image":
-                columns[key] = Frames(len(rows), functools.partial(self._images, rows[key]))
-            elif key not in _BOOKKEEPING:
-                values = to_array(rows[key], key)
-                columns[key] = (
-                    values if values.dtype == object else values.reshape(-1, *feature["shape"])
-                )
-
-        cameras = [key for key, column in columns.items() if isinstance(column, Frames)]
-        names = {
-            key.removeprefix("observation.").removeprefix("images."): key
-            for key in columns
-            if key.startswith("observation.") or key in cameras
+        meta, warnings = self._meta, list[str]()
+        episode = meta.episodes[int(name)]
+        rows = self._rows.of(episode, warnings)
+        columns = {
+            key: self._column(key, episode, rows, warnings)
+            for key in meta.features
+            if key not in _BOOKKEEPING and (key != "timestamp" or key in rows.column_names)
         }
-        observation = {short: columns.pop(key) for short, key in names.items()}
-        keys = ["action"] if "action" in columns else [k for k in columns if k.startswith("action")]
-        action = {key: columns.pop(key) for key in keys}
-        # `next.done` also marks time limits, so success is the better witness.
-        ending = columns.get("next.success", columns.get("next.done"))
-        columns.pop("next.done", None)
+        observed, action_keys, names = self._roles
+        observation = {short: columns.pop(key) for short, key in observed.items()}
+        action = {key: columns.pop(key) for key in action_keys}
+        undeclared = set(rows.column_names) - {*meta.features, *_BOOKKEEPING, "timestamp"}
         return Episode(
             observation,
             action or None,
-            columns.pop("next.reward", None),
-            terminated=isinstance(ending, np.ndarray) and bool(ending[-1].any()),
-            language_instruction=[
-                self._tasks[n] or "" for n in to_array(rows["task_index"], "task_index").ravel()
-            ],
+            None if "next.reward" in self.request.exclude else columns.pop("next.reward", None),
+            terminated=_has_terminated(columns, warnings),
+            language_instruction=self._tasks.of(episode, rows, warnings),
             extra=columns,
-            source_names={"reward": "next.reward", **names},
+            metadata={"robot_type": str(meta.info.get("robot_type") or "")},
+            source_names={"reward": "next.reward", **observed},
+            fps=meta.fps,
+            timestamps=scalars(rows, "timestamp"),
+            names=names,
+            not_stored=[*sorted(undeclared - {"__index_level_0__"}), *meta.not_stored],
+            warnings=warnings,
         )
 
-    def _episode_rows(self, episode: dict[str, Any]) -> pa.Table:
-        path = self._locate("data_path", episode, "data")
-        if self._rows is None or self._rows[0] != path:
-            table = _parquet(path)
-            self._rows = (path, *_by_episode(table)) if self._is_v3 else (path, table, None)
-        _, rows, owners = self._rows
-        if owners is not None:  # A file holds thousands of episodes, so none may scan it all.
-            number = episode["episode_index"]
-            rows = rows[owners.searchsorted(number) : owners.searchsorted(number, "right")]
-        if len(rows) != episode["length"]:
-            raise BadSource(
-                f"{path.name} has {len(rows)} rows for it, where the metadata lists "
-                f"{episode['length']}. Copy the file again"
-            )
-        return rows
-
-    def _locate(self, template: str, episode: dict[str, Any], prefix: str, **more: str) -> AnyPath:
-        if self._is_v3:
-            parts = {key: episode[f"{prefix}/{key}"] for key in ("chunk_index", "file_index")}
-            return self.path / self._info[template].format(**parts, **more)
-        number = episode["episode_index"]
-        chunk = number // self._info["chunks_size"]
-        # Some writers put the episode in the template where they mean its chunk.
-        text = self._info[template].replace("chunk-{episode_index", "chunk-{episode_chunk")
-        return self.path / text.format(episode_index=number, episode_chunk=chunk, **more)
-
-    def _video(self, episode: dict[str, Any], key: str) -> Iterator[np.ndarray]:
-        from pipelines.sources.video import read_frames  # PyAV is slow to import.
-
-        path = self._locate("video_path", episode, f"videos/{key}", video_key=key)
-        if not path.exists():
-            raise BadSource(f"Its video {path} is missing. Copy it again, or pass --exclude {key}")
-        fps, length, first = self._info["fps"], episode["length"], 0
-        if self._is_v3:  # Stored times drift, and frame numbers do not.
-            first, end = (
-                round(episode[f"videos/{key}/{e}_timestamp"] * fps) for e in ("from", "to")
-            )
-            if end - first != length:
-                raise BadSource(
-                    f"Its times span {end - first} frames for {length} rows. Repair meta/episodes"
-                )
-        return read_frames(path, fps, first, length)
-
-    def _images(self, column: pa.ChunkedArray) -> Iterator[bytes]:
-        for cell in column:
-            image = cell.as_py()
-            yield image["bytes"] or (self.path / image["path"]).read_bytes()
+    def _column(self, key: str, episode: Listed, rows: pa.Table, warnings: list[str]) -> Any:
+        feature, cameras = self._meta.features[key], self._cameras
+        if feature["dtype"] == "video":
+            return Frames(len(rows), lambda: cameras.video(key, episode, rows, warnings))
+        if feature["dtype"] == "image" and key in rows.column_names:
+            return Frames(len(rows), lambda: cameras.images(key, rows[key]))
+        return features.column(rows, key, feature, warnings)
 
 
-def _parquet(path: AnyPath) -> pa.Table:
-    if not path.exists():
-        raise BadSource(f"{path} is missing. Copy or download it again")
-    refuse_lfs_pointer(path)
-    with path.open("rb") as file:
-        return pq.ParquetFile(file).read()
-
-
-def _by_episode(table: pa.Table) -> tuple[pa.Table, np.ndarray]:
-    """Its rows with each episode's together, and the episode of each row."""
-    owners = table["episode_index"].to_numpy().astype(np.float64)  # A missing one is NaN.
-    if (owners[:-1] <= owners[1:]).all():
-        return table, owners
-    order = owners.argsort(kind="stable")
-    return table.take(order), owners[order]
-
-
-def _json_lines(path: AnyPath) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+def _has_terminated(columns: dict[str, Any], warnings: list[str]) -> bool:
+    done = columns.get("next.done")
+    if isinstance(done, np.ndarray) and (np.diff(done.astype(bool).ravel().astype(int)) < 0).any():
+        warnings.append(
+            "`next.done` is set and then cleared within it, so it may hold several takes"
+        )
+    # `next.done` also marks time limits, so success is the better witness.
+    ending = (
+        columns["next.success"] if "next.success" in columns else columns.pop("next.done", None)
+    )
+    return isinstance(ending, np.ndarray) and bool(np.any(ending[-1]))

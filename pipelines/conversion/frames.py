@@ -13,7 +13,7 @@ from PIL import Image
 from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import ImageSettings, Limits
 from pipelines.sources.columns import rows_per_block
-from pipelines.sources.reader import BadSource, Column, Frames
+from pipelines.sources.reader import BadSource, Column, Frames, Numbers
 from trackway.data.images import frames
 from trackway.data.storage.schema import Field
 
@@ -24,12 +24,14 @@ _LEAST_PHOTOGRAPH_SIDE = 32  # Smaller "frames" are usually grids of codes.
 _FLIP_CODES = {"vertical": 0, "horizontal": 1, "rotate_180": -1}
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
+_JPEG, _PNG, _TIFFS = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", (b"II*\0", b"MM\0*")
+_LEAST_ENCODED_BYTES = 64
 
 
 def is_camera(column: Column) -> bool:
     """Tell images from other tensors by their shape and type."""
-    if isinstance(column, Frames):
-        return True
+    if isinstance(column, Frames | Numbers):
+        return isinstance(column, Frames)
     shape, dtype = column.shape[1:], np.dtype(column.dtype)
     if len(shape) == 3 and _is_channels_first(shape):
         shape = (*shape[1:], shape[0])
@@ -41,6 +43,46 @@ def is_camera(column: Column) -> bool:
     if dtype == np.uint8:
         return min(shape[:2]) > 1
     return min(shape[:2]) >= 16 and (is_depth if shape[2] == 1 else dtype.kind == "f")
+
+
+def encoded_frames(column: Column) -> Frames | None:
+    """The images in a column of strings or of rows of bytes, if that is what it holds."""
+    count, shape, dtype = column.shape[0], column.shape[1:], np.dtype(column.dtype)
+    is_strings = dtype.kind in "SOV" and shape in ((), (1,)) and dtype.names is None
+    is_rows = dtype.kind in "ui" and dtype.itemsize == 1 and shape >= (_LEAST_ENCODED_BYTES,)
+    if not count or not (is_strings or is_rows):
+        return None
+
+    def cells(start: int, stop: int) -> list[bytes]:
+        block = np.asarray(column[start:stop])
+        if block.dtype != object:  # As an item, a string would lose its last zeros.
+            return [block[row : row + 1].tobytes() for row in range(len(block))]
+        return [_as_bytes(cell) for cell in block.ravel()]
+
+    def read() -> Iterator[bytes]:
+        # One at a time, because a final observation may be padded to another width.
+        return (cell for row in range(count) for cell in cells(row, row + 1))
+
+    # A camera that started late has an empty first frame, which must be refused as such.
+    samples = (cell for row in (0, count - 1) for cell in cells(row, row + 1))
+    sample = next((cell for cell in samples if cell.strip(b"\0")), b"")
+    return Frames(count, read) if sample.startswith((_JPEG, _PNG, *_TIFFS)) else None
+
+
+def _as_bytes(cell: Any) -> bytes:
+    if isinstance(cell, dict):  # as Hugging Face's Parquet files hold an image
+        cell = cell.get("bytes")
+    if isinstance(cell, np.ndarray) and cell.dtype.itemsize == 1:
+        return cell.tobytes()
+    return bytes(cell) if isinstance(cell, bytes | bytearray) else b""
+
+
+def _unpadded(frame: bytes) -> bytes:
+    """Without the run of one byte that fills it to a column's width."""
+    ending = _ENDINGS["png" if frame.startswith(_PNG) else "jpeg"]
+    if frame.endswith(ending) or not frame.startswith((_JPEG, _PNG)):
+        return frame
+    return frame.rstrip(frame[-1:])
 
 
 def raw_blocks(column: Column, count: int, limits: Limits) -> Iterator[Sequence[Any]]:
@@ -82,6 +124,7 @@ class FrameEncoder:
         settings, encoding = self._settings, self._settings.encoding
         if not isinstance(frame, bytes):
             return self._encode_pixels(self._pixels(np.asarray(frame)), encoding, is_bgr=False)
+        frame = _unpadded(frame)
         stored = self._inspect(frame)
         unchanged = (
             settings.size in (None, stored.shape[:2])
@@ -100,17 +143,18 @@ class FrameEncoder:
     def _inspect(self, frame: bytes) -> Field:
         """Read an encoded frame's header alone. The dtype is "other" unless it can be copied."""
         try:
-            image = Image.open(io.BytesIO(frame), formats=("JPEG", "PNG"))
+            image = Image.open(io.BytesIO(frame), formats=("JPEG", "PNG", "TIFF", "WEBP", "BMP"))
         except (OSError, Image.DecompressionBombError):
             raise BadSource(
-                "A frame is no sound JPEG or PNG. Repair or remove the episode"
+                "A frame is no sound JPEG, PNG or TIFF. Repair or remove the episode"
             ) from None
-        encoding = "png" if image.format == "PNG" else "jpeg"
-        if not frame.endswith(_ENDINGS[encoding]):
+        encoding = "jpeg" if frame.startswith(_JPEG) else "png"
+        can_be_copied = frame.startswith((_JPEG, _PNG))
+        if can_be_copied and not frame.endswith(_ENDINGS[encoding]):
             raise BadSource(f"A {image.format} frame is cut short. Repair or remove the episode")
         _check_side(image.size, self._limits)
         shape = (image.height, image.width, _CHANNELS.get(image.mode, 0))
-        return Field(shape, "uint8" if shape[2] else "other", encoding)
+        return Field(shape, "uint8" if shape[2] and can_be_copied else "other", encoding)
 
     def _pixels(self, frame: np.ndarray) -> np.ndarray:
         frame = np.atleast_3d(frame)
@@ -126,7 +170,8 @@ class FrameEncoder:
         if not np.array_equal(pixels, scaled):
             raise BadSource(
                 f"Its float frames span {frame.min():g} to {frame.max():g}, and are not whole numbers "
-                "from 0 to 255. Set `images.<camera>.float_max` to the value of white, or exclude it"
+                "from 0 to 255. Set `images.<camera>.float_max` to the value of white, or "
+                "`images.<camera>.encoding` to `numbers` if it is no camera"
             )
         return pixels
 

@@ -167,12 +167,11 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         totals = splits.setdefault(planned.split, {"episodes": 0, "steps": 0})
         totals["episodes"] += 1
         totals["steps"] += entry.steps
-    fps, why_not = timing.common_rate(entry.fps for entry in written.values())
-    if plan.contents.predates_timing:  # Only the user can speak for its first episodes.
-        fps = None
-    warned: dict[str, list[int]] = {why_not: []} if why_not else {}
+    # One step has no interval, so such an episode says nothing by having no rate.
+    rates = {n: entry.fps for n, entry in sorted(written.items()) if entry.fps or entry.steps > 1}
+    fps, warned = timing.dataset_rate(plan.settings.fps, rates, plan.contents.predates_timing)
     for number, entry in sorted(written.items()):
-        for text in entry.warnings:
+        for text in dict.fromkeys(entry.warnings):
             warned.setdefault(text, []).append(number)
     return {
         "format": plan.format,
@@ -181,7 +180,7 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
         "action_fields": plan.contents.action_fields,
         "delta_fields": plan.contents.delta_fields,
         "unused_fields": plan.contents.unused_fields,
-        "fps": plan.settings.fps or fps,
+        "fps": fps,
         "names": plan.contents.names or {},
         "counts": {
             "read": len(episodes) + len(rejected),

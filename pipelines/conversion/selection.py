@@ -9,6 +9,7 @@ import numpy as np
 
 from pipelines.conversion.settings import Settings
 from pipelines.sources.reader import BadSource, Column, Episode, Frames
+from trackway.data.storage.schema import TIMESTAMP
 from trackway.trees import flatten
 
 _OWN_KEYS = {"observation", "action", "reward", "discount", "is_first", "is_last", "is_terminal"}
@@ -57,7 +58,9 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     # A field that only some episodes have is just what gets excluded, so no match is no fault.
     exclusions = {pattern: _matches(pattern, as_observation) for pattern in settings.exclude}
     excluded = {name for names in exclusions.values() for name in names}
-    idle = {p for p, names in exclusions.items() if not names and p != "language_instruction"}
+    idle = {pattern for pattern, names in exclusions.items() if not names}
+    idle -= {"language_instruction", *episode.not_stored}
+    idle -= set() if episode.timestamps is None else {TIMESTAMP}
 
     action_names = _match(settings.action, as_action, "action") if settings.action else list(acted)
     action_names = [name for name in action_names if name not in excluded]
@@ -102,6 +105,9 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     if taken + (final and not actions) < 1:
         raise BadSource("It has no steps. Remove it")
     unused = [n for n in as_observation if n not in in_use] + list(episode.not_stored)
+    # An observation's short name can hide another field of the source.
+    hidden = [n for n in extra if n in observed and groups[0][n].source_name != n]
+    unused += [f"{name} (beside {groups[0][name].source_name})" for name in hidden]
     return Selection(stored, actions, taken + final, final and bool(actions), unused, idle)
 
 

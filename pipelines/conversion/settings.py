@@ -18,7 +18,7 @@ class ImageSettings(Config):
     size: tuple[PositiveInt, PositiveInt] | None = None  # height, width
     color_order: Literal["rgb", "bgr"] | None = None  # of the source; the dataset is always RGB
     flip: Literal["none", "vertical", "horizontal", "rotate_180"] | None = None
-    encoding: Literal["jpeg", "png"] | None = None
+    encoding: Literal["jpeg", "png", "numbers"] | None = None  # the last: it is no camera
     quality: Annotated[int, Range(ge=1, le=100)] | None = None
     float_max: Literal[1, 255] | None = None  # the value of white in float frames
 

@@ -10,15 +10,15 @@ import google_crc32c
 import numpy as np
 
 from pipelines.conversion import frames, naming, timing
+from pipelines.conversion.cameras import settle
 from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
 from pipelines.conversion.settings import Settings
-from pipelines.sources.reader import BadSource, Episode
+from pipelines.sources.reader import BadSource, Episode, Numbers
 from trackway.data import windows
 from trackway.data.storage.examples import Column
 from trackway.data.storage.schema import (
     OBSERVATION,
     OWN_METADATA,
-    RATE_TOLERANCE,
     TEXT,
     TIMESTAMP,
     Field,
@@ -39,8 +39,14 @@ class Steps:
     def __init__(
         self, episode: Episode, settings: Settings, keeps_extra: bool, preview: bool = False
     ) -> None:
-        self._settings, self._preview = settings, preview
-        selection = select(episode, settings, keeps_extra)
+        self._settings, self._preview, self._keeps_extra = settings, preview, keeps_extra
+        self._fill(episode, ())
+
+    def _fill(self, episode: Episode, by_shape: Collection[str]) -> None:
+        """`by_shape`: keys that are cameras, or are not, by their shape and type alone."""
+        settings = self._settings
+        self._episode: Episode | None = episode
+        selection = select(episode, settings, self._keeps_extra)
         self.length, self.has_filler = selection.steps, selection.has_filler
         self.terminated, self.unused = bool(episode.terminated), selection.unused
         self.idle_exclusions = selection.idle_exclusions
@@ -56,7 +62,7 @@ class Steps:
         }
         self.size = 0  # in bytes, as stored; an estimate in a preview
         self.names: dict[str, list[str]] = {}
-        self.warnings = list(episode.warnings)
+        self.warnings: list[str] = []
         self.fps: float | None = None
         self._has_timestamps = False
         self._as_read: dict[str, Column] = {}
@@ -66,12 +72,20 @@ class Steps:
                 f"It has {self.length} steps, past the limit of {settings.limits.episode_steps}. "
                 "Split it into shorter episodes, or raise `limits.episode_steps`"
             )
-        cameras = {k: c for k, c in selection.stored.items() if frames.is_camera(c.column)}
+        cameras = {}
         for key, selected in selection.stored.items():
-            if key not in cameras:
-                self._add(key, self._read(selected, self.length))
-                if names := self._names(selected):
-                    self.names[key] = names
+            if key not in by_shape:
+                with _about(selected.source_name):
+                    name = key.removeprefix(OBSERVATION)
+                    selected = settle(name, selected, settings, self.warnings)
+            elif isinstance(selected.column, Numbers):
+                selected = selected._replace(column=selected.column.values)
+            if frames.is_camera(selected.column):
+                cameras[key] = selected
+                continue
+            self._add(key, self._read(selected, self.length))
+            if names := self._names(selected):
+                self.names[key] = names
         taken = self.length - self.has_filler
         self._add_actions(selection.actions, taken + episode.includes_filler)
         self._add_outcomes(episode, taken)
@@ -81,6 +95,7 @@ class Steps:
             with _about(selected.source_name):
                 self._add_camera(key, selected)
         self._add_time(episode)
+        self.warnings[:0] = episode.warnings  # Reading the frames may have added some.
 
     @property
     def digest(self) -> int:
@@ -94,21 +109,32 @@ class Steps:
 
     def forget_values(self) -> None:
         """Free them, where only the description is needed."""
-        self.columns, self._as_read = {}, {}
+        self.columns, self._as_read, self._episode = {}, {}, None
 
     def leave_out_additions(self, schema: Schema, unused: Collection[str]) -> None:
         """For a dataset that an earlier version began, whose readers gave less of each episode."""
+        shared = self.fields.keys() & schema.steps.keys()
+        retyped = [key for key in shared if self.fields[key].is_image != schema.steps[key].is_image]
+        if retyped and self._episode:
+            self._fill(self._episode, retyped)
         self.metadata = {
             key: entry for key, entry in self.metadata.items() if key in schema.episode
         }
         for key in self.fields.keys() - schema.steps.keys():
             names = {key.removeprefix(OBSERVATION), self.source_names.get(key)}
-            if key == _LANGUAGE or not names.isdisjoint(unused):
+            is_timestamp = key == TIMESTAMP and self._has_timestamps
+            self._has_timestamps &= not is_timestamp
+            if key == _LANGUAGE or is_timestamp or not names.isdisjoint(unused):
                 del self.fields[key], self.columns[key]
 
     def align(self, expected: Mapping[str, list[str]]) -> None:
         """Put named columns into the dataset's order. Call it after `conform`."""
-        for key in self.names.keys() & expected.keys():
+        for key in sorted(expected.keys() - self.names.keys()):
+            self.warnings.append(
+                f"{self.source_names.get(key, key)}: its columns have no names, unlike the other "
+                "episodes'. They are paired by position"
+            )
+        for key in sorted(self.names.keys() & expected.keys()):
             names, source_name = self.names[key], self.source_names.get(key, key)
             if (order := naming.alignment(names, expected[key], source_name)) is None:
                 disagreement = naming.disagreement(names, expected[key])
@@ -125,6 +151,9 @@ class Steps:
             self.fields[_LANGUAGE], self.columns[_LANGUAGE] = TEXT, [b""] * self.length
         if self._has_timestamps and TIMESTAMP not in schema.steps:
             del self.fields[TIMESTAMP], self.columns[TIMESTAMP]
+            self.warnings.append(
+                "Its timestamps are not stored, since the first episodes have none"
+            )
         elif schema.steps.get(TIMESTAMP) == _SECONDS and TIMESTAMP not in self.fields:
             self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.full(self.length, np.nan)
             self.warnings.append("It has no timestamps, unlike the other episodes. NaN is stored")
@@ -210,19 +239,16 @@ class Steps:
         return list(map(str, selected.names))
 
     def _add_time(self, episode: Episode) -> None:
-        stated, seconds = episode.fps and float(episode.fps), None
+        stated, seconds = float(episode.fps or 0) or None, None
+        if stated and not 0 < stated < math.inf:
+            self.warnings.append(f"Its rate is stated as {stated:g} fps, which is ignored")
+            stated = None
         if episode.timestamps is not None:
             selected = Chosen(TIMESTAMP, as_column(episode.timestamps))
             check_length(selected, self.length - episode.has_final_observation, self.length + 1)
             seconds = np.asarray(selected.column[: self.length], np.float64).ravel()
-            stated = stated or timing.usual_rate(seconds)
-            self.warnings += timing.irregularities(seconds, stated)
-        self.fps = self._settings.fps or stated
-        if stated and self.fps and abs(self.fps / stated - 1) > RATE_TOLERANCE:
-            self.warnings.append(
-                f"The source has {stated:g} fps, and {self.fps:g} is stored as its rate. `fps` drops "
-                "no steps here: for that, give it to the loader"
-            )
+        self.fps, warnings = timing.episode_rate(self._settings.fps, stated, seconds)
+        self.warnings += warnings
         # A field of that name which the settings keep is the user's own.
         is_free = not any(key.split("/")[0] == TIMESTAMP for key in self.fields)
         if seconds is not None and is_free and TIMESTAMP not in self._settings.exclude:
@@ -230,6 +256,7 @@ class Steps:
             self._reserve(8 * self.length)
             self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.append(seconds, missing)
             self._has_timestamps = True
+            self.unused = [name for name in self.unused if name != TIMESTAMP]
 
     def _read(self, selected: Chosen, rows: int) -> Any:
         """Up to `rows` rows of a field: finite numbers, or text as a list of bytes."""
@@ -338,6 +365,10 @@ class Steps:
     def _check_camera_settings(self, cameras: Mapping[str, Chosen]) -> None:
         names = [key.removeprefix(OBSERVATION) for key in cameras]
         for pattern in self._settings.images:
+            if self._settings.images[pattern].encoding == "numbers":
+                fields = [key.removeprefix(OBSERVATION) for key in self.source_names]
+                if pattern in fields or fnmatch.filter(fields, pattern):
+                    continue
             if pattern != "*" and pattern not in names and not fnmatch.filter(names, pattern):
                 raise SettingMismatch(
                     f"`images` names '{pattern}', which matches no camera. "

@@ -1,7 +1,7 @@
 """An episode's timestamps and rate, and the one rate of a dataset."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from trackway.data.storage.schema import RATE_TOLERANCE
 from trackway.text import counted
 
 _GAP = 1.75  # usual intervals: jitter stays below this, and one dropped step does not
+_FEWEST_INTERVALS = 4  # whose median may contradict a stated rate
 
 
 def usual_rate(seconds: np.ndarray) -> float | None:
@@ -17,6 +18,36 @@ def usual_rate(seconds: np.ndarray) -> float | None:
     intervals = intervals[np.isfinite(intervals)]
     usual = float(np.median(intervals)) if len(intervals) else 0.0
     return float(f"{1 / usual:.4g}") if usual > 0 else None
+
+
+def episode_rate(
+    requested: float | None, stated: float | None, seconds: np.ndarray | None
+) -> tuple[float | None, list[str]]:
+    """The user's rate, or else the source's, or else the timestamps', and where they disagree."""
+    measured = None if seconds is None else usual_rate(seconds)
+    fps, warnings = requested or stated or measured, []
+    if seconds is not None and len(seconds) > _FEWEST_INTERVALS and _differ(stated, measured):
+        stated = measured
+        if not requested:
+            warnings.append(
+                f"Its timestamps run at about {measured:.3g} fps, and the source says {fps:g}, "
+                "which is stored. If that is wrong, pass --fps"
+            )
+    recorded = stated or measured
+    if requested and _differ(requested, recorded):
+        warnings.append(overruled(requested, recorded))
+    return fps, warnings + ([] if seconds is None else irregularities(seconds, recorded))
+
+
+def overruled(requested: float, recorded: float | None) -> str:
+    return (
+        f"The source has {recorded:.3g} fps, and {requested:g} is stored as its rate. `fps` drops "
+        "no steps here: for that, give it to the loader"
+    )
+
+
+def _differ(rate: float | None, other: float | None) -> bool:
+    return bool(rate and other and abs(rate / other - 1) > RATE_TOLERANCE)
 
 
 def irregularities(seconds: np.ndarray, fps: float | None) -> list[str]:
@@ -31,6 +62,28 @@ def irregularities(seconds: np.ndarray, fps: float | None) -> list[str]:
             f"where a step lasts {1 / fps:.3g} s. Windows count steps, and so reach across them"
         ]
     return []
+
+
+def dataset_rate(
+    requested: float | None, rates: Mapping[int, float | None], predates_timing: bool
+) -> tuple[float | None, dict[str, list[int]]]:
+    """From each episode's rate by its id. Also gives warnings, each with the ids that it is about."""
+    warned: dict[str, list[int]] = {}
+    if requested:  # It may have come after some episodes were converted.
+        for number, rate in rates.items():
+            if _differ(requested, rate):
+                warned.setdefault(overruled(requested, rate), []).append(number)
+        return requested, warned
+    fps, why_not = common_rate(rates.values())
+    unknown = [number for number, rate in rates.items() if not rate]
+    if why_not:
+        return None, {why_not: []}
+    if fps and unknown and predates_timing:  # Only the user can speak for its first episodes.
+        text = "Its first episodes were converted without a rate, so the dataset has none"
+        return None, {f"{text}. If they too ran at {fps:g} fps, pass --fps {fps:g}": []}
+    if fps and unknown:
+        warned[f"It has no rate, and is taken to run at the others' {fps:g} fps"] = unknown
+    return fps, warned
 
 
 def common_rate(rates: Iterable[float | None]) -> tuple[float | None, str | None]:

@@ -35,6 +35,16 @@ class Frames:
     unknown_color_order: bool = False  # makes the user declare it
 
 
+class Numbers:
+    """A column that is no camera, whatever its shape: a pressure pad's grid, or a matrix."""
+
+    def __init__(self, values: Column) -> None:
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.values[rows]
+
+
 @dataclass(frozen=True)
 class Episode:
     observation: Column | Mapping[str, Column]  # a lone array is named `state`
@@ -54,7 +64,8 @@ class Episode:
     # A field's name here -> the name of each of its values, such as a robot's joints.
     names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     not_stored: Sequence[str] = ()  # what else the source holds, which no setting can store
-    warnings: Sequence[str] = ()  # about this episode, to show and to keep in the manifest
+    # About this episode, to show and to keep in the manifest. Reading its frames may add to them.
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,10 @@ class Reader:
 
     def recognises(self) -> bool:
         return True
+
+    def original(self) -> AnyPath | None:
+        """The source of which this one is a backup. Where both would be converted, this is not."""
+        return None
 
     def entries(self) -> Iterable[Entry]:
         """List the file's episodes, reading as little as possible."""

@@ -8,6 +8,9 @@ import pytest
 from PIL import Image
 
 import trackway
+from pipelines.conversion.settings import Settings
+from pipelines.conversion.steps import Steps
+from pipelines.sources import Episode, Numbers
 from tests.support import (
     convert,
     demo,
@@ -19,6 +22,8 @@ from tests.support import (
 )
 from tests.support.aloha import write_aloha
 from trackway import TrackwayError
+from trackway.config import parse
+from trackway.data.storage.schema import Schema
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
@@ -154,3 +159,66 @@ def test_a_small_grid_of_codes_is_kept_exactly(tmp_path):
     grid = np.random.default_rng(0).integers(0, 10, (3, 7, 7, 3), np.uint8)
     [stored] = read_episodes(make_dataset(tmp_path / "d", [demo(3, grid=grid)]))
     np.testing.assert_array_equal(stored["observation/grid"], grid)
+
+
+def steps_of(observation, **settings):
+    return Steps(Episode(observation), parse(Settings, settings), False)
+
+
+def encoded_columns(file, images):
+    width = max(map(len, images)) + 5
+    yield file.create_dataset("fixed", data=np.array(images))
+    yield file.create_dataset("opaque", data=np.array(images, f"S{width}").view(f"V{width}"))
+    for fill in (b"\0", b"\xff"):
+        rows = [np.frombuffer(image.ljust(width, fill), np.uint8) for image in images]
+        yield file.create_dataset(f"padded {fill[0]}", data=rows)
+    ragged = file.create_dataset("ragged", (len(images),), h5py.vlen_dtype(np.uint8))
+    for row, image in enumerate(images):
+        ragged[row] = np.frombuffer(image, np.uint8)
+    yield from (ragged, images, np.array(images, object)[:, None])
+    yield np.array([{"bytes": image, "path": None} for image in images])
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_encoded_frames_are_a_camera_in_any_kind_of_column(tmp_path, suffix):
+    images = [cv2.imencode(suffix, frame)[1].tobytes() for frame in smooth_frames(3)]
+    with h5py.File(tmp_path / "raw.h5", "w") as file:
+        for column in encoded_columns(file, images):
+            steps = steps_of({"head": column})
+            assert steps.fields["observation/head"].shape == (48, 64, 3)
+            assert steps.columns["observation/head"] == images
+            assert "--color-order" in steps.warnings[0]
+    assert not steps_of({"head": images}, images={"*": {"color_order": "rgb"}}).warnings
+    for damaged, cause in ((images[0][:-40], "cut short"), (b"", "no sound")):
+        with pytest.raises(TrackwayError, match=cause):
+            steps_of({"head": [damaged, images[1]]})
+
+
+def test_text_and_rows_of_bytes_are_no_camera():
+    steps = steps_of({"note": [b"left", b""], "ram": np.full((2, 128), 255, np.uint8)})
+    assert [str(steps.fields[f"observation/{k}"]) for k in ("note", "ram")] == [
+        "string[]",
+        "uint8[128]",
+    ]
+
+
+def test_a_grid_that_is_guessed_to_be_depth_is_reported_and_can_be_numbers(tmp_path):
+    grid = np.random.default_rng(0).random((2, 32, 32), np.float32)
+    steps = steps_of({"pad": grid, "depth": grid, "tactile": grid, "declared": Numbers(grid)})
+    assert [key[12:] for key, f in steps.fields.items() if f.is_image] == ["pad", "depth"]
+    [warning] = steps.warnings
+    assert "--config.images.pad.encoding=numbers" in warning
+    path = make_dataset(
+        tmp_path / "d", [demo(2, pad=grid)], images={"pad": {"encoding": "numbers"}}
+    )
+    config = {"datasets": {"d": {"path": path}}, "state": ["pad"], "normalize": "none"}
+    state = trackway.load(config | {"batch_size": 1}).batch(0)["observation"]["state"][0, 0]
+    assert state.tolist() in grid.reshape(2, -1).tolist()
+
+
+def test_a_grid_stays_a_camera_in_a_dataset_that_has_it_as_one():
+    grid = np.ones((2, 32, 32), np.float32)
+    before = steps_of({"tactile": grid, "top": solid(RED, 2)}, images={"tactile": {}})
+    steps = steps_of({"tactile": grid, "top": solid(RED, 2)})
+    steps.leave_out_additions(Schema(before.fields, {}), ())
+    assert (steps.fields, steps.digest) == (before.fields, before.digest)

@@ -24,20 +24,24 @@ def read_painted(frame):
     return divmod(int(bits @ (1 << np.arange(16))), 2)
 
 
-def write_video(path, frames, codec):
+def write_video(path, frames, codec="libx264", fps=FPS, skip=None):
+    """With `skip`, the video has no frame at that frame's time."""
     # Under root, SVT-AV1 gives its caller real-time priority, which every process that a later test
     # starts would inherit, and starve the machine with. A thread of its own takes that with it.
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(_encode, path, frames, codec).result()
+        pool.submit(_encode, path, frames, codec, fps, skip).result()
 
 
-def _encode(path, frames, codec):
+def _encode(path, frames, codec, fps, skip):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, FPS, options={"g": "7"})
+        stream = container.add_stream(codec, fps, options={"g": "7"})
         stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = number
+            if number != skip:
+                container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
@@ -48,7 +52,7 @@ def _write_parquet(path, table):
 
 def write_lerobot(root, lengths, version, codec="libx264", rollovers=None):
     """Frame and state n are row n of the dataset. In v3, camera c starts a file at `rollovers[c]`."""
-    rollovers = rollovers or {"top": len(lengths)}
+    rollovers = {"top": len(lengths)} if rollovers is None else rollovers
     keys = {f"observation.images.{camera}": at for camera, at in rollovers.items()}
     starts = np.cumsum([0, *lengths]).tolist()
     features = {key: {"dtype": "video", "shape": [64, 64, 3]} for key in keys}
@@ -56,14 +60,18 @@ def write_lerobot(root, lengths, version, codec="libx264", rollovers=None):
     features |= {
         "action": {"dtype": "float32", "shape": [1]},
         "task_index": {"dtype": "int64", "shape": [1]},
+        "timestamp": {"dtype": "float32", "shape": [1]},
     }
     rows = np.arange(starts[-1], dtype=np.float32)
     owners = np.repeat(np.arange(len(lengths)), lengths)
+    steps = np.concatenate([np.arange(length) for length in lengths])
     table = pa.table(
         {
             "observation.state": list(np.stack([rows, -rows], 1)),
             "action": rows,
             "episode_index": owners,
+            "frame_index": steps,
+            "timestamp": np.float32(steps / FPS),
             "task_index": owners % 2,
         }
     )
@@ -86,6 +94,8 @@ def write_lerobot(root, lengths, version, codec="libx264", rollovers=None):
             root / "meta/tasks.parquet",
             pa.table({"task_index": [0, 1], "__index_level_0__": ["push", "pull"]}),
         )
+        for episode in episodes:
+            episode |= {"data/chunk_index": 0, "data/file_index": 0}
         for camera, (key, at) in enumerate(keys.items()):
             for file, (first, stop) in enumerate([(0, at), (at, len(lengths))]):
                 if first < stop:
@@ -93,8 +103,6 @@ def write_lerobot(root, lengths, version, codec="libx264", rollovers=None):
                 for number in range(first, stop):
                     drift = 0.3 * np.sin(number)
                     episodes[number] |= {
-                        "data/chunk_index": 0,
-                        "data/file_index": 0,
                         f"videos/{key}/chunk_index": 0,
                         f"videos/{key}/file_index": file,
                         f"videos/{key}/from_timestamp": (starts[number] - starts[first] + drift)
@@ -127,3 +135,42 @@ def write_lerobot(root, lengths, version, codec="libx264", rollovers=None):
                 )
     (root / "meta/info.json").write_text(json.dumps(info))
     return root
+
+
+def edit_info(root, features=None, **values):
+    """Change meta/info.json. A feature of None is removed, and any other is merged in."""
+    info = json.loads((root / "meta/info.json").read_text())
+    for key, feature in (features or {}).items():
+        merged = info["features"].pop(key, {}) | (feature or {})
+        info["features"] |= {key: merged} if feature else {}
+    (root / "meta/info.json").write_text(json.dumps(info | values))
+    return root
+
+
+def edit_episodes(root, change):
+    """Replace the rows of meta/episodes with `change(rows)`."""
+    if (path := root / "meta/episodes.jsonl").exists():
+        rows = change([json.loads(line) for line in path.read_text().splitlines()])
+        path.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        path = root / "meta/episodes/chunk-000/file-000.parquet"
+        pq.write_table(pa.Table.from_pylist(change(pq.read_table(path).to_pylist())), path)
+    return root
+
+
+def edit_rows(root, change):
+    """Replace each table in data/ with `change(table)`."""
+    for path in root.glob("data/*/*.parquet"):
+        pq.write_table(change(pq.read_table(path)), path)
+    return root
+
+
+def add_feature(root, key, values, dtype="float32", shape=(1,), **feature):
+    """To a dataset of one data file."""
+    column = values
+    if isinstance(values, np.ndarray):
+        column = pa.array(values.ravel())
+        for width in values.shape[:0:-1]:
+            column = pa.FixedSizeListArray.from_arrays(column, width)
+    edit_rows(root, lambda table: table.append_column(key, [column]))
+    return edit_info(root, {key: {"dtype": dtype, "shape": list(shape), **feature}})
