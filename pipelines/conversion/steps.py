@@ -126,6 +126,7 @@ class Steps:
             self._has_timestamps &= not is_timestamp
             if key == _LANGUAGE or is_timestamp or not names.isdisjoint(unused):
                 del self.fields[key], self.columns[key]
+                self.names.pop(key, None)
 
     def align(self, expected: Mapping[str, list[str]]) -> None:
         """Put named columns into the dataset's order. Call it after `conform`."""
