@@ -68,7 +68,7 @@ class LeRobotReader(Reader):
             return (self.path / "data").exists()
         return "codebase_version" in info or {"features", "data_path"} <= info.keys()
 
-    def original(self) -> AnyPath | None:
+    def backup_of(self) -> AnyPath | None:
         other = backups.namesake(self.path)
         return other if other and backups.share_an_episode(other, self.path) else None
 

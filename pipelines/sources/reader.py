@@ -113,7 +113,7 @@ class Reader:
     def recognises(self) -> bool:
         return True
 
-    def original(self) -> AnyPath | None:
+    def backup_of(self) -> AnyPath | None:
         """The source of which this one is a backup. Where both would be converted, this is not."""
         return None
 

@@ -450,7 +450,7 @@ def test_a_done_flag_within_an_episode_is_reported(tmp_path):
 def test_a_backup_is_told_by_its_name_and_its_rows(tmp_path, name, lengths, is_backup):
     original = rows_only(tmp_path / "pick", [2])
     with LEROBOT.open(rows_only(tmp_path / name, lengths, "v2.1"), {}) as reader:
-        assert reader.original() == (original if is_backup else None)
+        assert reader.backup_of() == (original if is_backup else None)
     assert bool(read(tmp_path / name)[1]) == (name != "pick_2")
 
 
