@@ -48,6 +48,8 @@ class Cameras:
         from pipelines.sources.video import open_video, pixels  # PyAV is slow to import.
 
         notes: list[str] = []
+        if self._meta.is_v3:
+            episode = self._placed(key, episode, notes)
         with open_video(self._meta.video_file(episode, key), self._meta.fps) as video:
             times = _times(rows, self._meta.fps or video.rate, notes)
             if (self._meta.fps or 0) > video.rate:
@@ -69,6 +71,23 @@ class Cameras:
                 warnings += [text for note in notes if (text := f"{key}: {note}") not in warnings]
                 notes.clear()
                 yield pixels(frame) if values is None else values
+
+    def _placed(self, key: str, episode: Listed, notes: list[str]) -> Listed:
+        """With its video's index mended, where a new file's first episode has the old file's."""
+        before, after = (self._meta.episodes.get(episode["episode_index"] + n) for n in (-1, 1))
+        if before is None or _file_of(before, key) != _file_of(episode, key):
+            return episode
+        (start, end), (taken_from, taken_to) = _span(episode, key), _span(before, key)
+        slack = 1 / (self._meta.fps or 1)
+        if not min(end, taken_to) - max(start, taken_from) > slack / 2:
+            return episode
+        is_in_next_file = after and _file_of(after, key) != _file_of(episode, key)
+        if after and is_in_next_file and start == 0 and abs(_span(after, key)[0] - end) < slack:
+            notes.append("it is listed in the previous video file, and is read from the next")
+            keys = [f"videos/{key}/{part}_index" for part in ("chunk", "file")]
+            return episode | {name: after[name] for name in keys}
+        notes.append("meta/episodes gives it frames that it also gives the episode before it")
+        return episode
 
     def _in_shared_file(
         self, key: str, episode: Listed, video: "Video", times: np.ndarray, notes: list[str]
@@ -118,6 +137,11 @@ class Cameras:
 
 def _file_of(episode: Listed, key: str) -> tuple:
     return key, episode.get(f"videos/{key}/chunk_index"), episode.get(f"videos/{key}/file_index")
+
+
+def _span(episode: Listed, key: str) -> list[float]:
+    times = (episode.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
+    return [np.nan if time is None else time for time in times]
 
 
 def _times(rows: pa.Table, fps: float, notes: list[str]) -> np.ndarray:

@@ -16,9 +16,10 @@ from trackway.files import AnyPath
 
 
 def check(path: AnyPath) -> AnyPath:
-    if not path.exists():
-        raise BadSource(f"{path} is missing. Copy or download it again")
-    refuse_lfs_pointer(path)
+    try:
+        refuse_lfs_pointer(path)
+    except FileNotFoundError:
+        raise BadSource(f"{path} is missing. Copy or download it again") from None
     return path
 
 

@@ -32,6 +32,8 @@ class Rows:
         rows = self._in_file(name, number) if is_there else None
         if rows is None or (self._meta.is_v3 and len(rows) != length):
             rows = self._gather(episode, name)
+        if not self._meta.is_v3:
+            _check_owner(rows, episode, name, warnings)
         if length is not None and len(rows) != length:
             warnings.append(
                 f"Its rows are not as many as {self._meta.episodes_name} says. "
@@ -120,6 +122,18 @@ def _owners(table: pa.Table, name: str) -> np.ndarray:
     if (owners := scalars(table, "episode_index")) is None:
         raise BadSource(f"{name} has no numbers in `episode_index`. Repair or remove it")
     return owners.astype(np.float64)  # A missing one is NaN.
+
+
+def _check_owner(rows: pa.Table, episode: Listed, name: str, warnings: list[str]) -> None:
+    """In v2 a file is one episode, and its name says which."""
+    owners = scalars(rows, "episode_index")
+    if owners is None or (owners == episode["episode_index"]).all():
+        return
+    if len(rows) != episode.get("length") and len(set(owners.tolist())) > 1:
+        raise BadSource(f"{name} holds the rows of several episodes. Give each a file of its own")
+    warnings.append(
+        "Its rows' `episode_index` is not the number in its file's name, which is followed"
+    )
 
 
 def _in_order(rows: pa.Table, length: int | None) -> pa.Table:

@@ -46,7 +46,7 @@ class Tasks:
                 f"Its rows' task is '{others[0]}', which is stored, and {where} lists '{listed[0]}'. "
                 f"To store the listed task, {_REMEDY}"
             )
-        return [texts[number] for number in numbers]
+        return texts[numbers[0]] if len(texts) == 1 else [texts[number] for number in numbers]
 
     @functools.cached_property
     def _table(self) -> dict[int, list[str]]:

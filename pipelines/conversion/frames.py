@@ -32,6 +32,8 @@ def is_camera(column: Column) -> bool:
     """Tell images from other tensors by their shape and type."""
     if isinstance(column, Frames | Numbers):
         return isinstance(column, Frames)
+    if len(column.shape) < 3:
+        return False
     shape, dtype = column.shape[1:], np.dtype(column.dtype)
     if len(shape) == 3 and _is_channels_first(shape):
         shape = (*shape[1:], shape[0])

@@ -286,7 +286,7 @@ class Steps:
                     "Repair or remove the episode, or exclude the field"
                 )
         # TFDS parses float16 lists as float32 anyway.
-        return values.astype("float32" if dtype.name == "float16" else dtype.name, copy=False)
+        return values.astype(np.float32 if dtype.type is np.float16 else dtype.type, copy=False)
 
     def _add(self, key: str, values: Any) -> None:
         """Store a column. If it ends before the filler step, zeros fill that row."""

@@ -15,8 +15,10 @@ _FEWEST_INTERVALS = 4  # whose median may contradict a stated rate
 def usual_rate(seconds: np.ndarray) -> float | None:
     """From the median interval, which a dropout does not move."""
     intervals = np.diff(seconds)
-    intervals = intervals[np.isfinite(intervals)]
-    usual = float(np.median(intervals)) if len(intervals) else 0.0
+    intervals = np.sort(intervals[np.isfinite(intervals)])
+    # np.median costs a short episode more than reading it does.
+    middle = len(intervals) // 2
+    usual = float(intervals[middle] + intervals[~middle]) / 2 if len(intervals) else 0.0
     return float(f"{1 / usual:.4g}") if usual > 0 else None
 
 

@@ -19,7 +19,7 @@ def to_array(column: Any, name: str) -> np.ndarray:
         elif isinstance(values, pa.DictionaryArray):
             values = values.dictionary_decode()
         elif isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-            widths = pc.unique(pc.list_value_length(values)).to_pylist()
+            widths = _widths(values)
             if len(widths) != 1 or widths[0] is None:
                 raise BadSource(
                     f"Its rows hold {widths} values. Give each row the same number", name
@@ -28,3 +28,14 @@ def to_array(column: Any, name: str) -> np.ndarray:
             values = values.flatten()
         else:
             return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _widths(lists: Any) -> list[int | None]:
+    """The different lengths of the rows. Arrow's own functions cost more than a short episode."""
+    if not lists.null_count and len(lists):
+        if isinstance(lists, pa.FixedSizeListArray):
+            return [lists.type.list_size]
+        ends = lists.offsets.to_numpy()
+        if (ends[1:] - ends[:-1] == ends[1] - ends[0]).all():
+            return [int(ends[1] - ends[0])]
+    return pc.unique(pc.list_value_length(lists)).to_pylist()

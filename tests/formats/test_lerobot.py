@@ -232,6 +232,25 @@ def test_rows_are_read_from_whichever_files_hold_them(tmp_path, cuts, listed):
         read(tmp_path)
 
 
+def test_a_stale_video_index_is_mended_or_reported(tmp_path):
+    write_lerobot(tmp_path, [3, 2, 2], "v3.0", rollovers={"top": 1})
+    set_spans(tmp_path, (0, 3), (0, 2), (2, 4))
+    edit_episodes(tmp_path, lambda r: [r[0], r[1] | {f"videos/{TOP}/file_index": 0}, r[2]])
+    assert [shown(steps) for steps in read(tmp_path)[0]] == [[0, 1, 2], [3, 4], [5, 6]]
+    episodes, _ = read(edit_episodes(tmp_path, lambda rows: rows[:2]))
+    assert "also gives the episode before" in episodes[1].warnings[0]
+
+
+def test_a_v2_file_with_another_episodes_rows_is_reported(tmp_path):
+    first, second = sorted(rows_only(tmp_path, [2, 2], "v2.1").glob("data/*/*"))
+    tables = [pq.read_table(first), pq.read_table(second)]
+    pq.write_table(tables[0], second)
+    assert "`episode_index` is not" in read(tmp_path)[0][1].warnings[0]
+    pq.write_table(pa.concat_tables(tables), first)
+    with pytest.raises(TrackwayError, match="rows of several episodes"):
+        read(tmp_path)
+
+
 def test_a_missing_file_does_not_pass_for_trimmed_rows(tmp_path):
     edit_rows(rows_only(tmp_path, [4, 2]), lambda table: table[:2])
     edit_episodes(tmp_path, lambda rows: [rows[0], rows[1] | {"data/file_index": 1}])
