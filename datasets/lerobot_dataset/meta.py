@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import pydantic
+
 from pipelines.sources import BadSource
 from trackway.files import AnyPath, read_json
 
@@ -23,6 +25,24 @@ _USUAL_KEYS = re.compile(
 )
 
 
+class _Feature(pydantic.BaseModel, extra="allow"):
+    dtype: str
+
+
+class _Info(pydantic.BaseModel):
+    codebase_version: str
+    features: dict[str, _Feature]
+    data_path: str
+    fps: pydantic.FiniteFloat | None = None
+    chunks_size: int | None = None
+    total_episodes: int | None = None
+
+
+class _Listed(pydantic.BaseModel):
+    episode_index: int
+    length: int | None = None
+
+
 class Meta:
     def __init__(self, root: AnyPath) -> None:
         self.root = root
@@ -30,17 +50,15 @@ class Meta:
         version = str(self.info.get("codebase_version", ""))
         if version and not version.startswith(("v2.", "v3.")):
             raise BadSource(f"It is LeRobot '{version}'. Upgrade it to v2.0, v2.1 or v3.0")
-        for key in ("codebase_version", "features", "data_path"):
-            if not self.info.get(key):
-                raise BadSource(f"meta/info.json has no `{key}`. Restore that file")
+        self.info |= _checked(_Info, self.info, "meta/info.json")
         self.is_v3 = version.startswith("v3.")
         self.features: dict[str, dict[str, Any]] = self.info["features"]
-        self.fps = float(self.info.get("fps") or 0) or None
+        self.fps = self.info["fps"] or None
         self.episodes_name = "meta/episodes" if self.is_v3 else "meta/episodes.jsonl"
 
     @functools.cached_property
     def episodes(self) -> dict[int, Listed]:
-        return dict(sorted({int(row["episode_index"]): row for row in self._rows}.items()))
+        return dict(sorted({row["episode_index"]: row for row in self._rows}.items()))
 
     @functools.cached_property
     def _rows(self) -> list[Listed]:
@@ -51,9 +69,7 @@ class Meta:
                 f"{self.episodes_name} lists no episodes. Copy or download it again. "
                 "A recording that was killed before it finished also leaves none"
             )
-        if any(row.get("episode_index") is None for row in rows):
-            raise BadSource(f"A row of {self.episodes_name} has no `episode_index`. Repair it")
-        return rows
+        return [row | _checked(_Listed, row, self.episodes_name) for row in rows]
 
     @staticmethod
     def _parquet_rows(folder: AnyPath) -> Iterator[Listed]:
@@ -115,7 +131,7 @@ class Meta:
                 k: int(self.value(episode, f"{prefix}/{k}")) for k in ("chunk_index", "file_index")
             }
         else:
-            number = int(episode["episode_index"])
+            number = episode["episode_index"]
             chunk = number // (self.info.get("chunks_size") or 1000)
             parts = {"episode_index": number, "episode_chunk": chunk}
             # Some writers put the episode in the template where they mean its chunk.
@@ -149,6 +165,15 @@ def some(numbers: Iterable[int]) -> str:
     ordered = sorted(numbers)
     more = f" and {len(ordered) - 5} more" * (len(ordered) > 5)
     return f"episode{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:5]))}{more}"
+
+
+def _checked(model: type[pydantic.BaseModel], values: dict[str, Any], file: str) -> dict[str, Any]:
+    try:
+        return model.model_validate(values).model_dump()
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        raise BadSource(f"{file} has no sound `{key}` ({fault['msg']}). Repair that file") from None
 
 
 def _folders(parent: AnyPath) -> list[AnyPath]:

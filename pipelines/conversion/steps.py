@@ -103,7 +103,7 @@ class Steps:
         digest = 0
         for key, values in self._as_read.items():
             if key in self.fields:
-                data = b"\0".join(values) if isinstance(values, list) else values.tobytes()
+                data = values.tobytes() if isinstance(values, np.ndarray) else b"\0".join(values)
                 digest = google_crc32c.extend(digest, data)
         return digest
 

@@ -491,3 +491,11 @@ def test_every_damaged_file_is_named_with_its_cause(tmp_path, version):
             if path.name == "info.json":
                 assert detect(Listing(tmp_path)).name == "lerobot_dataset"
         path.write_bytes(sound)
+
+
+@pytest.mark.parametrize(
+    "values", [{"fps": "n/a"}, {"data_path": None}, {"features": {"x": {"shape": []}}}]
+)
+def test_a_wrong_value_in_the_info_is_named(tmp_path, values):
+    with pytest.raises(TrackwayError, match=rf"meta/info\.json has no sound `{next(iter(values))}"):
+        read(edit_info(rows_only(tmp_path), **values))
