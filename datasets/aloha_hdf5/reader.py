@@ -6,6 +6,7 @@ import h5py
 
 from pipelines.sources import BadSource, Episode, Frames, hdf5
 from pipelines.sources.flat import group
+from pipelines.sources.notes import annotate
 
 
 class AlohaReader(hdf5.Hdf5Reader):
@@ -15,7 +16,8 @@ class AlohaReader(hdf5.Hdf5Reader):
     def read(self, name: str) -> Episode:
         if not self.recognises():
             raise BadSource("It lacks `action` or `observations/qpos`. Remove it")
-        arrays = hdf5.arrays(self.file)
+        arrays, notes = hdf5.contents(self.file)
+        notes.pop("compress", None)
         arrays.pop("compress_len", None)  # Its rows follow a camera order that is not stored.
         observation, source_names = {}, {}
         for field, key in group(arrays, "observations").items():
@@ -24,7 +26,8 @@ class AlohaReader(hdf5.Hdf5Reader):
             observation[short] = _jpegs(array) if is_compressed else array
             source_names[short] = key
         action = {key: arrays.pop(key) for key in ("action", "base_action") if key in arrays}
-        return Episode(observation, action, extra=arrays, source_names=source_names)
+        episode = Episode(observation, action, extra=arrays, source_names=source_names)
+        return annotate(episode, notes, self.request, of_joints=("action",))
 
 
 def _jpegs(rows: h5py.Dataset) -> Frames:

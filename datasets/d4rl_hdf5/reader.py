@@ -1,10 +1,10 @@
 """D4RL-style HDF5: flat arrays in which `terminals` and `timeouts` end the episodes."""
 
-from pipelines.sources import BadSource, flat, hdf5
+from pipelines.sources import BadSource, conventions, flat, hdf5
 
 
 class D4rlReader(hdf5.Hdf5Reader, flat.FlatReader):
-    Options = flat.BoundaryOptions  # type: ignore[assignment]
+    Options = conventions.LoggerOptions  # type: ignore[assignment]
 
     def recognises(self) -> bool:
         names = set(self.file)
@@ -17,19 +17,27 @@ class D4rlReader(hdf5.Hdf5Reader, flat.FlatReader):
                 "It is not in D4RL's layout: `observations`, `actions`, and `terminals` or "
                 "`timeouts` with no other flags. Remove it, or try the format flat_arrays"
             )
-        arrays = {k: v for k, v in hdf5.arrays(self.file).items() if not k.startswith("metadata/")}
+        arrays, notes = hdf5.flat_contents(self.file)
+        if "actions" not in arrays:
+            raise BadSource("It is a group, where one array belongs. Save it as one", "actions")
         rows = len(arrays["actions"])
+        observation = flat.group(arrays, "observations")
         terminals, timeouts = (
             flat.flagged_rows(arrays, k, rows) for k in ("terminals", "timeouts")
         )
         ends, terminated = flat.find_ends(rows, terminals, timeouts, self.options, self.warnings)
         return flat.Table(
             arrays,
-            flat.group(arrays, "observations"),
+            observation,
             ends,
             action="actions",
             reward="rewards" if "rewards" in arrays else None,
             terminated=terminated,
             next_observation=flat.group(arrays, "next_observations"),
+            observes_one_more=any(len(arrays[k]) == rows + len(ends) for k in observation.values()),
             used=("terminals", "timeouts"),
+            notes=notes,
         )
+
+    def settle(self, table: flat.Table) -> flat.Table:
+        return conventions.settle(table, self.options, self.request)

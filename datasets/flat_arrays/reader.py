@@ -1,17 +1,25 @@
-"""Flat arrays in HDF5 or npz, as d3rlpy, Stable-Baselines, imitation and home-made loggers save them.
+"""Flat arrays in HDF5, npz or folders of .npy, as d3rlpy, Stable-Baselines, imitation, Dreamer and
+home-made loggers save them.
 
 A file with no episode boundaries is one episode. A file with no array named like an observation,
 such as a motion-capture clip, observes every array that has a row for each step.
 """
 
 import collections
+import dataclasses
 import functools
+import posixpath
+import re
+from collections.abc import Iterator
 
+import h5py
 import numpy as np
 
-from pipelines.sources import BadSource, flat, hdf5
-from pipelines.sources.npz import open_npz
+from pipelines.sources import BadSource, Entry, Episode, conventions, flat, hdf5, natural_order
+from pipelines.sources.notes import Notes, from_values, read_settings, unread
+from pipelines.sources.npz import npy_contents, npz_contents
 from pipelines.sources.reader import Column
+from trackway.buckets import files_under
 
 _SPELLINGS = {
     "observation": ("observations", "observation", "obs", "states", "state"),
@@ -24,44 +32,102 @@ _SPELLINGS = {
 }
 _STARTS, _ENDS = ("episode_starts", "is_first"), ("episode_terminals", "is_last")
 _IDS = ("episode_id", "episode_index")
+# These delimit episodes only in a file that has nothing better.
+_OTHER_IDS = ("episode", "episode_ids", "episode_idx", "traj_id", "traj_ids", "trajectory_id")
+_LENGTHS = ("episode_lengths", "episode_lens", "ep_lengths", "traj_lengths")
+_GROUP = re.compile(r"(episode|ep|traj|trajectory|demo|rollout|run|trial|clip)?[_-]?\d+", re.I)
+_SETTINGS_FILES = ("meta.json", "metadata.json", "info.json")
 
 
 class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
     patterns = (*hdf5.Hdf5Reader.patterns, "*.npz")
+    markers = tuple(
+        f"{name}.npy" for name in (*_SPELLINGS["action"], *_SPELLINGS["observation"][:3])
+    )
     generic = True
-    Options = flat.BoundaryOptions  # type: ignore[assignment]
+    Options = conventions.LoggerOptions  # type: ignore[assignment]
 
     @functools.cached_property
-    def _arrays(self) -> dict[str, Column]:
+    def _contents(self) -> tuple[dict[str, Column], Notes]:
+        if self.path.is_dir():
+            return self._folder_contents()
         if self.path.name.lower().endswith(".npz"):
-            return dict(open_npz(self.path, self.resources))
-        return {k: v for k, v in hdf5.arrays(self.file).items() if not k.startswith("metadata/")}
+            return npz_contents(self.path, self.resources)
+        return hdf5.flat_contents(self.file)
+
+    @property
+    def _arrays(self) -> dict[str, Column]:
+        return self._contents[0]
+
+    @functools.cached_property
+    def _groups(self) -> list[str]:
+        """In an HDF5 file with a group for each episode, those groups."""
+        if self.path.is_dir() or self.path.name.lower().endswith(".npz"):
+            return []
+        roles = {*_SPELLINGS["action"], *_SPELLINGS["observation"], "qpos"}
+        if roles & set(self.file):
+            return []
+        nodes = {name: self.file.get(name) for name in self.file if _GROUP.fullmatch(name)}
+        is_sound = any(
+            isinstance(node, h5py.Group) and roles & set(node) for node in nodes.values()
+        )
+        return [n for n, node in nodes.items() if is_sound and not isinstance(node, h5py.Dataset)]
 
     def recognises(self) -> bool:
-        return bool(self._name("observation") or self._name("action") or "qpos" in self._arrays)
+        return bool(
+            self._groups
+            or self._name("observation")
+            or self._name("action")
+            or "qpos" in self._arrays
+        )
+
+    def entries(self) -> Iterator[Entry]:
+        if not self._groups:
+            yield from super().entries()
+            return
+        for group in self.distinct(self.file, self._groups):
+            part = self._part(group)
+            for entry in flat.FlatReader.entries(part):
+                yield dataclasses.replace(entry, name=f"{group}/{entry.name}")
+            self.warnings += [f"{group}: {warning}" for warning in part.warnings]
+
+    def read(self, name: str) -> Episode:
+        group, _, name = name.rpartition("/")
+        return flat.FlatReader.read(self._part(group) if group else self, name)
 
     def describe(self) -> flat.Table:
-        arrays = self._arrays
+        arrays, notes = self._contents
         action, reward = self._name("action"), self._name("reward")
         if not arrays:
             raise BadSource("It holds no arrays. Remove it")
         observation = flat.group(arrays, self._name("observation"))
+        following = flat.group(arrays, self._name("next"))
         lengths = collections.Counter(
             arrays[key].shape[0] for key in observation.values() or arrays
         )
         rows = max(lengths, key=lambda length: (lengths[length], length))
         if action in arrays:
             rows = arrays[action].shape[0]
-        used = ("terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS)
-        observation = observation or {
-            key: key
-            for key, array in arrays.items()
-            if array.shape[0] == rows
-            and array.dtype.kind in "biuf"
-            and key not in (*used, action, reward)
-        }
+        elif reward in arrays and arrays[reward].shape[0] == rows - 1:
+            rows -= 1
         ends, terminated = self._episodes(rows)
-        observed = [arrays[key].shape[0] for key in observation.values()]
+        used = ("terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS, *self._other_boundaries())
+        if not observation:
+            observation = {
+                key: key
+                for key, array in arrays.items()
+                if array.shape[0] in (rows, rows + len(ends))
+                and array.dtype.kind in "biuf"
+                and key not in (*used, action, reward)
+            }
+            following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
+            observation = {k: k for k in observation if k not in following.values()}
+        if not observation:
+            counts = ", ".join(f"{key} has {array.shape[0]}" for key, array in arrays.items())
+            raise BadSource(
+                f"No array of observations has {rows} rows, or one more in each episode ({counts}). "
+                "Repair the file"
+            )
         return flat.Table(
             arrays,
             observation,
@@ -69,10 +135,48 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             action,
             reward,
             terminated,
-            flat.group(arrays, self._name("next")),
-            observes_one_more=set(observed) == {rows + len(ends)},
+            following,
+            observes_one_more=any(
+                arrays[key].shape[0] == rows + len(ends) for key in observation.values()
+            ),
             used=used,
+            notes=notes,
         )
+
+    def settle(self, table: flat.Table) -> flat.Table:
+        return conventions.settle(table, self.options, self.request)
+
+    def _folder_contents(self) -> tuple[dict[str, Column], Notes]:
+        names = [name for name in files_under(self.path) if "/." not in f"/{name}"]
+        # A folder below that has such arrays too is a source in its own right.
+        inner = {posixpath.dirname(n) for n in names if posixpath.basename(n) in self.markers}
+        prefixes = tuple(f"{folder}/" for folder in inner if folder)
+        names = sorted((name for name in names if not name.startswith(prefixes)), key=natural_order)
+        files = [name for name in names if name.endswith(".npy")]
+        arrays, notes = npy_contents(self.path, files, self.resources)
+        for name in (name for name in names if not name.endswith(".npy")):
+            if name in _SETTINGS_FILES:
+                notes |= from_values(read_settings(self.path / name), f"{name}/")
+            else:  # A folder of frames is listed once.
+                notes[f"{posixpath.dirname(name)}/*" if "/" in name else name] = unread
+        return arrays, notes
+
+    @functools.cached_property
+    def _beside_groups(self) -> Notes:
+        return hdf5.beside(self.file, self._groups)
+
+    def _part(self, group: str) -> "FlatArraysReader":
+        """A reader of one group, as if that were the file."""
+        part = FlatArraysReader(self.path, self.options)
+        arrays, notes = hdf5.flat_contents(hdf5.member(self.file, group))
+        part.request, part._contents = self.request, (arrays, self._beside_groups | notes)
+        return part
+
+    def _other_boundaries(self) -> list[str]:
+        arrays = self._arrays
+        if arrays.keys() & {"terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS}:
+            return []
+        return [name for name in (*_OTHER_IDS, *_LENGTHS) if name in arrays][:1]
 
     def _episodes(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         arrays, terminal = self._arrays, self._name("terminal")
@@ -101,15 +205,29 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             for name in _STARTS
             if name in arrays
         ]
-        for name in (name for name in _IDS if name in arrays):
+        others = self._other_boundaries()
+        for name in (name for name in (*_IDS, *others) if name in arrays and name not in _LENGTHS):
             flat.check_rows(arrays[name], name, rows)
             ids = np.ravel(arrays[name][:])
             ends.append(np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, rows))
-        for name in ("episode_ends", "indices" if "acts" in arrays else ""):
+            if len(ends[-1]) > max(rows / 2, 2 * len(np.unique(ids))):
+                raise BadSource(
+                    "Its episodes take turns, as several environments' do. Sort the rows by it",
+                    name,
+                )
+        for name in (
+            "episode_ends",
+            "indices" if "acts" in arrays else "",
+            *set(others) & set(_LENGTHS),
+        ):
             if name in arrays:
-                listed = np.asarray(arrays[name][:], np.int64)
+                listed = np.asarray(arrays[name][:], np.int64).ravel()
                 if name == "indices":  # It omits the last.
                     listed = np.append(listed, rows)
+                elif name in _LENGTHS:
+                    listed = np.cumsum(listed)
+                elif len(listed) == rows and listed.max(initial=0) == 1:  # A flag for each row.
+                    listed = np.union1d(np.flatnonzero(listed) + 1, [rows])
                 if not len(listed) or listed[-1] != rows or (np.diff(listed, prepend=0) <= 0).any():
                     raise BadSource(f"Its ends must rise to the {rows} rows. Repair the file", name)
                 ends.append(listed)

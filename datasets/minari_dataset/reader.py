@@ -3,16 +3,17 @@
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipelines.sources import BadSource, Entry, Episode, Frames, hdf5
 from pipelines.sources.flat import group
+from pipelines.sources.notes import Notes, annotate, from_values, read_settings, stated_rate, unread
 from pipelines.sources.reader import Column, natural_order
 from trackway.buckets import files_under
-from trackway.files import read_json
+from trackway.data.storage.records import refuse_lfs_pointer
 
 _PER_ACTION = ("actions", "rewards", "terminations", "truncations")
 
@@ -26,31 +27,57 @@ class MinariReader(hdf5.Hdf5Reader):
         return self.path.is_dir()
 
     @functools.cached_property
+    def _metadata(self) -> Mapping[str, Any]:
+        path = (self.path if self._is_arrow else self.path.parent) / "metadata.json"
+        return read_settings(path) if self._is_arrow or path.exists() else self.file.attrs
+
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        notes = {} if self._is_arrow else hdf5.beside(self.file, self._names())
+        return notes | {"metadata.json": unread} if isinstance(self._metadata, dict) else notes
+
+    @functools.cached_property
+    def _fps(self) -> float | None:
+        """From the environment's arguments, which few environments take."""
+        spec = json.loads(self._metadata.get("env_spec") or "{}")
+        return stated_rate(self._metadata) or stated_rate(
+            {k: v for k, v in (spec.get("kwargs") or {}).items() if k.startswith("control_")}
+        )
+
+    @functools.cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each Box, which Arrow flattens and JPEG hides."""
-        path = (self.path if self._is_arrow else self.path.parent) / "metadata.json"
-        metadata = read_json(path) if self._is_arrow or path.exists() else self.file.attrs
         spaces = {
-            f"{role}s": metadata.get(f"{role}_space", "{}") for role in ("observation", "action")
+            f"{role}s": self._metadata.get(f"{role}_space", "{}")
+            for role in ("observation", "action")
         }
         return {k: v for name, text in spaces.items() for k, v in _boxes(json.loads(text), name)}
 
     def recognises(self) -> bool:
         if self._is_arrow:
-            return "observation_space" in read_json(self.path / "metadata.json")
+            return "observation_space" in self._metadata
         return any(name.startswith("episode_") for name in self.file)
 
     def entries(self) -> Iterator[Entry]:
+        names = self._names()
+        if (total := self._metadata.get("total_episodes", len(names))) != len(names):
+            self.warnings.append(
+                f"Its metadata counts {total} episodes, and it holds {len(names)}."
+            )
         if self._is_arrow:
-            names = [path.name for path in self.path.iterdir() if path.name.isdigit()]
-            return map(Entry, sorted(names, key=int))
-        names = sorted(
-            (name for name in self.file if name.startswith("episode_")), key=natural_order
-        )
-        return (Entry(name, self.file[name].attrs.get("total_steps")) for name in names)
+            return map(Entry, names)
+        names = self.distinct(self.file, names)
+        return (Entry(n, hdf5.member(self.file, n).attrs.get("total_steps")) for n in names)
 
     def read(self, name: str) -> Episode:
-        arrays = self._read_arrow(name) if self._is_arrow else self._read_hdf5(name)
+        if self._is_arrow:
+            path = self.path / name / "metadata.json"
+            arrays = self._read_arrow(name)
+            notes = from_values(read_settings(path) if path.exists() else {})
+        else:
+            arrays, notes = hdf5.contents(self.file[name])
+            # Tuple members get the names that Arrow gives them.
+            arrays = {re.sub(r"/_index_(\d+)", r"/\1", k): v for k, v in arrays.items()}
         for key in arrays.keys() & self._shapes.keys():
             arrays[key] = _restore(arrays[key], self._shapes[key])
         names = group(arrays, "observations")
@@ -63,7 +90,7 @@ class MinariReader(hdf5.Hdf5Reader):
         }
         terminations = arrays.pop("terminations")
         arrays.pop("truncations", None)
-        return Episode(
+        episode = Episode(
             observation,
             action,
             arrays.pop("rewards"),
@@ -71,13 +98,18 @@ class MinariReader(hdf5.Hdf5Reader):
             has_final_observation=True,
             extra=arrays,
             source_names={"reward": "rewards", **names},
+            fps=self._fps,
         )
+        # These repeat what the steps say.
+        notes = {k: v for k, v in notes.items() if not re.fullmatch("id|total_steps|rewards_.*", k)}
+        return annotate(episode, self._notes | notes, self.request)
 
-    def _read_hdf5(self, name: str) -> dict[str, Column]:
-        # Tuple members get the names that Arrow gives them.
-        return {
-            re.sub(r"/_index_(\d+)", r"/\1", k): v for k, v in hdf5.arrays(self.file[name]).items()
-        }
+    def _names(self) -> list[str]:
+        if self._is_arrow:
+            return sorted(
+                (path.name for path in self.path.iterdir() if path.name.isdigit()), key=int
+            )
+        return [name for name in self.file if name.startswith("episode_")]
 
     def _read_arrow(self, name: str) -> dict[str, Column]:
         import pyarrow as pa
@@ -88,6 +120,7 @@ class MinariReader(hdf5.Hdf5Reader):
         parts = []
         names = [file for file in files_under(self.path / name) if file.startswith("part-")]
         for path in (self.path / name / file for file in sorted(names, key=natural_order)):
+            refuse_lfs_pointer(path)
             with path.open("rb") as file:
                 is_parquet = path.suffix == ".parquet"
                 parts.append(

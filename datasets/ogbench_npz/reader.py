@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pipelines.sources import BadSource, Entry, flat
-from pipelines.sources.npz import Member, open_npz
+from pipelines.sources.notes import Notes
+from pipelines.sources.npz import Member, npz_contents
 from trackway.files import AnyPath
 
 _REQUIRED = {"observations", "actions", "terminals"}
@@ -22,11 +23,12 @@ class OgbenchReader(flat.FlatReader):
         return [path.with_name(f"{path.stem}-val.npz")]
 
     @functools.cached_property
-    def _arrays(self) -> dict[str, Member]:
-        return open_npz(self.path, self.resources)
+    def _contents(self) -> tuple[dict[str, Member], Notes]:
+        return npz_contents(self.path, self.resources)
 
     def recognises(self) -> bool:
-        names = self._arrays.keys()
+        arrays = self._contents[0]
+        names = arrays.keys()
         # With `valids` it is the loader's output, which `describe` refuses with the reason.
         ordinary = {
             "reward",
@@ -36,10 +38,12 @@ class OgbenchReader(flat.FlatReader):
             "timeouts",
             *flat.LOGGERS_FLAGS,
         }
-        return names >= _REQUIRED and ("valids" in names or not names & ordinary)
+        if not names >= _REQUIRED or arrays["observations"].shape[0] > arrays["actions"].shape[0]:
+            return False
+        return "valids" in names or not names & ordinary
 
     def describe(self) -> flat.Table:
-        arrays = self._arrays
+        arrays, notes = self._contents
         if missing := _REQUIRED - arrays.keys():
             raise BadSource(
                 "OGBench files have it, and this does not. Choose another format", min(missing)
@@ -62,7 +66,13 @@ class OgbenchReader(flat.FlatReader):
         )
         observation = flat.group(arrays, "observations")
         return flat.Table(
-            arrays, observation, ends, "actions", last_row_is_final=True, used=("terminals",)
+            arrays,
+            observation,
+            ends,
+            "actions",
+            last_row_is_final=True,
+            used=("terminals",),
+            notes=notes,
         )
 
     def entries(self) -> Iterator[Entry]:

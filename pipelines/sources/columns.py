@@ -1,5 +1,6 @@
 """Lazy views of large arrays, so that memory does not grow with the file."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,38 @@ class Buffered:
         self._block = np.asarray(self._array[self._first : block_stop + -block_stop % self._chunk])
         fresh = self._block[: stop - self._first]
         return np.concatenate([held, fresh]) if len(held) else fresh
+
+
+class Mapped:
+    """An array whose rows pass through a function, which keeps their shape, as they are read."""
+
+    def __init__(
+        self, array: Column, function: Callable[[np.ndarray], np.ndarray], dtype: Any
+    ) -> None:
+        self._array, self._function = array, function
+        self.shape, self.dtype = array.shape, np.dtype(dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self._function(np.asarray(self._array[rows]))
+
+
+def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each row, whether two copies of it differ by more than their rounding."""
+    if first.dtype.kind == "f" or second.dtype.kind == "f":
+        rounding = 1e-3 if np.float16 in (first.dtype, second.dtype) else 1e-6
+        if np.array_equal(first, second):  # The usual case, and much quicker.
+            return np.zeros(len(first), bool)
+        unequal = ~np.isclose(first, second, rounding, rounding, equal_nan=True)
+    else:
+        unequal = first != second
+    return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))
+
+
+def comparable(pairs: Iterable[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
+    """Of observations and their successors, those of numbers. Frames count only if nothing else does."""
+    pairs = [
+        (now, then)
+        for now, then in pairs
+        if now.shape[1:] == then.shape[1:] and {now.dtype.kind, then.dtype.kind} <= set("biuf")
+    ]
+    return [pair for pair in pairs if len(pair[0].shape) < 4] or pairs[:1]

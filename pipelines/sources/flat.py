@@ -8,11 +8,14 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from pipelines.sources.columns import Buffered, Rows
-from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader
+from pipelines.sources.columns import Buffered, Rows, comparable, differ, rows_per_block
+from pipelines.sources.notes import Notes, annotate, from_array, is_named, unread
+from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader, Request
 from trackway.config import Config
+from trackway.text import counted
 
 _FLAGS_AT_ONCE = 1 << 20
+_FIRST_ROWS_COMPARED = 256
 
 # Arrays that say where episodes end, and that neither D4RL nor OGBench has.
 LOGGERS_FLAGS = frozenset(
@@ -36,29 +39,61 @@ class Table:
     terminated: np.ndarray | None = None  # for each episode
     next_observation: Mapping[str, str] = field(default_factory=dict)
     last_row_is_final: bool = False  # each episode's last row is its final observation
-    observes_one_more: bool = False  # observation arrays alone have that extra row per episode
+    observes_one_more: bool = False  # some observation arrays alone have that row per episode
     used: tuple[str, ...] = ()  # flags and the like, which are no extras
+    notes: Notes = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # for each episode, so that a folder of files gives each once
+    discount: str | None = None
+    # With `last_row_is_final`: it is the first row that has none, and not the last.
+    actions_are_late: bool = False
+    rewards_are_late: bool = False
+    autoreset: str = "disabled"
+    splits_at_jumps: bool = False
+
+    @property
+    def rows(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    def has_final_rows(self, name: str) -> bool:
+        """Whether an array has one more row than the others in each episode."""
+        return self.arrays[name].shape[0] == self.rows + len(self.ends)
+
+    def stored_observation(self, request: Request) -> dict[str, str]:
+        pairs = self.observation.items()
+        return {ours: key for ours, key in pairs if not is_named(request.exclude, ours, key)}
+
+    def successions(self, request: Request) -> dict[str, tuple[Column, Column]]:
+        """Each observation field that has next observations, with them."""
+        return {
+            ours: (self.arrays[key], self.arrays[self.next_observation[ours]])
+            for ours, key in self.stored_observation(request).items()
+            if ours in self.next_observation
+            and not (self.last_row_is_final or self.has_final_rows(key))
+        }
 
 
 class FlatReader(Reader):
     def describe(self) -> Table:
         raise NotImplementedError
 
+    def settle(self, table: Table) -> Table:
+        """Fill in what only the values can tell, once the arrays' lengths are known to agree."""
+        return table
+
     @functools.cached_property
     def _table(self) -> Table:
         table = self.describe()
-        rows = int(table.ends[-1]) if len(table.ends) else 0
         _refuse_batches(table)
-        observed = rows + table.observes_one_more * len(table.ends)
-        expected = dict.fromkeys(
-            [*table.next_observation.values(), table.action, table.reward], rows
-        )
-        for name, count in (expected | dict.fromkeys(table.observation.values(), observed)).items():
-            if name and name not in table.arrays:
+        observation = table.stored_observation(self.request)
+        following = [key for ours, key in table.next_observation.items() if ours in observation]
+        for name in filter(None, [*following, table.action, table.reward]):
+            if name not in table.arrays:
                 raise BadSource("It is a group, where one array belongs. Save it as one", name)
-            if name:
-                check_rows(table.arrays[name], name, count)
-        return table
+            check_rows(table.arrays[name], name, table.rows)
+        for name in observation.values():
+            if not (table.observes_one_more and table.has_final_rows(name)):
+                check_rows(table.arrays[name], name, table.rows)
+        return self.settle(table)
 
     @functools.cached_property
     def _columns(self) -> dict[str, Buffered]:
@@ -67,43 +102,145 @@ class FlatReader(Reader):
             name: Buffered(array)
             for name, array in table.arrays.items()
             if name in table.observation.values()
-            or (array.shape[:1] == (table.ends[-1],) and name not in table.used)
+            or (
+                (array.shape[0] == table.rows or table.has_final_rows(name))
+                and name not in table.used
+            )
         }
+
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        table = self._table
+        return table.notes | {
+            name: functools.cache(from_array(array))
+            for name, array in table.arrays.items()
+            if name not in self._columns and name not in table.used
+        }
+
+    @functools.cached_property
+    def _successions(self) -> list[tuple[Column, Column]]:
+        table = self._table
+        return comparable(
+            (self._columns[table.observation[ours]], self._columns[table.next_observation[ours]])
+            for ours in table.successions(self.request)
+        )
 
     def entries(self) -> Iterator[Entry]:
-        for number, steps in enumerate(np.diff(self._table.ends, prepend=0).tolist()):
-            yield Entry(str(number), steps)
+        """An episode is named by its number, and a piece after a jump by its first row too."""
+        table, jumps, lone = self._table, 0, 0
+        for number in range(len(table.ends)):
+            first, end = self._span(number)
+            if first == end and table.autoreset == "next_step":
+                continue
+            if end - first == 1 and table.rewards_are_late:
+                lone += 1
+                continue
+            stop = self._next_jump(first, end)
+            yield Entry(str(number), stop - first)
+            while stop < end:
+                start, stop, jumps = stop, self._next_jump(stop, end), jumps + 1
+                yield Entry(f"{number}.{start}", stop - start)
+        if jumps:
+            name = next(iter(table.next_observation.values())).split("/")[0]
+            self.warnings.append(
+                f"At {counted(jumps, 'row')} without an end flag, `{name}` is not the observation "
+                "that follows, so an episode ends there. See `options.split_at_jumps`."
+            )
+        if lone:
+            self.warnings.append(f"Left out: {counted(lone, 'episode')} of one row, and no step.")
 
     def read(self, name: str) -> Episode:
-        table, number, extra = self._table, int(name), dict(self._columns)
-        start, stop = int(table.ends[number - 1]) if number else 0, int(table.ends[number])
-        following = {ours: extra.pop(key) for ours, key in table.next_observation.items()}
-        if following.keys() != table.observation.keys() or table.observes_one_more:
+        table, extra = self._table, dict(self._columns)
+        number, *piece = map(int, name.split("."))
+        start, end = self._span(number)
+        start = piece[0] if piece else start
+        stop = self._next_jump(start, end)
+        following = {
+            ours: extra.pop(key) for ours, key in table.next_observation.items() if key in extra
+        }
+        if table.last_row_is_final or (table.autoreset == "same_step" and stop == end < table.rows):
             following = {}
-        observed = (start + number, stop + number + 1) if table.observes_one_more else (start, stop)
+        # The row that only resets starts from the final observation.
+        borrows_a_row = table.autoreset == "next_step" and stop == end < table.rows
+        has_final = (
+            table.last_row_is_final
+            or borrows_a_row
+            or (bool(table.observation)
+            and all(
+                ours in following or table.has_final_rows(key)
+                for ours, key in table.observation.items()
+            ))
+        )
+
+        def observed(key: str, successor: Column = None, borrows: bool = False) -> Rows:
+            if table.has_final_rows(key):
+                is_longer = has_final and not table.last_row_is_final
+                return Rows(extra[key], start + number, stop + number + is_longer)
+            if has_final and successor is not None:
+                return Rows(extra[key], start, stop, successor)
+            return Rows(extra[key], start, stop + borrows)
+
+        def taken(key: str | None, is_late: bool) -> Rows | None:
+            last = stop - (table.last_row_is_final and not is_late)
+            return Rows(extra.pop(key), start + is_late, last) if key else None
+
+        action = taken(table.action, table.actions_are_late)
+        reward, discount = (
+            taken(k, table.rewards_are_late) for k in (table.reward, table.discount)
+        )
         observation = {
-            ours: Rows(extra.pop(key), *observed, following.get(ours))
+            ours: observed(key, following.get(ours), borrows_a_row)
             for ours, key in table.observation.items()
         }
-        action, reward = (
-            Rows(extra.pop(key), start, stop - table.last_row_is_final) if key else None
-            for key in (table.action, table.reward)
-        )
-        return Episode(
+        others = {
+            key: taken(key, True)
+            if table.actions_are_late and is_named(self.request.action, key)
+            else observed(key)
+            for key in list(extra)
+            if key not in table.observation.values()
+        }
+        unused = {
+            key: unread
+            for ours, key in table.next_observation.items()
+            if not (has_final and ours in following and ours in observation)
+        }
+        episode = Episode(
             observation,
             action,
             reward,
-            terminated=table.terminated is not None and bool(table.terminated[number]),
-            has_final_observation=bool(following)
-            or table.last_row_is_final
-            or table.observes_one_more,
-            extra={key: Rows(column, start, stop) for key, column in extra.items()},
+            terminated=stop == end
+            and table.terminated is not None
+            and bool(table.terminated[number]),
+            has_final_observation=has_final,
+            discount=discount,
+            extra=others,
             source_names={
                 "action": table.action or "action",
                 "reward": table.reward or "reward",
                 **table.observation,
             },
+            warnings=table.warnings,
         )
+        return annotate(episode, self._notes | unused, self.request)
+
+    def _span(self, number: int) -> tuple[int, int]:
+        """The first row and the end of what the flags delimit."""
+        table = self._table
+        start = int(table.ends[number - 1]) + (table.autoreset == "next_step") if number else 0
+        return start, int(table.ends[number])
+
+    def _next_jump(self, start: int, end: int) -> int:
+        """The first row after `start` that does not go on from the row before it, or else `end`."""
+        pairs = self._successions if self._table.splits_at_jumps else []
+        count = _FIRST_ROWS_COMPARED
+        while pairs and start < end - 1:
+            count = min(count, *(rows_per_block(now) for now, _ in pairs))
+            stop = min(start + count, end - 1)
+            jumps = [differ(now[start + 1 : stop + 1], then[start:stop]) for now, then in pairs]
+            if len(rows := np.flatnonzero(np.any(jumps, axis=0))):
+                return start + int(rows[0]) + 1
+            start, count = stop, 2 * count
+        return end
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import functools
 import math
 import mmap
 import os
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import h5py
 import numpy as np
 
-from pipelines.sources.reader import Column, Reader, natural_order
+from pipelines.sources.notes import Notes, from_array, from_values, unread
+from pipelines.sources.reader import BadSource, Column, Reader, natural_order
 
 _LEAST_MAPPED_ROW_BYTES = 1 << 14
 
@@ -26,15 +28,84 @@ class Hdf5Reader(Reader):
             h5py.File(self.resources.enter_context(self.path.open("rb")), "r")
         )
 
+    def distinct(self, group: h5py.Group, names: Iterable[str]) -> list[str]:
+        """Episodes' names in natural order, without those that are links to another of them."""
+        names = sorted(names, key=natural_order)
+        first: dict[Any, str] = {}
+        links = {name: group.get(name, getlink=True) for name in names}
+        doubles = set()
+        for name in sorted(names, key=lambda name: not isinstance(links[name], h5py.HardLink)):
+            # A broken link stays, to be refused as its episode is read.
+            if (node := group.get(name)) is not None:
+                identity = node.id
+                if first.setdefault(identity, name) != name:
+                    doubles.add(name)
+                    self.warnings.append(
+                        f"{name} is a link to {first[identity]}, which is read once."
+                    )
+        return [name for name in names if name not in doubles]
+
 
 def arrays(node: Any, prefix: str = "") -> dict[str, Column]:
     """Every array below a group by its path, leaving out scalars. A lone array has no name."""
-    if isinstance(node, h5py.Dataset):
-        return {prefix.rstrip("/"): _fastest(node)} if node.shape else {}
+    return contents(node, prefix)[0]
+
+
+def contents(node: Any, prefix: str = "") -> tuple[dict[str, Column], Notes]:
+    """Every array below a group by its path, and every attribute and scalar as a note."""
     columns: dict[str, Column] = {}
-    for name in sorted(node or (), key=natural_order):
-        columns |= arrays(node[name], f"{prefix}{name}/")
-    return columns
+    notes: Notes = {}
+
+    def visit(node: Any, prefix: str, above: tuple[h5py.Group, ...]) -> None:
+        if h5py.h5a.get_num_attrs(node.id):
+            notes.update(from_values(node.attrs, prefix))
+        if isinstance(node, h5py.Dataset) and node.shape:
+            columns[prefix.rstrip("/")] = _fastest(node)
+        elif isinstance(node, h5py.Dataset):
+            notes[prefix.rstrip("/")] = functools.partial(node.__getitem__, ())
+        elif isinstance(node, h5py.Group) and node not in above:  # A link may lead back up.
+            for name in sorted(node, key=natural_order):
+                visit(member(node, name), f"{prefix}{name}/", (*above, node))
+
+    if node is not None:
+        visit(node, prefix, ())
+    return columns, notes
+
+
+def flat_contents(group: h5py.Group) -> tuple[dict[str, Column], Notes]:
+    """As `contents`. What lies under `metadata/` is a note, whatever its length."""
+    columns, notes = contents(group)
+    for name in [name for name in columns if name.startswith("metadata/")]:
+        notes[name] = from_array(columns.pop(name))
+    return columns, {name: functools.cache(read) for name, read in notes.items()}
+
+
+def beside(group: h5py.Group, taken: Iterable[str], prefix: str = "") -> Notes:
+    """Notes for a group's attributes and for its members but `taken`, which hold the episodes."""
+    notes = from_values(group.attrs, prefix)
+    for name in sorted(set(group) - set(taken), key=natural_order):
+        node = group.get(name)
+        if isinstance(node, h5py.Dataset) or (node and name in ("meta", "metadata")):
+            columns, inside = contents(node, f"{prefix}{name}/")
+            notes |= inside | {key: from_array(array) for key, array in columns.items()}
+        else:
+            notes[f"{prefix}{name}"] = unread
+    return {name: functools.cache(read) for name, read in notes.items()}
+
+
+def member(group: h5py.Group, name: str) -> Any:
+    """`group[name]`, with the cause if that is a link which leads nowhere."""
+    try:
+        return group[name]
+    except KeyError:
+        link = group.get(name, getlink=True)
+        if not isinstance(link, h5py.SoftLink | h5py.ExternalLink):
+            raise
+    where = f" in {link.filename}" if isinstance(link, h5py.ExternalLink) else ""
+    raise BadSource(
+        f"It is a link to {link.path}{where}, which is missing. Restore that, or remove the link",
+        f"{group.name}/{name}".lstrip("/"),
+    )
 
 
 def _fastest(dataset: h5py.Dataset) -> Column:
