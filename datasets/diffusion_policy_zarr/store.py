@@ -133,5 +133,5 @@ class Unopened:
     def __init__(self, rows: int, fault: BadSource) -> None:
         self.shape, self.dtype, self._fault = (rows,), np.dtype(bool), fault
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: Any) -> np.ndarray:
         raise self._fault

@@ -158,7 +158,7 @@ class FlatReader(Reader):
         following = {
             ours: extra.pop(key) for ours, key in table.next_observation.items() if key in extra
         }
-        if table.last_row_is_final or (table.autoreset == "same_step" and stop == end < table.rows):
+        if table.last_row_is_final or (table.autoreset == "same_step" and stop == end):
             following = {}
         # The row that only resets starts from the final observation.
         borrows_a_row = table.autoreset == "next_step" and stop == end < table.rows
