@@ -19,7 +19,9 @@ class D4rlReader(hdf5.Hdf5Reader, flat.FlatReader):
             )
         arrays, notes = hdf5.flat_contents(self.file)
         if "actions" not in arrays:
-            raise BadSource("It is a group, where one array belongs. Save it as one", "actions")
+            raise BadSource(
+                "It is a group, where D4RL has one array. Pass --format flat_arrays", "actions"
+            )
         rows = len(arrays["actions"])
         observation = flat.group(arrays, "observations")
         terminals, timeouts = (

@@ -106,8 +106,9 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             arrays[key].shape[0] for key in observation.values() or arrays
         )
         rows = max(lengths, key=lambda length: (lengths[length], length))
-        if action in arrays:
-            rows = arrays[action].shape[0]
+        parts = () if action in arrays else tuple(flat.group(arrays, action).values())
+        if action:
+            rows = arrays[parts[0] if parts else action].shape[0]
         elif reward in arrays and arrays[reward].shape[0] == rows - 1:
             rows -= 1
         ends, terminated = self._episodes(rows)
@@ -118,7 +119,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
                 for key, array in arrays.items()
                 if array.shape[0] in (rows, rows + len(ends))
                 and array.dtype.kind in "biuf"
-                and key not in (*used, action, reward)
+                and key not in (*used, action, *parts, reward)
             }
             following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
             observation = {k: k for k in observation if k not in following.values()}
@@ -132,7 +133,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             arrays,
             observation,
             ends,
-            action,
+            None if parts else action,
             reward,
             terminated,
             following,
@@ -141,6 +142,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
             ),
             used=used,
             notes=notes,
+            action_parts=parts,
         )
 
     def settle(self, table: flat.Table) -> flat.Table:

@@ -79,15 +79,16 @@ def _settle_delay(table: Table, is_late: bool | None) -> Table:
     unpaid = _is_zero(table.arrays[table.reward]) if table.reward else np.ones_like(idle)
     like_dreamer = bool(table.reward) and ("discount" in names or names >= _DREAMER_FLAGS)
 
-    if idle[firsts].all() and unpaid[firsts].all() and not idle[lasts].all():
+    if idle[firsts].all() and not idle[lasts].all():
         only_there = is_continuous and idle.sum() == len(firsts)
-        if like_dreamer and only_there:
+        if like_dreamer and only_there and unpaid[firsts].all():
             return _delayed(table, actions=True)
         # An operator who is slow to start leaves more rows than one at zero.
         is_prompt = idle[np.minimum(firsts + 1, lasts)].mean() < 0.5
-        is_telling = like_dreamer or (
+        is_wide = np.prod(actions.shape[1:]) > 1
+        is_telling = (like_dreamer and unpaid[firsts].all()) or (
             is_continuous
-            and (len(firsts) > 2 or (only_there and np.prod(actions.shape[1:]) > 1))
+            and (len(firsts) > 2 or (only_there and (is_wide or "is_first" in names)))
             and _is_no_accident(idle, firsts)
         )
         if is_prompt and is_telling:
@@ -137,7 +138,7 @@ def _settle_resets(table: Table, mode: str | None, request: Request) -> Table:
     if mode:
         return dataclasses.replace(table, autoreset=mode)
     starts = table.ends[:-1]
-    if table.observes_one_more or not len(starts) or not table.action:
+    if table.observes_one_more or not len(starts) or not (table.action or table.action_parts):
         return table
     sampled = [row for row in starts.tolist() if 2 <= row < table.ends[-1] - 2][:_ENDS_SAMPLED]
     pairs = comparable(table.successions(request).values())

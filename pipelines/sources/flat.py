@@ -43,6 +43,7 @@ class Table:
     used: tuple[str, ...] = ()  # flags and the like, which are no extras
     notes: Notes = field(default_factory=dict)
     warnings: tuple[str, ...] = ()  # for each episode, so that a folder of files gives each once
+    action_parts: tuple[str, ...] = ()  # to be joined, where there is no one `action`
     discount: str | None = None
     # With `last_row_is_final`: it is the first row that has none, and not the last.
     actions_are_late: bool = False
@@ -86,7 +87,7 @@ class FlatReader(Reader):
         _refuse_batches(table)
         observation = table.stored_observation(self.request)
         following = [key for ours, key in table.next_observation.items() if ours in observation]
-        for name in filter(None, [*following, table.action, table.reward]):
+        for name in filter(None, [*following, table.action, *table.action_parts, table.reward]):
             if name not in table.arrays:
                 raise BadSource("It is a group, where one array belongs. Save it as one", name)
             check_rows(table.arrays[name], name, table.rows)
@@ -165,11 +166,13 @@ class FlatReader(Reader):
         has_final = (
             table.last_row_is_final
             or borrows_a_row
-            or (bool(table.observation)
-            and all(
-                ours in following or table.has_final_rows(key)
-                for ours, key in table.observation.items()
-            ))
+            or (
+                bool(table.observation)
+                and all(
+                    ours in following or table.has_final_rows(key)
+                    for ours, key in table.observation.items()
+                )
+            )
         )
 
         def observed(key: str, successor: Column = None, borrows: bool = False) -> Rows:
@@ -184,7 +187,8 @@ class FlatReader(Reader):
             last = stop - (table.last_row_is_final and not is_late)
             return Rows(extra.pop(key), start + is_late, last) if key else None
 
-        action = taken(table.action, table.actions_are_late)
+        parts = {key: taken(key, table.actions_are_late) for key in table.action_parts}
+        action = parts or taken(table.action, table.actions_are_late)
         reward, discount = (
             taken(k, table.rewards_are_late) for k in (table.reward, table.discount)
         )
@@ -300,6 +304,11 @@ def _refuse_batches(table: Table) -> None:
         table.arrays[table.action].shape if table.action and table.action in table.arrays else ()
     )
     seconds = {table.arrays[key].shape[1:2] for key in table.observation.values()}
+    is_one_environment = shape[1:2] == (1,) and seconds == {(1,)}
+    if is_one_environment and all(
+        len(table.arrays[k].shape) < 4 for k in table.observation.values()
+    ):
+        return
     if len(shape) > 2 and seconds <= {(shape[1],), (shape[1] + 1,)}:
         raise BadSource(
             f"Its shape {list(shape)} looks like several episodes or environments side by side. "

@@ -171,3 +171,13 @@ def test_boundaries_in_other_spellings(saved, boundaries):
 def test_environments_that_take_turns_are_refused(saved):
     with pytest.raises(TrackwayError, match="take turns"):
         saved({"obs": ROWS, "actions": ROWS, "episode_id": np.arange(9) % 2})
+
+
+def test_a_group_of_actions_is_joined(saved):
+    read = saved({"qpos": ROWS[:3], "actions/arm": ROWS[1:3], "actions/hand": -ROWS[1:3]})
+    assert read.column("action") == [[1, -1, 2, -2, 0, 0]]
+
+
+def test_a_batch_of_one_environment_is_read_as_steps(saved):
+    read = saved({"obs": ROWS[:, None], "actions": ROWS[:, None], "dones": flags(3, 8)[:, None]})
+    assert read.column("action") == [[0, 1, 2, 3], [4, 5, 6, 7, 8]]
