@@ -6,6 +6,7 @@ import shutil
 import imagecodecs
 import numpy as np
 import pytest
+import zarr
 
 from tests.support import convert, read_episodes, smooth_frames, write_hdf5
 from tests.support.arrays import maniskill_episode, read_source, write_maniskill
@@ -165,3 +166,23 @@ def test_hdf5_with_a_group_for_each_episode(tmp_path):
     read = read_source(write_hdf5(tmp_path / "a.h5", groups, {"/": {"fps": 4}}))
     assert read.entries == ["episode_9/0", "episode_10/0"] and read.first.fps == 4
     assert read.column("observation/state") == [[9, 10, 11], [10, 11, 12]]
+
+
+def test_zarr_jpeg_2000_cache_is_decoded(tmp_path):
+    frames = write_umi(tmp_path / "a.zarr", "imagecodecs_jpeg2k")
+    for number, frame in enumerate(frames):
+        chunk = tmp_path / f"a.zarr/data/camera0_rgb/{number}.0.0.0"
+        chunk.write_bytes(imagecodecs.jpeg2k_encode(frame))
+    steps = read_source(tmp_path / "a.zarr", images={"*": {"encoding": "png"}}).first
+    stored = imagecodecs.png_decode(steps.columns["observation/camera0_rgb"][2])
+    np.testing.assert_array_equal(stored, frames[2])
+
+
+def test_zarr_version_3_with_attributes(tmp_path):
+    root = zarr.open_group(tmp_path / "a.zarr", mode="w", attributes={"fps": 10})
+    root.create_array("data/arm/state", data=ROWS + 1, attributes={"names": ["x"]})
+    root.create_array("meta/episode_ends", data=np.int64([4, 9]))
+    root.create_array("meta/seeds", data=np.int64([1, 2]))
+    steps = read_source(tmp_path / "a.zarr").first
+    assert (steps.fps, steps.unused) == (10, ["meta/seeds"])
+    assert steps.names == {"observation/arm/state": ["x"]}
