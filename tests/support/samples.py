@@ -7,6 +7,7 @@ import zarr
 
 from tests.support import demo, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
+from tests.support.arrays import maniskill_sample
 from tests.support.foreign import varied_rlds
 from tests.support.lerobot import write_lerobot
 
@@ -57,6 +58,7 @@ SAMPLES = {
         folder / "a.npz", obs=ROWS, actions=-ROWS, episode_starts=flags(0, 4)
     ),
     "lerobot_dataset": lambda folder: write_lerobot(folder, [3, 4], "v2.1"),
+    "maniskill_hdf5": maniskill_sample,
     "minari_dataset": lambda folder: write_minari(folder, [minari_episode(ROWS)]),
     "ogbench_npz": lambda folder: np.savez_compressed(
         folder / "a.npz", observations=ROWS, actions=ROWS + 10, terminals=flags(3, 8)

@@ -41,7 +41,7 @@ def record(config: RecordConfig, path: Path) -> int:
             bar.update()
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial, h5py.File(partial, "w") as file:
-        file.attrs.update(env=config.env, noise=config.noise, seed=config.seed)
+        file.attrs.update(env=config.env, noise=config.noise, seed=config.seed, fps=1 / env.maze.dt)
         for name, episodes in columns.items():
             file[name] = np.concatenate(episodes)
         return len(file["actions"])

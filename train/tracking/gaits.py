@@ -22,6 +22,7 @@ def record(config: RecordConfig, path: Path) -> int:
     clips = [_trot(model, np.random.default_rng([config.seed, n])) for n in range(config.episodes)]
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs["fps"] = 1 / (_STEPS_PER_FRAME * model.opt.timestep)
         file["observations/qpos"] = np.concatenate(clips)
         file["timeouts"] = np.tile(np.arange(_FRAMES) == _FRAMES - 1, len(clips))
     return _FRAMES * len(clips)
