@@ -11,8 +11,8 @@ from pipelines.conversion import planning
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.idle_settings import idle_settings
 from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
-from pipelines.conversion.source import Source, refusal
-from pipelines.conversion.work import WORK_FOLDER, Plan, Work
+from pipelines.conversion.source import Rejected, Source, refusal
+from pipelines.conversion.work import WORK_FOLDER, Contents, Plan, Work
 from pipelines.conversion.worker import Job
 from pipelines.sources.doubles import distinct_sources, report_unread
 from pipelines.sources.formats import Format, detect
@@ -63,9 +63,8 @@ def convert(
         finished = work.finished()
         pending = [task for task in plan.tasks if task.number not in finished]
         if pending:
-            job = Job(
-                str(listing.root), str(work.out), source_format, settings, plan.contents, skip_bad
-            )
+            contents = _with_first_names(plan, listing, source_format)
+            job = Job(str(listing.root), str(work.out), source_format, settings, contents, skip_bad)
             ids = {number for task in pending for number in task.episodes}
             size = sum(plan.contents.estimate_bytes(e) for e in plan.episodes if e.id in ids)
             with _progress(work, plan):
@@ -209,6 +208,18 @@ def _plan(
 
     _warn([f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings])
     return plan
+
+
+def _with_first_names(plan: Plan, listing: Listing, source_format: Format) -> Contents:
+    """A dataset from before names were stored has the order of its first episode."""
+    if not plan.contents.predates_timing:
+        return plan.contents
+    with contextlib.closing(Source(str(listing.root), source_format, plan.settings)) as source:
+        for episode in plan.episodes:
+            with contextlib.suppress(Rejected):
+                steps = source.steps(episode.file, episode.name, plan.contents, preview=True)
+                return dataclasses.replace(plan.contents, first_names=steps.names)
+    return plan.contents
 
 
 def _episode_warnings(manifest: Mapping[str, Any]) -> Iterator[str]:

@@ -50,6 +50,10 @@ class Source:
         """A file's episodes, and the reader's warnings about it."""
 
         def list_entries(reader: Reader) -> tuple[list[Entry], list[str]]:
+            if file != "." and (original := reader.backup_of()):
+                return [], [
+                    f"It is a backup of {original.name}, and is left out. To convert it, give it alone."
+                ]
             entries = list(reader.entries())
             if not entries:
                 raise BadSource("It holds no episodes. Remove it")
@@ -71,7 +75,9 @@ class Source:
                 if contents.predates_timing:
                     steps.leave_out_additions(contents.schema, contents.unused_fields)
                 steps.conform(contents.schema, contents.action_fields)
-                steps.align(contents.names or {})
+                steps.align(contents.names or contents.first_names)
+                if more := [name for name in steps.unused if name not in contents.unused_fields]:
+                    steps.warnings.append(f"It also has {', '.join(more)}, not stored")
             steps.derive()
             return steps
 

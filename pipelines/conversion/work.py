@@ -64,6 +64,8 @@ class Contents(Config):
     bytes_per_step: float
     usual_steps: int
     names: dict[str, list[str]] | None = None  # of each stored key's values, where they have any
+    # In place of `names`, the order for a job that appends to a dataset that predates them.
+    first_names: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def predates_timing(self) -> bool:

@@ -159,20 +159,22 @@ def test_a_stored_dataset_takes_an_append_and_then_a_rate(tmp_path):
 def test_a_dataset_from_before_rates_gains_no_fields_and_asks_for_its_rate(tmp_path):
     raw, out = tmp_path / "raw", tmp_path / "out"
 
-    def record(name):
+    def record(name, names):
         root = write_lerobot(raw / name, [3], "v3.0", rollovers={})
-        return edit_info(root, {"observation.state": {"names": ["x", "y"]}})
+        return edit_info(root, {"observation.state": {"names": list(names)}})
 
     # Without a rate or timestamps, and then without `names`, it is as an earlier version left it.
-    edit_rows(edit_info(record("a"), fps=None), lambda table: table.drop_columns("timestamp"))
+    edit_rows(edit_info(record("a", "xy"), fps=None), lambda table: table.drop_columns("timestamp"))
     convert(raw, out)
     plan = json.loads((out / "receipts/plan.json").read_text())
     del plan["contents"]["names"]
     (out / "receipts/plan.json").write_text(json.dumps(plan))
-    record("b")
+    record("b", "yx")
     manifest = convert(raw, out)
     assert manifest["fps"] is None
-    assert_warns([warning["text"] for warning in manifest["warnings"]], "pass --fps 30")
+    assert_warns([warning["text"] for warning in manifest["warnings"][:1]], "pass --fps 30")
     manifest = convert(raw, out, fps=30)
-    assert (manifest["fps"], manifest["warnings"]) == (30, [])
+    assert manifest["fps"] == 30
+    assert_warns([warning["text"] for warning in manifest["warnings"]], "put in order")
+    assert read_episodes(out)[1][STATE][1].tolist() == [-1, 1]
     assert ["timestamp" in episode for episode in read_episodes(out)] == [False, False]

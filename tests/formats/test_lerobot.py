@@ -499,3 +499,12 @@ def test_every_damaged_file_is_named_with_its_cause(tmp_path, version):
 def test_a_wrong_value_in_the_info_is_named(tmp_path, values):
     with pytest.raises(TrackwayError, match=rf"meta/info\.json has no sound `{next(iter(values))}"):
         read(edit_info(rows_only(tmp_path), **values))
+
+
+def test_a_backup_is_left_out_unless_it_is_given_alone(tmp_path):
+    rows_only(tmp_path / "raw/pick", [2])
+    backup = rows_only(tmp_path / "raw/pick_old", [2, 3], "v2.1")
+    manifest = convert(tmp_path / "raw", tmp_path / "out")
+    assert [episode["file"] for episode in manifest["episodes"]] == ["pick"]
+    assert "backup of pick" in manifest["sources"]["pick_old"]["warnings"][0]
+    assert len(convert(backup, tmp_path / "alone")["episodes"]) == 2
