@@ -42,7 +42,14 @@ _SETTINGS_FILES = ("meta.json", "metadata.json", "info.json")
 class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
     patterns = (*hdf5.Hdf5Reader.patterns, "*.npz")
     markers = tuple(
-        f"{name}.npy" for name in (*_SPELLINGS["action"], *_SPELLINGS["observation"][:3])
+        f"{name}.npy" for name in (*_SPELLINGS["action"], *_SPELLINGS["observation"], "qpos")
+    )
+    field_folders = (
+        *_SPELLINGS["observation"],
+        *_SPELLINGS["next"],
+        *_SPELLINGS["action"],
+        "infos",
+        "info",
     )
     generic = True
     Options = conventions.LoggerOptions  # type: ignore[assignment]
@@ -152,7 +159,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         names = [name for name in files_under(self.path) if "/." not in f"/{name}"]
         # A folder below that has such arrays too is a source in its own right.
         inner = {posixpath.dirname(n) for n in names if posixpath.basename(n) in self.markers}
-        prefixes = tuple(f"{folder}/" for folder in inner if folder)
+        prefixes = tuple(f"{folder}/" for folder in inner - {"", *self.field_folders})
         names = sorted((name for name in names if not name.startswith(prefixes)), key=natural_order)
         files = [name for name in names if name.endswith(".npy")]
         arrays, notes = npy_contents(self.path, files, self.resources)

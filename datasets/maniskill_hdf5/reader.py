@@ -110,6 +110,7 @@ class ManiSkillReader(hdf5.Hdf5Reader):
         environment = self._settings.get("env_info") or {}
         arguments = environment.get("env_kwargs") or {}
         simulation = arguments.get("sim_config") or arguments.get("sim_cfg") or arguments
+        mode = str(listed.get("control_mode") or arguments.get("control_mode") or "")
         episode = Episode(
             observation,
             action,
@@ -117,12 +118,8 @@ class ManiSkillReader(hdf5.Hdf5Reader):
             terminated=terminated,
             has_final_observation=any(column.shape[0] > steps for column in observation.values()),
             extra=extra,
-            metadata={
-                "env_id": str(environment.get("env_id") or ""),
-                "control_mode": str(
-                    listed.get("control_mode") or arguments.get("control_mode") or ""
-                ),
-            },
+            metadata={"env_id": str(environment.get("env_id") or ""), "control_mode": mode},
+            conventions={"control_mode": mode} if mode else {},
             source_names={"reward": "rewards", **names},
             fps=stated_rate(simulation),
             warnings=warnings,

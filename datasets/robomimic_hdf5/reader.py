@@ -149,7 +149,11 @@ class RobomimicReader(hdf5.Hdf5Reader):
         episode = annotate(episode, self._notes | notes, self.request)
         if order := self._quaternion_order:
             labels = _quaternion_names(observation | extra, order)
-            episode = dataclasses.replace(episode, names=labels | dict(episode.names))
+            episode = dataclasses.replace(
+                episode,
+                names=labels | dict(episode.names),
+                conventions={"order of quaternions, in fields without names,": order},
+            )
         return episode
 
     def _instruction(self, demo: h5py.Group) -> str | None:

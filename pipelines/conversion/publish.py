@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from google.protobuf import json_format
 
-from pipelines.conversion import timing
+from pipelines.conversion import agreement, timing
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.repeats import repeats
 from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
@@ -174,14 +174,14 @@ def _manifest(plan: Plan, receipts: Mapping[int, Receipt]) -> dict[str, Any]:
     for number, entry in sorted(written.items()):
         for text in dict.fromkeys(entry.warnings):
             warned.setdefault(text, []).append(number)
-    warned = repeats(plan.episodes, written) | warned
+    warned = repeats(plan.episodes, written) | agreement.disagreements(written) | warned
     return {
         "format": plan.format,
         "reader": plan.reader,
         "settings": to_json_data(plan.settings),
         "action_fields": plan.contents.action_fields,
         "delta_fields": plan.contents.delta_fields,
-        "unused_fields": plan.contents.unused_fields,
+        "unused_fields": agreement.all_unused(plan.contents.unused_fields, written),
         "fps": fps,
         "names": plan.contents.names or {},
         "counts": {

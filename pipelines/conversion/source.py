@@ -76,8 +76,6 @@ class Source:
                     steps.leave_out_additions(contents.schema, contents.unused_fields)
                 steps.conform(contents.schema, contents.action_fields)
                 steps.align(contents.names or contents.first_names)
-                if more := [name for name in steps.unused if name not in contents.unused_fields]:
-                    steps.warnings.append(f"It also has {', '.join(more)}, not stored")
             steps.derive()
             return steps
 

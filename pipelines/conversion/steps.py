@@ -50,6 +50,7 @@ class Steps:
         self.length, self.has_filler = selection.steps, selection.has_filler
         self.terminated, self.unused = bool(episode.terminated), selection.unused
         self.idle_exclusions = selection.idle_exclusions
+        self.conventions = dict(episode.conventions)
         self.fields: dict[str, Field] = {}
         self.columns: dict[str, Column] = {}
         self.source_names = {

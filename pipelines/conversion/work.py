@@ -98,6 +98,8 @@ class Written(Config):
     digest: int
     fps: float | None = None
     warnings: list[str] = field(default_factory=list)
+    conventions: dict[str, str] = field(default_factory=dict)
+    also_unused: list[str] = field(default_factory=list)  # beyond `Contents.unused_fields`
 
 
 @dataclass(frozen=True)

@@ -111,9 +111,9 @@ class Worker:
                 if episode.split == "train":
                     self._measure(statistics, steps)
                 ending = steps.length, steps.has_filler, steps.terminated
-                written.append(
-                    Written(episode.id, *ending, steps.digest, steps.fps, steps.warnings)
-                )
+                also_unused = [n for n in steps.unused if n not in job.contents.unused_fields]
+                remarks = steps.warnings, steps.conventions, also_unused
+                written.append(Written(episode.id, *ending, steps.digest, steps.fps, *remarks))
             if rejected and not job.skip_bad:
                 raise _BadEpisodes(list(rejected.values()))
         arrays = {f"statistics/{name}": array for name, array in statistics.export().items()}

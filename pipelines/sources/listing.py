@@ -76,6 +76,11 @@ class Listing:
             for marker in reader.markers
             if f"/{name}".endswith(f"/{marker}")
         }
+        folders -= {
+            posixpath.normpath(f"{folder}/{name}")
+            for folder in folders
+            for name in reader.field_folders
+        }
         # The version folder in a converted dataset holds the same episodes again.
         folders -= {posixpath.normpath(f"{folder}/{DATASET_VERSION}") for folder in folders}
         stamps = {name: stamp for name, stamp in self._files.items() if self._matches(name, reader)}

@@ -61,6 +61,8 @@ class Episode:
     source_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fps: float | None = None  # steps in a second, if the source states it
     timestamps: Column | None = None  # in seconds, one for each observation
+    # Such as a control mode. Episodes that give different values for one name are warned of.
+    conventions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # A field's name here -> the name of each of its values, such as a robot's joints.
     names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     not_stored: Sequence[str] = ()  # what else the source holds, which no setting can store
@@ -93,6 +95,7 @@ class Reader:
 
     patterns: ClassVar[tuple[str, ...]] = ()  # names of this format's files
     markers: ClassVar[tuple[str, ...]] = ()  # or files that make their folder one source
+    field_folders: ClassVar[tuple[str, ...]] = ()  # part of such a folder, whatever they hold
     generic: ClassVar[bool] = False  # detected only when no other format fits
     keeps_extra: ClassVar[bool] = False  # store `Episode.extra` without being asked
     request: Request = Request()  # set once the reader is made, before `entries` or `read`

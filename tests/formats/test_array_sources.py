@@ -142,10 +142,10 @@ def test_npy_folder_with_all_episodes(tmp_path):
 
 def test_npy_folder_for_each_episode(tmp_path):
     for number in (10, 9):
-        write_npy(tmp_path / f"ep{number}", {"obs/tip": ROWS[:3] + number, "action": ROWS[1:3]})
+        write_npy(tmp_path / f"ep{number}", {"obs/qpos": ROWS[:3] + number, "action": ROWS[1:3]})
         (tmp_path / f"ep{number}/meta.json").write_text('{"fps": 15, "instruction": "wave"}')
     read = read_source(tmp_path)
-    assert read.column("observation/tip") == [[9, 10, 11], [10, 11, 12]]
+    assert read.column("observation/qpos") == [[9, 10, 11], [10, 11, 12]]
     assert (read.first.fps, read.first.columns["language_instruction"][0]) == (15, b"wave")
 
 
@@ -186,3 +186,10 @@ def test_zarr_version_3_with_attributes(tmp_path):
     steps = read_source(tmp_path / "a.zarr").first
     assert (steps.fps, steps.unused) == (10, ["meta/seeds"])
     assert steps.names == {"observation/arm/state": ["x"]}
+
+
+def test_maniskill_files_that_disagree_or_hold_more_are_reported(tmp_path, caplog):
+    write_maniskill(tmp_path / "raw/a.h5", [maniskill_episode(2)])
+    write_maniskill(tmp_path / "raw/b.h5", [maniskill_episode(3, fail=flags(size=3))], "pd_ee_pose")
+    assert "fail" in convert(tmp_path / "raw", tmp_path / "out")["unused_fields"]
+    assert "control_mode is pd_ee_pose, and the first episode's is pd_joint_pos" in caplog.text

@@ -139,7 +139,7 @@ def test_isaac_quaternions_of_both_versions_get_one_order(tmp_path, caplog):
     for stored in read_episodes(tmp_path / "out"):
         assert stored["observation/eef_quat"].tolist() == [[4, 1, 2, 3]]
         assert stored["observation/root_pose"].tolist() == [[7, 8, 9, 4, 1, 2, 3]]
-    assert "eef_quat" in caplog.text
+    assert "eef_quat" in caplog.text and "is xyzw, and the first episode's is wxyz" in caplog.text
 
 
 def test_libero_warns_until_its_option_is_set(tmp_path):
