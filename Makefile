@@ -70,6 +70,7 @@ benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.open_x
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.scale
 

@@ -24,6 +24,7 @@ BASE = {
     "llvmlite",
     "cv2",
     "simplejpeg",
+    "deflate",
     "google_crc32c",
     "pydantic",
     "upath",  # named for types alone

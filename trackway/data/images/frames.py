@@ -8,7 +8,7 @@ import simplejpeg
 
 from trackway.data.config import Resize
 from trackway.data.fields.cameras import Camera
-from trackway.data.images import augment, depth
+from trackway.data.images import augment, depth, png
 from trackway.data.images.area import crop_and_average
 from trackway.data.images.resample import crop_and_resize
 
@@ -18,6 +18,8 @@ _JPEG_START = b"\xff\xd8"
 def decode(encoded: np.ndarray, reduction: int = 1) -> np.ndarray | None:
     """A JPEG or a PNG as RGB [H, W, 3], or None if it is neither. A JPEG shrinks by `reduction`."""
     if encoded[:2].tobytes() != _JPEG_START:
+        if (frame := png.decode(encoded)) is not None:
+            return frame
         return cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None
     try:  # A quarter faster than OpenCV. Not strict, because cameras write harmless oddities.
         return simplejpeg.decode_jpeg(encoded, strict=False, **_least_size(encoded, reduction))
