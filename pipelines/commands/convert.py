@@ -1,17 +1,28 @@
 """Turn raw files into an RLDS dataset. Repeat the command to resume or append."""
 
 import argparse
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trackway import flags
+from trackway.errors import TrackwayError
 from trackway.extras import check_installed, needs_extra
 from trackway.text import counted
 
-_PACKAGES = ("apache_beam", "tensorflow_datasets", "av", "h5py", "pyarrow", "zarr")
+_PACKAGES = (
+    "apache_beam",
+    "tensorflow_datasets",
+    "av",
+    "h5py",
+    "pyarrow",
+    "zarr",
+    "rosbags",
+    "mcap",
+)
 _SETTING_FLAGS = {
-    "observation": ("KEYS", "fields to observe: comma-separated names or globs"),
-    "action": ("KEYS", "fields to join into the action"),
+    "observation": ("KEYS", "fields or topics to observe: comma-separated names or globs"),
+    "action": ("KEYS", "fields or topics to join into the action"),
     "exclude": ("KEYS", "fields or cameras to leave out"),
     "fps": (
         "HZ",
@@ -58,17 +69,36 @@ def run(parsed: argparse.Namespace) -> None:
     settings = {key: value for key, value in settings.items() if value is not None}
     with needs_extra("convert"):
         from pipelines.conversion import convert
-    manifest = convert(
-        parsed.source,
-        parsed.out,
-        flags.override(flags.read_config(parsed.config), settings | _typed_overrides(parsed)),
-        format=parsed.format,
-        workers=parsed.workers,
-        skip_bad=parsed.skip_bad,
-        beam_options=parsed.beam_options,
-    )
+        from pipelines.sources.outcomes import IncompleteRequest
+    try:
+        manifest = convert(
+            parsed.source,
+            parsed.out,
+            flags.override(flags.read_config(parsed.config), settings | _typed_overrides(parsed)),
+            format=parsed.format,
+            workers=parsed.workers,
+            skip_bad=parsed.skip_bad,
+            beam_options=parsed.beam_options,
+        )
+    except IncompleteRequest as error:  # An error is one line, so the rest goes before it.
+        if error.contents:
+            print(error.contents, end="\n\n", flush=True)
+        if error.flags:
+            print(f"For example:\n\n    {_completed(parsed, error.flags)}\n", flush=True)
+        raise TrackwayError(error.reason) from None
     if manifest:
         print(_summary(parsed.out, manifest))
+
+
+def _completed(parsed: argparse.Namespace, more: Sequence[str]) -> str:
+    """The user's command, with more flags."""
+    words = ["trackway", "convert", parsed.source, parsed.out, *more]
+    for name in ("format", "config", *_SETTING_FLAGS, *_IMAGE_FLAGS, "workers"):
+        flag, value = f"--{name.replace('_', '-')}", getattr(parsed, name)
+        words += [flag, str(value)] * (value is not None and flag not in more)
+    words += ["--skip-bad"] * parsed.skip_bad
+    words += [f"--config.{k}={text}" for k, text in getattr(parsed.overrides, "texts", {}).items()]
+    return shlex.join(words + ["--", *parsed.beam_options] * bool(parsed.beam_options))
 
 
 def _typed_overrides(parsed: argparse.Namespace) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import logging
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -77,6 +78,17 @@ def survey(
     if settings.val_fraction and has_own_val:
         raise TrackwayError("The source has its own validation split. Drop --val-fraction.")
     return Survey(sources, _hold_out(episodes, first_new, settings.val_fraction), next_id)
+
+
+def beside_changed_parts(old: Plan, listed: Survey) -> set[str]:
+    """Files whose episodes may have changed with a neighbour: a part that has none to itself."""
+    folders = set()
+    for one, other in ((old, listed), (listed, old)):
+        owners = {episode.file for episode in one.episodes}
+        for name, file in one.sources.items():
+            if name not in owners and not file.fault and file != other.sources.get(name):
+                folders.add(posixpath.dirname(name))
+    return {name for name in old.sources if posixpath.dirname(name) in folders}
 
 
 def check_unchanged(
@@ -177,6 +189,8 @@ def refuse_bad_files(listed: Survey, skip_bad: bool) -> None:
     faults = [file.fault for file in listed.sources.values() if file.fault]
     if faults and not listed.episodes:
         raise TrackwayError(str(faults[0]))
+    if not listed.episodes:
+        raise TrackwayError("The source holds no episodes. Check the path and the format.")
     if faults and not skip_bad:
         raise refusal(faults)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -169,16 +169,18 @@ def _plan(
             {"format": old.format, **to_json_data(old.settings)},
             {"format": source_format.name, **to_json_data(settings)},
         )
-        # These must still give the episodes that they gave.
-        stale = {
-            name: dataclasses.replace(file, stamp="")
-            for name, file in old.sources.items()
+        stale = [
+            name
+            for name in old.sources
             if old.reader != reader or old.versions.get(name) != versions.get(name)
-        }
-        old = dataclasses.replace(old, sources=old.sources | stale)
+        ]
+        old = _to_read_again(old, stale)
 
     with contextlib.closing(Source(str(listing.root), source_format, settings)) as source:
         listed = planning.survey(source, stamps, settings, old)
+        if old and (neighbours := planning.beside_changed_parts(old, listed)):
+            old = _to_read_again(old, neighbours)
+            listed = planning.survey(source, stamps, settings, old)
         if old:
             planning.check_unchanged(source, old, listed, written)
             if old.reader != reader and written:
@@ -202,6 +204,12 @@ def _plan(
 
     _warn([f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings])
     return plan
+
+
+def _to_read_again(old: Plan, names: Iterable[str]) -> Plan:
+    """These files must still give the episodes that they gave."""
+    stale = {name: dataclasses.replace(old.sources[name], stamp="") for name in names}
+    return dataclasses.replace(old, sources=old.sources | stale)
 
 
 def _episode_warnings(manifest: Mapping[str, Any]) -> Iterator[str]:

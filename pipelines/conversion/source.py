@@ -1,6 +1,7 @@
 """Calls a reader, and turns whatever it raises into a fault that says where it lies."""
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,8 +12,10 @@ from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
+from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
 from pipelines.sources.reader import BadSource, Entry, Reader
 from trackway.data.storage.records import refuse_lfs_pointer
+from trackway.data.storage.schema import TIMESTAMP
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
@@ -47,7 +50,10 @@ class Source:
         """A file's episodes, and the reader's warnings about it."""
 
         def list_entries(reader: Reader) -> tuple[list[Entry], list[str]]:
-            entries = list(reader.entries())
+            try:
+                entries = list(reader.entries())
+            except PartOfAnother:
+                return [], []
             if not entries:
                 raise BadSource("It holds no episodes. Remove it")
             if len({str(entry.name) for entry in entries}) < len(entries):
@@ -60,7 +66,8 @@ class Source:
         self, file: str, name: str, contents: Contents | None, preview: bool = False
     ) -> Steps:
         def read(reader: Reader) -> Steps:
-            steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
+            settings = _left_to_apply(self._settings, reader)
+            steps = Steps(reader.read(name), settings, reader.keeps_extra, preview)
             if contents:
                 if contents.predates_timing:
                     steps.leave_out_additions(contents.schema, contents.unused_fields)
@@ -85,7 +92,7 @@ class Source:
                     opened = self._format.open(path, self._settings.options, self._settings.request)
                     self._current = file, self._open.enter_context(opened)
                 return call(self._current[1])
-            except _NOT_THE_DATA:
+            except (*_NOT_THE_DATA, IncompleteRequest):
                 self.close()
                 raise
             except Exception as error:
@@ -99,6 +106,14 @@ class Source:
                 raise Rejected(
                     Fault(name, episode, field, _reason(path, error, self._format)), error
                 ) from error
+
+
+def _left_to_apply(settings: Settings, reader: Reader) -> Settings:
+    """A reader that `selects_fields` has followed its `request`, and gives only what is to be stored."""
+    if not getattr(reader, "selects_fields", False):
+        return settings
+    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, "language_instruction"))
+    return dataclasses.replace(settings, observation=(), action=(), keep=(), exclude=exclude)
 
 
 def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:

@@ -8,7 +8,7 @@ import tensorflow_datasets as tfds
 import trackway
 from pipelines.sources.formats import shipped_formats
 from tests.support import ROOT, assert_same, convert, demo, read_episodes, run, write_demos
-from tests.support.samples import SAMPLES
+from tests.support.samples import SAMPLES, SETTINGS
 from trackway import TrackwayError
 
 
@@ -25,8 +25,9 @@ def build(folder, raw, data_dir, **config):
 def test_each_format_is_detected_and_builds_through_tfds(tmp_path, name):
     (tmp_path / "raw").mkdir()
     SAMPLES[name](tmp_path / "raw")
-    assert convert(tmp_path / "raw", tmp_path / "out", chunk=2, scales=[1])["format"] == name
-    builder = build(name, tmp_path / "raw", tmp_path / "tfds", chunk=2, scales=[1])
+    settings = {"chunk": 2, "scales": [1], **SETTINGS.get(name, {})}
+    assert convert(tmp_path / "raw", tmp_path / "out", **settings)["format"] == name
+    builder = build(name, tmp_path / "raw", tmp_path / "tfds", **settings)
     episodes = read_episodes(tmp_path / "out")
     assert builder.info.splits.total_num_examples == len(episodes) > 0
     assert_same(read_episodes(builder.data_dir), episodes)

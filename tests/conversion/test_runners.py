@@ -12,7 +12,7 @@ from pipelines.conversion.work import Work
 from pipelines.sources.formats import shipped_formats
 from tests.support import ROOT, convert, demo, read_episodes, run, write_demos
 from tests.support.recordings import BUILDER, READER, write_recordings
-from tests.support.samples import SAMPLES
+from tests.support.samples import SAMPLES, SETTINGS
 from trackway import TrackwayError
 
 
@@ -131,11 +131,11 @@ def test_sources_and_output_may_be_remote(tmp_path, name):
     """An in-memory file system stands in for a bucket: no local file call can reach it."""
     (tmp_path / "raw").mkdir()
     SAMPLES[name](tmp_path / "raw")
-    convert(tmp_path / "raw", tmp_path / "local")
+    convert(tmp_path / "raw", tmp_path / "local", **SETTINGS.get(name, {}))
     bucket, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
     bucket.put(str(tmp_path / "raw"), f"{root}/raw", recursive=True)
     for _ in range(2):
-        convert(f"memory:/{root}/raw", f"memory:/{root}/out")
+        convert(f"memory:/{root}/raw", f"memory:/{root}/out", **SETTINGS.get(name, {}))
     shards = sorted(path.name for path in (tmp_path / "local").glob("*.tfrecord-*"))
     for file in (*shards, "statistics.json", "dataset_info.json", "features.json"):
         assert bucket.cat(f"{root}/out/{file}") == (tmp_path / "local" / file).read_bytes()

@@ -7,6 +7,7 @@ import zarr
 
 from tests.support import demo, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
+from tests.support.bags import arm_messages, write_bag
 from tests.support.foreign import varied_rlds
 from tests.support.lerobot import write_lerobot
 
@@ -63,7 +64,10 @@ SAMPLES = {
     ),
     "rlds_tfrecord": varied_rlds,
     "robomimic_hdf5": lambda folder: write_demos(folder / "a.hdf5", [demo(4), demo(5, final=True)]),
+    "ros_bag": lambda folder: write_bag(folder / "a", "mcap", arm_messages()),
     "table_logs": lambda folder: (folder / "a.csv").write_text(
         "episode,x,action\n0,1,2\n0,3,4\n1,5,6\n"
     ),
 }
+# What a format cannot be converted without.
+SETTINGS = {"ros_bag": {"fps": 10, "observation": ["/joint_states"], "action": ["/command"]}}
