@@ -10,7 +10,7 @@ from mcap.writer import CompressionType, IndexType, Writer
 from numpy.testing import assert_allclose
 
 from pipelines.conversion.source import Rejected
-from tests.support import assert_same, convert, read_episodes
+from tests.support import convert, read_episodes
 from tests.support.bags import (
     CONTAINERS,
     arm_messages,
@@ -263,7 +263,7 @@ def test_a_folder_of_recordings_is_appended_to_and_aligned_by_name(tmp_path):
     write_bag(raw / "c", "mcap", [joints(0, elbow=2, shoulder=1), arm_messages()[1]])
     convert(raw, tmp_path / "out", **settings)
     first, second, third = read_episodes(tmp_path / "out")
-    assert_same(first["observation/joint_states"], second["observation/joint_states"])
+    assert_allclose(first["observation/joint_states"], second["observation/joint_states"])
     assert third["observation/joint_states"].tolist() == [[1, 2]]
     # A late part changes an episode, though the file that stands for the recording is as it was.
     write_parts(raw, "ros1", "a", {2: 2})

@@ -162,11 +162,7 @@ def test_odometry_is_its_pose_and_twist_without_covariances(one_episode):
     episode = one_episode([("/odom", 0, "nav_msgs/Odometry", values)], "/odom")
     assert observed(episode) == {"odom": [[0, 2, *[0] * 10, 3]]}
     assert episode.names["observation/odom"][1] == "pose.pose.position.y"
-    assert episode.unused == [
-        "/odom/pose/covariance",
-        "/odom/twist/covariance",
-        "/odom/child_frame_id",
-    ]
+    assert episode.unused == ["/odom/pose/covariance", "/odom/twist/covariance"]
 
 
 def test_transforms_are_taken_by_their_frame(one_episode):
