@@ -14,8 +14,10 @@ from pipelines.conversion.work import Contents
 from pipelines.sources.absent import absent_data
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
+from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
 from pipelines.sources.reader import BadSource, Entry, Reader, Request
 from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
+from trackway.data.storage.schema import TIMESTAMP
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
@@ -54,7 +56,10 @@ class Source:
                 return [], [
                     f"It is a backup of {original.name}, and is left out. To convert it, give it alone."
                 ]
-            entries = list(reader.entries())
+            try:
+                entries = list(reader.entries())
+            except PartOfAnother:
+                return [], []
             if not entries:
                 raise BadSource("It holds no episodes. Remove it")
             if len({str(entry.name) for entry in entries}) < len(entries):
@@ -70,7 +75,8 @@ class Source:
             if contents and contents.predates_timing and isinstance(reader.request, Request):
                 fields = tuple(contents.schema.steps)
                 reader.request = dataclasses.replace(reader.request, earlier_fields=fields)
-            steps = Steps(reader.read(name), self._settings, reader.keeps_extra, preview)
+            settings = _left_to_apply(self._settings, reader)
+            steps = Steps(reader.read(name), settings, reader.keeps_extra, preview)
             if contents:
                 if contents.predates_timing:
                     steps.leave_out_additions(contents.schema, contents.unused_fields)
@@ -95,7 +101,7 @@ class Source:
                     opened = self._format.open(path, self._settings.options, self._settings.request)
                     self._current = file, self._open.enter_context(opened)
                 return call(self._current[1])
-            except _NOT_THE_DATA:
+            except (*_NOT_THE_DATA, IncompleteRequest):
                 self.close()
                 raise
             except Exception as error:
@@ -109,6 +115,14 @@ class Source:
                 raise Rejected(
                     Fault(name, episode, field, _reason(path, error, self._format)), error
                 ) from error
+
+
+def _left_to_apply(settings: Settings, reader: Reader) -> Settings:
+    """A reader that `selects_fields` has followed its `request`, and gives only what is to be stored."""
+    if not getattr(reader, "selects_fields", False):
+        return settings
+    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, "language_instruction"))
+    return dataclasses.replace(settings, observation=(), action=(), keep=(), exclude=exclude)
 
 
 def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:
