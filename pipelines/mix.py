@@ -17,7 +17,7 @@ from trackway.data.sampling.orders import GlobalOrder
 from trackway.errors import TrackwayError
 from trackway.flags import typed
 from trackway.pages.mixture import write_mixture_page
-from trackway.text import counted, table
+from trackway.text import counted, printable, table
 from trackway.trees import flatten, map_leaves
 
 
@@ -57,9 +57,27 @@ def describe_mixture(data: Loader, steps: int | None) -> str:
         else f"{sum(data.sizes.values()):,} samples, the size of all datasets together (see --steps)"
     )
     lines = [table(_shares(data, steps)), f"Repeats are passes over each dataset in {span}."]
+    if fps := data.config.fps:
+        lasts = data.config.n_action / fps
+        lines.append(f"Steps are spaced at {fps:g} Hz, so a chunk lasts {lasts:.3g} s.")
+    lines += _column_names(data)
     if skipped := [name for name in sorted(data.config.datasets) if name not in data.sizes]:
         lines.append(f"Skipped for a weight of 0: {', '.join(skipped)}.")
     return "\n".join(lines)
+
+
+def _column_names(data: Loader) -> list[str]:
+    """A line for each way in which datasets name a field's columns, in a batch's order."""
+    datasets: dict[tuple[str, str, tuple[str, ...]], list[str]] = {}
+    for dataset, layout in data.structure.layouts.items():
+        for group, specs in (("state", layout.state), ("action", layout.action)):
+            for name, spec in specs.items():
+                if spec.batch_names:
+                    datasets.setdefault((group, name, spec.batch_names), []).append(dataset)
+    return [
+        printable(f"The {group} field '{name}' of {', '.join(owners)}: {', '.join(names)}.")
+        for (group, name, names), owners in datasets.items()
+    ]
 
 
 def describe_reading(data: Loader, steps_per_second: float) -> str | None:
@@ -112,7 +130,7 @@ def _shares(data: Loader, steps: int | None) -> list[tuple[str, ...]]:
         rows.append(
             (name, f"{weight:g}", f"{share:.1%}", f"{size:,}", f"{total * share / size:,.2f}")
         )
-    if any(rates := [data.config.datasets[name].fps for name in data.sizes]):
+    if any(rates := [data.structure.layouts[name].stored_fps for name in data.sizes]):
         cells = ["fps", *(f"{rate:g}" if rate else "?" for rate in rates)]
         return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
     return rows

@@ -49,7 +49,7 @@ from train.runs.run import Run
 log = logging.getLogger("trackway.train")
 
 _OTHER_TRAINERS = {"planner": "tseq", "skills": "skills", "intention": "ppo"}
-_DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences"}
+_DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences", "fps"}
 # Its loss gets the whole batch.
 _FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "n_step", "discount", "extra"}
 

@@ -47,7 +47,7 @@ log = logging.getLogger("trackway.train")
 
 State = dict[str, TrainState]  # by stage
 
-_DATA_SETTINGS = BATCHES | {"n_obs", "goal", "sequences", "scales", "delta_fields"}
+_DATA_SETTINGS = BATCHES | {"n_obs", "goal", "sequences", "scales", "delta_fields", "fps"}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pipelines.stream.rows import EpisodeSource, columns_by_key
 from pipelines.stream.trajectories import Trajectories
 from trackway.cache import cached
 from trackway.data.config import DataConfig
+from trackway.data.fields.rates import find_stride
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
 from trackway.data.loader import needs_index
@@ -26,6 +27,7 @@ from trackway.data.sampling.layouts import arrange, check_layout, for_layout
 from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.description import Description
 from trackway.data.storage.manifest import Manifest
 from trackway.errors import TrackwayError
 from trackway.machine import usable_cores
@@ -52,12 +54,9 @@ class StreamData(SavesProcessor):
         }
         self.pin = Pin(streams={name: source.pin for name, source in sources.items()})
         schemas = {name: source.schema for name, source in sources.items()}
-        structure = resolve(
-            config,
-            schemas,
-            mixture.stored_delta_fields(source.folder for source in sources.values()),
-            statistics,
-        )
+        descriptions = {n: Description.of(Manifest(source.folder)) for n, source in sources.items()}
+        self._strides = {name: find_stride(config, name, descriptions[name]) for name in sources}
+        structure = resolve(config, schemas, (), statistics, descriptions)
         check_layout(config, structure)
         with _read_errors():
             sizes = {name: self._count_samples(name) for name in sources}
@@ -225,7 +224,7 @@ class StreamData(SavesProcessor):
 
         @tf.autograph.experimental.do_not_convert  # It would bury a feature's own error.
         def build(pair: Any, key: Any) -> Batch:
-            source = EpisodeSource(pair[0], pair[1], config.dataset_id(name))
+            source = EpisodeSource(pair[0], pair[1], config.dataset_id(name), layout.stride)
             step = tf.range(self._episode_samples(name, *pair))
             step = tf.boolean_mask(step, (step + pair[1]["id"]) % part[1] == part[0])
             rows = source.own_rows(step, key)
@@ -244,8 +243,9 @@ class StreamData(SavesProcessor):
 
     def _episode_samples(self, name: str, _: Any, episode_info: Any) -> Any:
         values = (episode_info["length"], episode_info["has_filler"], episode_info["terminal"])
-        schema = self._sources[name].schema
-        return samples.sample_counts(self.config, schema, *(tf.cast(v, tf.int64) for v in values))
+        length, has_filler, terminal = (tf.cast(value, tf.int64) for value in values)
+        schema, stride = self._sources[name].schema, self._strides[name]
+        return samples.sample_counts(self.config, schema, length, has_filler, terminal, stride)
 
     def _is_as_converted(self, name: str) -> bool:
         """Whether the manifest and the stored statistics describe the selected episodes."""
@@ -277,7 +277,11 @@ class StreamData(SavesProcessor):
         else:
             return manifest["splits"]["train"]["steps"]
         return sum(
-            count * samples.sample_counts(config, source.schema, *kind) for *kind, count in lengths
+            count
+            * samples.sample_counts(
+                config, source.schema, steps, has_filler, terminal, self._strides[name]
+            )
+            for steps, has_filler, terminal, count in lengths
         )
 
     def _count_samples(self, name: str) -> int:
@@ -293,7 +297,8 @@ class StreamData(SavesProcessor):
             every = source.dataset("train").map(counts)
             return every.reduce(np.zeros(2, np.int64), tf.add).numpy().tolist()
 
-        windows = self.config.transitions, self.config.sequences and self.config.n_action
+        span = self._strides[name].offset(self.config.n_action)
+        windows = self.config.transitions, self.config.sequences and span
         size, lost = cached("sizes", source.cache_key and [source.cache_key, windows], totals)
         if self.config.transitions:
             warn_of_lost_terminals(name, lost)
@@ -307,10 +312,8 @@ class StreamData(SavesProcessor):
                 return flat[key][steps].reshape(*steps.shape, -1).astype(np.float64)
 
             last = np.full_like(step, len(step) - 1)
-            yield (
-                SampleRows(read, step, last, last - episode_info["has_filler"], None, None),
-                np.full_like(step, episode_info["id"]),
-            )
+            rows = SampleRows(read, step, last, last - episode_info["has_filler"], None, None)
+            yield rows._replace(stride=self._strides[name]), np.full_like(step, episode_info["id"])
 
 
 @contextlib.contextmanager

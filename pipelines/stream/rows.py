@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from pipelines.stream.arrays import tf
 from trackway.data.sampling.episodes import FRAME_INDEX, METADATA
 from trackway.data.sampling.rows import SampleRows, in_one_episode
+from trackway.data.stride import ONE_TO_ONE, Stride
 from trackway.trees import flatten
 
 
@@ -15,9 +16,11 @@ def columns_by_key(trajectory: Any) -> dict[str, Any]:
 
 
 class EpisodeSource:
-    def __init__(self, trajectory: Any, episode_info: Any, dataset_id: int) -> None:
+    def __init__(
+        self, trajectory: Any, episode_info: Any, dataset_id: int, stride: Stride = ONE_TO_ONE
+    ) -> None:
         self._columns, self._info = columns_by_key(trajectory), episode_info
-        self.dataset_id = dataset_id
+        self.dataset_id, self._stride = dataset_id, stride
 
     def own_rows(self, steps: Any, seed: Any) -> SampleRows:
         last = tf.zeros_like(steps) + tf.cast(self._info["length"] - 1, tf.int64)
@@ -25,7 +28,14 @@ class EpisodeSource:
         terminal, keys = (steps >= 0) & self._info["terminal"], (tf.shape(steps), seed)
         bounds = last, last_action, terminal
         return SampleRows(
-            self._read, steps, *bounds, self.uniform(keys, 0), tf.zeros_like(steps), self, keys
+            self._read,
+            steps,
+            *bounds,
+            self.uniform(keys, 0),
+            tf.zeros_like(steps),
+            self,
+            keys,
+            stride=self._stride,
         )
 
     def rows(self, episodes: Any, steps: Any) -> NoReturn:

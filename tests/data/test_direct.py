@@ -107,6 +107,7 @@ NOT_SERVED = {
     "layout": "octo",
     "resize_with_pad": True,
     "keep_image_prob": 0.5,
+    "fps": 5,
 }
 DATASET_NOT_SERVED = {
     "images": {"a": "b"},

@@ -139,6 +139,18 @@ def test_each_normalisation_against_numpy(tmp_path, mode):
     )
 
 
+@pytest.mark.parametrize("mode", ["quantile", "bounds_q99", "quantile_unclipped", "bounds"])
+def test_a_rare_signal_that_percentiles_clip_into_the_noise_is_named(tmp_path, mode, caplog):
+    rng, closes = np.random.default_rng(0), np.arange(2000) % 200 == 150
+    grippers = [closes + rng.normal(0, 0.001, 2000), 1 - closes + rng.normal(0, 0.03, 2000)]
+    values = np.c_[rng.normal(size=2000), grippers[0], rng.laplace(size=2000), grippers[1]]
+    values[7, 0] = 20  # A stray value is what percentiles are for.
+    episode = {"obs": {"state": values[:, :1]}, "actions": values}
+    load(make_dataset(tmp_path / "d", [episode]), normalize=mode)
+    assert ("action[1, 3] has rare values" in caplog.text) == (mode in ("quantile", "bounds_q99"))
+    assert "state" not in caplog.text
+
+
 @pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e9, 0), (1e-3, 1e6)])
 def test_batches_do_not_depend_on_the_units(tmp_path, scale, offset):
     values = np.random.default_rng(0).normal(size=(50, 2))

@@ -61,6 +61,7 @@ SETTINGS = {
     "field_order": ("declared", {"state": ["state", "qpos", "usable"]}),
     "n_step": (2, {}),
     "discount": (0.9, {}),
+    "fps": (5, {"n_action": 2}),
     "datasets.a.path": ("b", {}),
     "datasets.a.weight": (3, {}),
     "datasets.a.split": ("val", {}),
@@ -96,7 +97,7 @@ NEVER = {"language", "transitions", "extra", "datasets.a.language"}
 NEVER |= {"layout", "keep_image_prob", "n_step", "discount"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
 CAMERAS |= {"resize", "reduced_decoding", "resize_with_pad", "datasets.a.depth_units"}
-SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields"}
+SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields", "fps"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
 PPO_TAKES |= {"filter", "transform", "cache_key", "index"}
@@ -174,8 +175,10 @@ def folder(tmp_path_factory, bucket_server):
         }
 
     episodes = [episode(8 + n % 2 * 4) for n in range(12)]
-    make_dataset(root / "a", episodes, val_fraction=0.3, images={"top": {"encoding": "jpeg"}})
-    make_dataset(root / "b", [episode(10) for _ in range(3)])
+    make_dataset(
+        root / "a", episodes, val_fraction=0.3, fps=10, images={"top": {"encoding": "jpeg"}}
+    )
+    make_dataset(root / "b", [episode(10) for _ in range(3)], fps=10)
     bucket_server.upload(root / "b", "s3://lab/b")
     shutil.copytree(root / "a", root / "indexes", ignore=shutil.ignore_patterns("*.tfrecord*"))
     write_arm(root)

@@ -52,7 +52,7 @@ RatioRange = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_asce
 FactorRange = Annotated[tuple[NonNegativeFloat, NonNegativeFloat], AfterValidator(_ascending)]
 
 
-def _spelt_out(source: Any) -> Any:
+def spelt_out(source: Any) -> Any:
     """A key, a list to join and a constant may each stand alone."""
     for form, name in ((str, "key"), (list, "join"), (int | float, "constant")):
         if isinstance(source, form):
@@ -60,7 +60,7 @@ def _spelt_out(source: Any) -> Any:
     return source
 
 
-AnySource = Annotated["Source", BeforeValidator(_spelt_out)]
+AnySource = Annotated["Source", BeforeValidator(spelt_out)]
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,15 @@ class Source(Config):
     ops: tuple[
         Op, ...
     ] = ()  # applied in order. `kind`, `degrees` and `gripper` describe the result.
+    increment: bool | None = None  # of an action: it is the change over its one step
+
+    @property
+    def is_increment(self) -> bool:
+        """A difference that was `reached` is one, unless it is said not to be."""
+        is_reached = "reached" in self.ops or (
+            bool(self.join) and all(p.is_increment or p.constant == 0 for p in self.join)
+        )
+        return is_reached and self.uses("reached") if self.increment is None else self.increment
 
     @property
     def is_derived(self) -> bool:
@@ -87,14 +96,23 @@ class Source(Config):
     def __post_init__(self) -> None:
         if bool(self.key) + bool(self.join) + (self.constant is not None) != 1:
             raise TrackwayError("A field needs exactly one of `key`, `join` and `constant`.")
-        if any(part.kind != "vector" or part.gripper for part in self.join):
+        if any(part.kind != "vector" or part.gripper or part.increment for part in self.join):
             raise TrackwayError(
-                "A part of a `join` takes no `kind` or `gripper`. Declare it as a field of its own."
+                "A part of a `join` takes no `kind`, `gripper` or `increment`. "
+                "Declare it as a field of its own."
             )
+        if self.gripper and self.increment:
+            raise TrackwayError("`gripper` is for a position, so it cannot be an `increment`.")
         if self.gripper and (self.kind != "vector" or self.gripper[0] == self.gripper[1]):
             raise TrackwayError("`gripper` needs two different values, and no `kind`.")
         if self.degrees and self.kind not in ("angle", "euler"):
             raise TrackwayError("`degrees` needs the kind 'angle' or 'euler'.")
+
+
+def _as_computed(source: Source) -> dict[str, Any]:
+    """`increment` changes no step's value, and so no fingerprint."""
+    settings = {key: value for key, value in to_json_data(source).items() if key != "increment"}
+    return settings | {"join": [_as_computed(part) for part in source.join]}
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,7 @@ class FieldConfig(Config):
     heading: str | None = None
 
 
-Sources = dict[str, Annotated[Source, BeforeValidator(_spelt_out)]]
+Sources = dict[str, Annotated[Source, BeforeValidator(spelt_out)]]
 Declarations = Annotated[
     dict[str, FieldConfig],
     BeforeValidator(
@@ -169,7 +187,11 @@ class DatasetConfig(Config):
     drop_last: NonNegativeInt = 0
     require_language: bool = False  # leave out episodes whose instruction is blank throughout
     statistics: str | StatisticsSource | None = None  # saved ones, in place of measuring
-    fps: PositiveFloat | None = None  # steps in a second
+    fps: PositiveFloat | None = None  # steps in a second, where it does not record that itself
+
+    def __post_init__(self) -> None:
+        if any(source.increment for source in self.state.values()):
+            raise TrackwayError("`increment` is for actions. A state is sampled as it is stored.")
 
     @property
     def dropped_steps(self) -> tuple[int, int]:
@@ -182,7 +204,7 @@ class DatasetConfig(Config):
         """Whatever it declares that changes its steps' values, as JSON data. Empty if nothing does."""
         groups = {"state": self.state, "action": self.action}
         declared: dict[str, Any] = {
-            f"{group}/{name}": source
+            f"{group}/{name}": _as_computed(source)
             for group, sources in groups.items()
             for name, source in sources.items()
             if source.is_derived
@@ -277,6 +299,8 @@ class DataConfig(Config):
         resize_with_pad: Keep each frame's aspect ratio, between black bars. By default only `openpi` does.
         keep_image_prob: In the `octo` layout, a training sample keeps its goal image with this
             probability, and otherwise its instruction. By default it keeps both.
+        fps: The model's steps in a second. Histories, chunks, deltas, goals and transitions are then
+            spaced at this rate in every dataset. By default a step is a stored one.
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
@@ -310,6 +334,7 @@ class DataConfig(Config):
     layout: BatchLayout | None = None
     resize_with_pad: bool | None = None
     keep_image_prob: Annotated[float, Limits(ge=0, le=1)] | None = None
+    fps: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from trackway.data.config import DataConfig, Order
+from trackway.data.fields.rates import find_stride
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
 from trackway.data.images.cameras import Cameras, Request, stored_frames
@@ -59,12 +60,13 @@ class IndexedData(SavesProcessor):
         for name, dataset in datasets.items():
             if config.transitions:
                 warn_of_lost_terminals(name, dataset.train.lost_terminals())
-            self.train[name] = SampleIndex(config, dataset.train, config.dataset_id(name))
+            stride = find_stride(config, name, dataset.description)
+            self.train[name] = SampleIndex(config, dataset.train, config.dataset_id(name), stride)
             mixture.refuse_empty(name, self.train[name].size)
             check_exclusions(name, config.datasets[name], dataset.folder)
         schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
-        folders = [dataset.folder for dataset in datasets.values()]
-        structure = resolve(config, schemas, mixture.stored_delta_fields(folders), statistics)
+        descriptions = {name: dataset.description for name, dataset in datasets.items()}
+        structure = resolve(config, schemas, (), statistics, descriptions)
         check_layout(config, structure)
         fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {
@@ -238,7 +240,8 @@ class IndexedData(SavesProcessor):
 
     def _held_out(self, name: str) -> SampleIndex | None:
         if name not in self._val and (episodes := self._datasets[name].validation()):
-            self._val[name] = SampleIndex(self.config, episodes, self.config.dataset_id(name))
+            train = self.train[name]
+            self._val[name] = SampleIndex(self.config, episodes, train.dataset_id, train.stride)
         return self._val.get(name)
 
     def _plan_windows(self) -> None:

@@ -15,8 +15,10 @@ from trackway.data.sampling.episodes import Episodes
 from trackway.data.splits import Selection
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import BucketPath, is_bucket
+from trackway.data.storage.description import Description
 from trackway.data.storage.disk_cache import BlockFile, DiskCachedStore
 from trackway.data.storage.joined_index import JoinedIndex
+from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.scan import CannotIndex, NotIndexed, open_split_index
 from trackway.data.storage.schema import Shard, find_splits, read_schema
 from trackway.data.storage.sequences import as_indexed
@@ -49,6 +51,7 @@ class OpenedDataset:
         self._first_index_folder = self._index_folder() if self._config.index else self.folder
         stored = read_schema(self.folder)
         self._schema = as_indexed(stored, self.folder, self._listed, self._first_index_folder)
+        self.description = Description.of(Manifest(self.folder))
 
         before = pin.datasets.get(name)
         selection = before and self._as_pinned(before)

@@ -19,7 +19,7 @@ from trackway.data.sampling import openpi
 from trackway.data.sampling.features import Batch
 from trackway.data.sampling.mixture import Mixture
 from trackway.data.stats.statistics import Statistics
-from trackway.data.storage.schema import Field
+from trackway.data.storage.schema import OBSERVATION, Field
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, write_json
 from trackway.trees import map_leaves
@@ -55,6 +55,17 @@ class Processor:
     def goal_fields(self) -> dict[str, Field]:
         """What its `goal` needs. Empty unless goals were relabelled."""
         return self.history.stored_fields(of_goal=True)
+
+    @property
+    def fps(self) -> float | None:
+        """The steps in a second at which to call `preprocess` and carry out a chunk, if known."""
+        return self.codec.layout.model_fps
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The dimensions of each stored observation and action that has names, in the stored order."""
+        stored = self.codec.layout.names
+        return {key.removeprefix(OBSERVATION): list(names) for key, names in stored.items()}
 
     @property
     def conventions(self) -> dict[str, str]:

@@ -10,10 +10,12 @@ from typing import Any
 import numba
 import numpy as np
 
+from trackway.data.stride import ONE_TO_ONE, Stride
 
-def history(step: Any, length: int, xp: Any = np) -> Any:
+
+def history(step: Any, length: int, xp: Any = np, stride: Stride = ONE_TO_ONE) -> Any:
     """Steps t-length+1 ... t. The first step stands in for those before it."""
-    return xp.maximum(step[:, None] + xp.arange(1 - length, 1), 0)
+    return xp.maximum(step[:, None] + xp.asarray(stride.offset(np.arange(1 - length, 1))), 0)
 
 
 def ahead(step: Any, offsets: Sequence[int] | np.ndarray, last: Any, xp: Any = np) -> Any:

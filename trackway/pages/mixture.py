@@ -103,7 +103,9 @@ def _fields(data: Loader) -> list[list[str]]:
         [
             dataset,
             f"{group}/{name}",
-            spec.key + (str(list(spec.columns)) if spec.columns else ""),
+            spec.key
+            + (str(list(spec.columns)) if spec.columns else "")
+            + (f": {', '.join(spec.batch_names)}" if spec.batch_names else ""),
             spec.mode,
         ]
         for dataset, layout in data.structure.layouts.items()

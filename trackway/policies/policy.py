@@ -53,6 +53,16 @@ class Policy:
         """What its `goal` needs. Empty unless it was trained on relabelled goals."""
         return self.processor.goal_fields
 
+    @property
+    def fps(self) -> float | None:
+        """How many times in a second to call `act`. None if its dataset's rate is unknown."""
+        return self.processor.fps
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The dimensions of each stored observation and action that has names, in the stored order."""
+        return self.processor.names
+
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. Without a seed, its draws follow from those of the last one."""
         self.reset_batch([int(self._keys[0]) if seed is None else seed])

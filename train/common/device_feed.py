@@ -15,6 +15,7 @@ from trackway.data.sampling.features import Batch
 from trackway.data.sampling.footprint import numeric_keys
 from trackway.data.sampling.measure import lost_in_float32
 from trackway.data.sampling.rows import SampleRows
+from trackway.data.stride import Stride
 from trackway.errors import TrackwayError
 from train.common.precision import in_32_bits, is_resolved
 from train.distributed.sharding import Placement
@@ -153,7 +154,8 @@ class DeviceFeed:
     def _assemble(self, tables: Any, datasets: Any, numbers: Any, keys: Any) -> Batch:
         data, parts = self._data, []
         for number, (name, table) in enumerate(zip(data.names, tables, strict=True)):
-            source = _DeviceSource(table, data.sizes[name], data.config.dataset_id(name))
+            train = data.train[name]
+            source = _DeviceSource(table, train.size, train.dataset_id, train.stride)
             rows = source.rows(*source.locate(jnp.where(datasets == number, numbers, 0)))
             rows = rows._replace(keys=keys, goal_draw=source.uniform(keys, 0))
             parts.append(samples.build(data.config, data.codecs[name], rows, jnp)[0])
@@ -169,6 +171,7 @@ class _DeviceSource(NamedTuple):
     table: dict[str, Any]
     size: int
     dataset_id: int
+    stride: Stride
 
     def locate(self, numbers: Any) -> tuple[Any, Any]:
         episodes = jnp.searchsorted(self.table["ends"], numbers, "right", method="scan_unrolled")
@@ -184,7 +187,9 @@ class _DeviceSource(NamedTuple):
         last, last_action, terminal = (
             self.table[key][episodes] for key in ("last", "last_action", "terminal")
         )
-        return SampleRows(read, steps, last, last_action, terminal, None, episodes, self)
+        return SampleRows(
+            read, steps, last, last_action, terminal, None, episodes, self, stride=self.stride
+        )
 
     def uniform(self, keys: Any, draw: int) -> Any:
         return mixing.uniform(keys, [draw], jnp)

@@ -1,5 +1,6 @@
 """Scores a policy in its environments, with pictures and videos, and keeps `eval.json`."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from trackway.files import read_log, write_json
 from trackway.trees import flatten
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.scores import score
+
+log = logging.getLogger("trackway.train")
 
 EVAL_FILE = "eval.json"
 
@@ -37,6 +40,12 @@ class Evaluator:
                 raise TrackwayError(
                     f"Give each environment an `env` and the dataset whose units it has, in "
                     f"`eval.dataset` or as its key in `eval.envs`: {', '.join(names)}."
+                )
+            if not (layout := spec.structure.layouts[dataset]).stride.is_one:
+                log.warning(
+                    "The policy acts at %g Hz, and dataset '%s' was recorded at %g Hz. It takes one "
+                    "action for each step of %s, so scores hold only if that runs at %g Hz.",
+                    *(layout.fps, dataset, layout.stored_fps, env.env, layout.fps),
                 )
         self.simulators: dict[str, Any] = {}
 

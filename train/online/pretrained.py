@@ -10,6 +10,7 @@ import jax
 from trackway import checkpoints
 from trackway.config import merged, parse, to_json_data
 from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.names import misplaced_fields
 from trackway.data.loader import Loader
 from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
@@ -117,6 +118,11 @@ def open_windows(config: OnlineConfig, pretrained: Pretrained, run: Run | None =
             raise TrackwayError(
                 f"The skills in {pretrained.origin} do not fit dataset '{name}': they take "
                 f"{_widths(layout)}, and it has {_widths(other)}. Pretrain skills on this data."
+            )
+        if fields := misplaced_fields(layout, other):
+            raise TrackwayError(
+                f"The skills in {pretrained.origin} have the joints of '{fields[0]}' in another "
+                f"order than dataset '{name}'. Select its columns in their order."
             )
     return data
 

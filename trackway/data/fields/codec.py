@@ -5,7 +5,7 @@ The three feeds and the policy all go through here, so they cannot disagree.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ from trackway.data.stats.statistics import Statistics, delta_key
 Read = Callable[[str, Any], Any]
 
 
+class Spans(NamedTuple):
+    """The stored steps that pass during each of K actions, in order."""
+
+    steps: list[Any]  # each [B, K]
+    shares: list[Any]  # each [B, K, 1]: how much of that step lies within the action
+
+
 def state_key(name: str) -> str:
     return f"observation/{name}"
 
@@ -27,9 +34,16 @@ def action_key(name: str) -> str:
     return "action" if name == "action" else f"action/{name}"
 
 
-def values(spec: FieldSpec, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
+def values(
+    spec: FieldSpec, read: Read, steps: Any, now: Any, xp: Any = np, spans: Spans | None = None
+) -> Any:
     """A field at `steps`, as seen from the state at `now`, and not yet normalised."""
-    plain = spec.select(read(spec.key, steps), xp)
+    if spec.increment and spans:
+        increments = [spec.select(read(spec.key, at), xp) for at in spans.steps]
+        shares = [xp.astype(share, increments[0].dtype) for share in spans.shares]
+        plain = spec.compose(increments, shares, xp)
+    else:
+        plain = spec.select(read(spec.key, steps), xp)
     if origin := spec.origin:
         plain = spec.subtract(plain, origin.select(read(origin.key, now), xp), origin.kind, xp)
     if heading := spec.heading:
@@ -91,13 +105,15 @@ class Codec:
             xp,
         )
 
-    def action(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
+    def action(
+        self, read: Read, steps: Any, now: Any, xp: Any = np, spans: Spans | None = None
+    ) -> Any:
         """[B, K, A] at `steps` [B, K], for a policy that stands at `now` [B, 1]."""
         widths, specs = self.structure.action, self.layout.action
         return _pack(
             widths,
             self.action_normalizers,
-            lambda n: values(specs[n], read, steps, now, xp),
+            lambda n: values(specs[n], read, steps, now, xp, spans),
             steps,
             xp,
         )
@@ -147,7 +163,7 @@ class Codec:
             if normalizer := self.action_normalizers.get(name):
                 spec, spread = self.layout.action[name], normalizer.table[1]
                 if not spec.encoding:
-                    spread = np.abs(spec.unselect(spread) - spec.unselect(0 * spread))
+                    spread = np.abs(spec.in_stored_units(spread) - spec.in_stored_units(0 * spread))
                 units[name] = slice(start, start + normalizer.width), spread
             start += width
         return units

@@ -1,7 +1,7 @@
 """A field that is computed from stored ones: selections and constants, joined and operated on."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +70,16 @@ class Derivation(Config):
         if self.parts and "euler" not in self.ops:
             return [flag for part in self.parts for flag in part.constant_columns]
         return [not self.inputs] * self.width
+
+    def column_names(self, stored_names: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+        """Of the result, from those of stored keys. Empty unless every column has one."""
+        if self.key:
+            stored = stored_names.get(self.key, ())
+            is_named = self.stored and len(stored) == self.stored.size
+            names = [stored[c] for c in self.columns or range(len(stored))] if is_named else []
+        else:
+            names = [name for part in self.parts for name in part.column_names(stored_names)]
+        return tuple(names) if len(names) == self.width else ()
 
     def evaluate(
         self, read: Callable[[str], Any], rows: Any, bounds: Bounds | None = None, xp: Any = np

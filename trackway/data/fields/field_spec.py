@@ -5,7 +5,9 @@ stored --(derivation)--> --select--> plain --(origin, heading)--> --encode--> wh
 "Plain" values are in radians, with grippers running from 0 (open) to 1 (closed).
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,11 @@ from trackway.data.fields import rotations
 from trackway.data.fields.derivation import Derivation
 from trackway.data.storage.schema import Field
 
-_LEAVE_VALUES_ALONE = {"key", "stored", "columns", "kind", "mode", "delta_mode"}
+Names = tuple[str, ...]
+
+_LEAVE_VALUES_ALONE = {
+    *("key", "stored", "columns", "kind", "mode", "delta_mode", "names", "increment")
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,16 @@ class FieldSpec(Config):
     origin: "FieldSpec | None" = None
     heading: "FieldSpec | None" = None
     derivation: Derivation | None = None  # `key` and `stored` then describe its result
+    increment: bool = False  # Over several stored steps it is composed, and not sampled.
+    names: Names = ()  # of its columns, in the dataset's own order
+    order: tuple[int, ...] | None = None  # how `select` rearranges those, to match other datasets
+
+    @property
+    def batch_names(self) -> Names:
+        """The names of its plain values. A rotation's `kind` already says what its columns are."""
+        if self.is_rotation:
+            return ()
+        return tuple(self.names[column] for column in self.order) if self.order else self.names
 
     @property
     def inputs(self) -> dict[str, Field]:
@@ -69,12 +85,17 @@ class FieldSpec(Config):
         values = (
             stored if self.columns is None else xp.take(stored, xp.asarray(self.columns), axis=-1)
         )
+        if self.order:
+            values = xp.take(values, xp.asarray(self.order), axis=-1)
         if self.gripper:
             return (values - self.gripper[0]) / (self.gripper[1] - self.gripper[0])
         return values * (math.pi / 180) if self.degrees else values
 
     def unselect(self, plain: np.ndarray) -> np.ndarray:
-        """Plain values back to the stored units of this field's columns."""
+        """Plain values back to the stored units and the stored order of this field's columns."""
+        return self.in_stored_units(plain[..., np.argsort(self.order)] if self.order else plain)
+
+    def in_stored_units(self, plain: np.ndarray) -> np.ndarray:
         if self.gripper:
             return plain * (self.gripper[1] - self.gripper[0]) + self.gripper[0]
         return np.degrees(plain) if self.degrees else plain
@@ -116,6 +137,17 @@ class FieldSpec(Config):
         if self.is_rotation:
             delta = rotations.convert(delta, "axis_angle", self.kind, np)
         return self.add(delta, present, self.kind)
+
+    def compose(self, increments: Sequence[Any], shares: Sequence[Any], xp: Any = np) -> Any:
+        """The plain increment that does a share of each of these in turn, about fixed axes."""
+        pairs = zip(increments, shares, strict=True)
+        # What was `reached` is a difference of the numbers, even where those describe a rotation.
+        if not self.is_rotation or (self.derivation and "reached" in self.derivation.ops):
+            return sum(increment * share for increment, share in pairs)
+        vectors = (rotations.convert(i, self.kind, "axis_angle", xp) * share for i, share in pairs)
+        turns = [rotations.to_quaternion(vector, "axis_angle", xp) for vector in vectors]
+        total = functools.reduce(rotations.multiply, reversed(turns))
+        return rotations.from_quaternion(total, self.kind, xp)
 
     def average(self, plain: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The weighted mean over the first axis, which takes angles the short way round."""

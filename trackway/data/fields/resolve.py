@@ -1,20 +1,23 @@
 """Lines up every dataset's fields in the one structure that batches have."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from trackway.data.config import DataConfig, DatasetConfig, FieldConfig, Mode, Source
-from trackway.data.fields import default_state, rotations
+from trackway.data.fields import default_state, rates, rotations
 from trackway.data.fields.cameras import Camera, check_cameras, describe_camera
 from trackway.data.fields.codec import state_key
 from trackway.data.fields.derivation import derive
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.instructions import find_instruction
 from trackway.data.fields.lookup import find_key
+from trackway.data.fields.names import aligned, in_order_of, is_misplaced
 from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.description import Description, shared_delta_fields
 from trackway.data.storage.schema import (
     TEXT,
     Schema,
@@ -32,14 +35,21 @@ def resolve(
     schemas: Mapping[str, Schema],
     stored_delta_fields: Iterable[str] = (),
     saved_statistics: Mapping[str, Statistics] | None = None,
+    descriptions: Mapping[str, Description] | None = None,
 ) -> BatchSpec:
     """A field with `saved_statistics` stays in the default state, since a run was trained on it."""
-    layouts = {}
+    layouts, descriptions = {}, descriptions or {}
     for name, schema in schemas.items():
-        try:
-            layouts[name] = _layout(config, name, schema, (saved_statistics or {}).get(name, {}))
-        except TrackwayError as error:
-            raise TrackwayError(f"Dataset '{name}': {error}") from None
+        in_use, description = (saved_statistics or {}).get(name, {}), descriptions.get(name)
+        with _naming(name):
+            layouts[name] = _layout(config, name, schema, in_use, description or Description())
+    states = aligned(config, "state", {name: lay.state for name, lay in layouts.items()})
+    actions = aligned(config, "action", {name: lay.action for name, lay in layouts.items()})
+    for name, layout in layouts.items():
+        with _naming(name):
+            anchored_state = _anchored(states[name], config.state or {}, states[name])
+            anchored_action = _anchored(actions[name], config.action or {}, anchored_state)
+        layouts[name] = dataclasses.replace(layout, state=anchored_state, action=anchored_action)
     state = _widths(config, "state", {name: layout.state for name, layout in layouts.items()})
     action = _widths(config, "action", {name: layout.action for name, layout in layouts.items()})
     layouts = {
@@ -54,6 +64,7 @@ def resolve(
     check_cameras(config, {name: layout.cameras for name, layout in layouts.items()})
     _check_extra(config.extra, schemas)
     _report_gaps(config, layouts, state, action)
+    rates.report_rates(config, layouts, descriptions)
 
     goal_fields: Iterable[str] = ()
     observed = state
@@ -65,7 +76,7 @@ def resolve(
             observed = {name: width for name, width in state.items() if name not in goal_fields}
     delta_fields: Iterable[str] = ()
     if config.scales:
-        stored = list(stored_delta_fields)
+        stored = list(stored_delta_fields) or shared_delta_fields(descriptions.values())
         usual = stored if stored and set(stored) <= set(observed) else None
         delta_fields = config.delta_fields or usual or default_delta_fields(list(observed))
         if not delta_fields:
@@ -91,9 +102,19 @@ def resolve(
     return BatchSpec(observed, action, delta, goal, layouts, tuple(absent))
 
 
-def _layout(config: DataConfig, name: str, schema: Schema, in_use: Collection[str]) -> Layout:
+@contextlib.contextmanager
+def _naming(dataset: str) -> Iterator[None]:
+    try:
+        yield
+    except TrackwayError as error:
+        raise TrackwayError(f"Dataset '{dataset}': {error}") from None
+
+
+def _layout(
+    config: DataConfig, name: str, schema: Schema, in_use: Collection[str], description: Description
+) -> Layout:
     dataset = config.datasets[name]
-    state = _field_specs(config, "observation", config.state, dataset.state, schema)
+    state = _field_specs(config, "observation", config.state, dataset.state, schema, description)
     flag, cameras = _action_flag(dataset, schema), _cameras(config, dataset, schema)
     instruction = find_instruction(dataset, schema)
     if config.state is None and not dataset.state:
@@ -103,12 +124,22 @@ def _layout(config: DataConfig, name: str, schema: Schema, in_use: Collection[st
             others.add(instruction.key)
         state = {field: spec for field, spec in state.items() if spec.key not in others}
         state = _fit_for_state(name, state, in_use)
-    action = _field_specs(config, "action", config.action, dataset.action, schema)
-    state = _anchored(state, config.state or {}, state)
-    action = _anchored(action, config.action or {}, state)
+    action = _field_specs(config, "action", config.action, dataset.action, schema, description)
     if config.transitions and "reward" not in schema.steps:
         raise TrackwayError("transitions need a `reward` field. Add one with `transform`.")
-    return Layout(state, action, cameras, instruction.name if instruction else None, flag)
+    if config.fps:
+        rates.refuse_mixed_increments(dataset.action)
+    read = {key for spec in (*state.values(), *action.values()) for key in spec.inputs}
+    return Layout(
+        state,
+        action,
+        cameras,
+        instruction.name if instruction else None,
+        flag,
+        rates.stored_rate(config, name, description),
+        config.fps,
+        {key: tuple(columns) for key, columns in description.names.items() if key in read},
+    )
 
 
 def _fit_for_state(
@@ -175,6 +206,17 @@ def _anchored(
                 f"'{name}' cannot be relative to '{field.relative_to}'. "
                 "Name a state field of the same kind and width."
             )
+        if origin and spec.increment:
+            raise TrackwayError(
+                f"'{name}' is an increment, and so already relative. Drop its `relative_to`."
+            )
+        if origin:  # A robot may list the joints of its commands and of its state differently.
+            origin = in_order_of(origin, spec.batch_names)
+            if is_misplaced(spec.batch_names, origin.batch_names):
+                raise TrackwayError(
+                    f"'{name}' has {', '.join(spec.batch_names)}, and cannot be relative to "
+                    f"{', '.join(origin.batch_names)}. Select the same joints in both."
+                )
         is_angle = heading and (heading.kind, heading.stored_width) == ("angle", 1)
         if field.heading and not (is_angle and (spec.kind, spec.width) == ("vector", 2)):
             raise TrackwayError(
@@ -204,6 +246,7 @@ def _field_specs(
     declared: Mapping[str, FieldConfig] | None,
     sources: Mapping[str, Source],
     schema: Schema,
+    description: Description,
 ) -> dict[str, FieldSpec]:
     stored = {
         key.removeprefix(f"{group}/"): Source(key)
@@ -224,13 +267,18 @@ def _field_specs(
     for name in sorted(declared.keys() & available.keys()):
         mode = _mode(config, [f"{group}/{name}", name, *group_keys])
         delta_mode = _mode(config, [f"delta/{name}", "delta"], mode)
-        spec = _field_spec(name, available[name], declared[name], group, schema)
+        spec = _field_spec(name, available[name], declared[name], group, schema, description)
         specs[name] = dataclasses.replace(spec, mode=mode, delta_mode=delta_mode)
     return specs
 
 
 def _field_spec(
-    name: str, source: Source, declared: FieldConfig, group: str, schema: Schema
+    name: str,
+    source: Source,
+    declared: FieldConfig,
+    group: str,
+    schema: Schema,
+    description: Description,
 ) -> FieldSpec:
     origin = derive(source, group, schema)
     meaning = source.kind, source.degrees, source.gripper, declared.encoding
@@ -250,7 +298,8 @@ def _field_spec(
             f"'{name}' is of kind '{spec.kind}', which cannot be encoded as {spec.encoding}. "
             "Give its `kind` in the dataset's own `state` or `action`."
         )
-    return spec
+    columns = origin.column_names(description.names)
+    return dataclasses.replace(spec, increment=source.is_increment, names=columns)
 
 
 def _mode(config: DataConfig, keys: Iterable[str], fallback: Mode | None = None) -> Mode:
@@ -277,8 +326,8 @@ def _joining_order(config: DataConfig, group: str, present: set[str]) -> list[st
     return sorted(present)
 
 
-def _in_order(specs: Mapping[str, FieldSpec], names: Iterable[str]) -> dict[str, FieldSpec]:
-    return {name: specs[name] for name in names if name in specs}
+def _in_order(specs: Mapping[str, FieldSpec], order: Iterable[str]) -> dict[str, FieldSpec]:
+    return {name: specs[name] for name in order if name in specs}
 
 
 def _widths(

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trackway.config import Config
 from trackway.data.fields.cameras import Camera
-from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.field_spec import FieldSpec, Names
+from trackway.data.stride import Stride
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,22 @@ class Layout(Config):
     cameras: dict[str, Camera]
     language: str | None
     action_mask: str | None
+    stored_fps: float | None = None
+    fps: float | None = None  # the loader's, if it spaces steps at a rate of its own
+    names: dict[str, Names] = field(default_factory=dict)  # of the stored keys that it reads
+
+    @property
+    def stride(self) -> Stride:
+        return Stride.between(self.stored_fps, self.fps)
+
+    @property
+    def model_fps(self) -> float | None:
+        """The steps in a second of a history or a chunk."""
+        return self.fps or self.stored_fps
+
+    @property
+    def has_increments(self) -> bool:
+        return any(spec.increment for spec in self.action.values())
 
 
 @dataclass(frozen=True)

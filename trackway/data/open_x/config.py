@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from trackway.config import as_list
+from trackway.data.config import spelt_out
 from trackway.data.open_x.datasets import DATASETS
 from trackway.data.open_x.folders import ACTION_FIELDS, Folder, find_folder
 from trackway.data.open_x.mixtures import MIXTURES
@@ -128,8 +129,10 @@ def _splits(folder: Folder) -> dict[str, str]:
 
 def _fields(name: str, project: str | None) -> dict[str, Any]:
     row = DATASETS[name]
+    *pose, gripper = row.action
+    pose = [spelt_out(source) | {"increment": row.has_increments} for source in pose]
     fields = {
-        "action": dict(zip(ACTION_FIELDS, row.action, strict=True)),
+        "action": dict(zip(ACTION_FIELDS, [*pose, gripper], strict=True)),
         "last_action": "real",
         "state": {"proprio": row.state},
         "images": dict(zip(_CAMERAS, row.cameras, strict=True)) | dict(row.depth),

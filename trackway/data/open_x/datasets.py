@@ -23,6 +23,7 @@ class OpenXDataset(NamedTuple):
     depth: Mapping[str, str] = {}
     version: str = "0.1.0"
     download: str = "gs://gresearch/robotics/{name}/{version}"
+    has_increments: bool = True  # Its translation and rotation are no pose, and no velocity.
 
 
 def ops(source: str | list[Any], *names: str) -> dict[str, Any]:
@@ -114,7 +115,7 @@ DATASETS = {
     ),
     f"ucsd_kitchen_dataset{_X}": OpenXDataset(
         2, (*_POSE, "action[6]"), _ONE_CAMERA, "state[0:7]", _STEPS,
-        {"action": 8, "observation/state": 21},
+        {"action": 8, "observation/state": 21}, has_increments=False,
     ),
     f"austin_sailor_dataset{_X}": OpenXDataset(
         20, (*_POSE, _CLIPPED), _TWO_CAMERAS, "state", _STEPS, {"action": 7},
@@ -141,7 +142,7 @@ DATASETS = {
     ),
     f"iamlab_cmu_pickup_insert{_X}": OpenXDataset(
         20, (*_QUATERNION_POSE, "action[7]"), _TWO_CAMERAS, "state[0:8]", _STEPS,
-        {"action": 8, "observation/state": 20},
+        {"action": 8, "observation/state": 20}, has_increments=False,
     ),
     "utaustin_mutex": OpenXDataset(
         20, (*_POSE, _CLIPPED), _TWO_CAMERAS, "state[0:8]", _STEPS,
@@ -163,7 +164,7 @@ DATASETS = {
         ),
         ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"),
         ["cartesian_position", "gripper_position"], _STEPS, {"action_dict/cartesian_velocity": 6},
-        version="1.0.1",
+        version="1.0.1", has_increments=False,
     ),
     **{f"libero_{suite}_no_noops": _LIBERO for suite in ("spatial", "object", "goal", "10")},
     # These two follow OpenVLA's source, and have not been compared with a published schema.

@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +13,9 @@ import numpy as np
 from trackway.data import windows
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import Layout
+from trackway.data.sampling.chunks import action_steps
 from trackway.data.sampling.rows import SampleRows
+from trackway.data.stride import Stride
 
 Batch = dict[str, Any]
 # A part of the batch, and the steps [B, K] whose frames belong there. A goal's are in its own episode.
@@ -40,7 +43,7 @@ class History:
         return _state_keys(layout)
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        steps = windows.history(rows.step, self.length, xp)
+        steps = windows.history(rows.step, self.length, xp, rows.stride)
         observation = {"state": codec.state(rows.read, steps, xp)}
         if self.always_masks or codec.structure.is_padded:
             observation |= _presence(rows, codec, codec.state_mask, self.cameras)
@@ -87,11 +90,13 @@ class Chunk:
         if self.stops_at_goal:
             stop = goal_ahead(rows, rows.last + 1, xp)
             last = xp.minimum(last, xp.maximum(stop - 1, rows.step))
-        steps, _ = windows.ahead(rows.step, np.arange(self.length), last, xp)
-        mask = action_masks(self.length, codec, steps[:, -1] - rows.step, xp)
+        now, has_increments = rows.step[:, None], codec.layout.has_increments
+        chunk = action_steps(rows, now, np.arange(self.length), last, has_increments, xp)
+        last_real = xp.minimum(rows.stride.covering(last + 1 - rows.step), self.length) - 1
+        mask = action_masks(self.length, codec, last_real, xp)
         if flag := codec.layout.action_mask:
-            mask &= rows.read(flag, steps) > 0
-        action = codec.action(rows.read, steps, rows.step[:, None], xp)
+            mask &= chunk.are_flagged(rows, flag)
+        action = codec.action(rows.read, chunk.steps, now, xp, chunk.spans)
         return {"action": action, "action_mask": mask}, {}
 
 
@@ -107,7 +112,7 @@ class Deltas:
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
         last = goal_ahead(rows, rows.last, xp) if self.stops_at_goal else rows.last
-        steps, mask = windows.ahead(rows.step, self.scales, last, xp)
+        steps, mask = windows.ahead(rows.step, rows.stride.offset(np.array(self.scales)), last, xp)
         batch = {"delta_mask": mask, "delta": codec.delta(rows.read, steps, rows.step[:, None], xp)}
         if codec.structure.is_padded:
             batch["delta_state_mask"] = _for_each(rows, codec.delta_mask)
@@ -129,21 +134,22 @@ class Transition:
         return _state_keys(layout) | {"reward"}
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        following = rows._replace(step=xp.minimum(rows.step + self.length, rows.last))
+        span, owners = rows.stride.offset(self.length), _owners(rows.stride, self.length)
+        following = rows._replace(step=xp.minimum(rows.step + span, rows.last))
         observed, frames = self.history.build(following, codec, xp)
         # An action that was cut off before its next observation has nothing to bootstrap from.
         last_reward = xp.where(rows.terminal, rows.last_action, rows.last - 1)
-        steps, is_real = windows.ahead(rows.step, np.arange(self.length), last_reward, xp)
+        steps, is_real = windows.ahead(rows.step, np.arange(span), last_reward, xp)
         powers = np.float32(self.discount or 0) ** np.arange(self.length + 1, dtype=np.float32)
         rewards = xp.astype(rows.read("reward", steps)[..., 0], xp.float32)
         batch = {
             "next_observation": observed["observation"],
-            "reward": xp.sum(rewards * xp.astype(is_real, xp.float32) * powers[:-1], axis=1),
-            "terminated": rows.terminal & (rows.step + self.length > rows.last_action),
-            "truncated": ~rows.terminal & (rows.step + self.length >= rows.last),
+            "reward": xp.sum(rewards * xp.astype(is_real, xp.float32) * powers[owners], axis=1),
+            "terminated": rows.terminal & (rows.step + span > rows.last_action),
+            "truncated": ~rows.terminal & (rows.step + span >= rows.last),
         }
         if self.discount is not None:
-            factor = xp.take(powers, steps[:, -1] - rows.step + 1, axis=0)
+            factor = xp.take(powers[owners + 1], steps[:, -1] - rows.step, axis=0)
             batch["discount"] = factor * xp.astype(~batch["terminated"], xp.float32)
         return batch, {"next_observation": frames["observation"]}
 
@@ -159,12 +165,17 @@ class Sequence:
         return _state_keys(layout) | ({"reward"} if self.has_rewards else set())
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        steps, _ = windows.ahead(rows.step, np.arange(self.length + 1), rows.last, xp)
+        offsets = rows.stride.offset(np.arange(self.length + 1))
+        steps, _ = windows.ahead(rows.step, offsets, rows.last, xp)
         batch = {"state_sequence": codec.state(rows.read, steps, xp)}
         if self.has_rewards:
-            rewards = rows.read("reward", steps[:, :-1])[..., 0]
-            batch["reward_sequence"] = xp.astype(rewards, xp.float32)
-            reaches_end = rows.step + self.length > rows.last_action
+            passed, _ = windows.ahead(rows.step, np.arange(offsets[-1]), rows.last, xp)
+            rewards = xp.astype(rows.read("reward", passed)[..., 0], xp.float32)
+            if not rows.stride.is_one:
+                sums = [xp.sum(rewards[:, a:b], axis=1) for a, b in itertools.pairwise(offsets)]
+                rewards = xp.stack(sums, axis=1)
+            batch["reward_sequence"] = rewards
+            reaches_end = rows.step + int(offsets[-1]) > rows.last_action
             batch["sequence_terminated"] = rows.terminal & reaches_end
         return batch, {}
 
@@ -215,6 +226,11 @@ class Language:
 def action_masks(length: int, codec: Codec, last_real: Any, xp: Any) -> Any:
     """[B, length, A], from the place in each chunk of its last real action."""
     return xp.take(_mask_table(length, codec.action_mask.tobytes()), last_real, axis=0)
+
+
+def _owners(stride: Stride, length: int) -> np.ndarray:
+    """For each stored step in `length` of the model's, the one that it belongs to."""
+    return stride.covering(np.arange(stride.offset(length)) + 1) - 1
 
 
 def _state_keys(layout: Layout) -> set[str]:

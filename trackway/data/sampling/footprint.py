@@ -38,8 +38,10 @@ class Footprint:
     @functools.cached_property
     def _reaches(self) -> dict[str, _Reach]:
         config, goal, source = self._config, self._config.goal, self.index.source
-        following = config.n_step if config.transitions else 0
-        before, after = config.n_obs - 1, max((config.n_action, following, *config.scales))
+        stride = self.index.stride
+        following = stride.offset(config.n_step) if config.transitions else 0
+        before = -stride.offset(1 - config.n_obs)
+        after = max(following, stride.offset(max((config.n_action, *config.scales))))
         reaches = dict.fromkeys(numeric_keys(config, self._layout), _Reach(before, after))
         if goal and goal.source in _GOALS_AHEAD:
             horizon = int(self._goal_horizon)
@@ -55,7 +57,9 @@ class Footprint:
         goal = self._config.goal
         if not goal or goal.source not in _GOALS_AHEAD:
             return math.inf
-        return (goal.source != "final" and goal.horizon) or int(self.index.source.lengths.max())
+        if goal.source == "final" or not goal.horizon:
+            return int(self.index.source.lengths.max())
+        return self.index.stride.offset(goal.horizon)
 
     @functools.cached_property
     def _step_bytes(self) -> dict[str, float]:

@@ -11,16 +11,20 @@ from trackway.registry import GOAL_SAMPLERS, register_goal_sampler
 
 @register_goal_sampler("future", GoalConfig)
 def future(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
-    return rows._replace(
-        step=windows.future_goal(rows.step, rows.last, config.horizon, uniform, xp)
-    )
+    return _ahead(rows, 1, config.horizon, uniform, xp)
 
 
 @register_goal_sampler("onward", GoalConfig)
 def onward(config: GoalConfig, rows: SampleRows, uniform: Any, xp: Any) -> SampleRows:
     """As Octo draws: unlike with `future`, any step may be its own goal."""
-    horizon = config.horizon and config.horizon + 1
-    return rows._replace(step=windows.future_goal(rows.step - 1, rows.last, horizon, uniform, xp))
+    return _ahead(rows, 0, config.horizon, uniform, xp)
+
+
+def _ahead(rows: SampleRows, least: int, most: int | None, uniform: Any, xp: Any) -> SampleRows:
+    """From `least` to `most` of the model's steps on. The last of them may be cut short by the end."""
+    before, left = xp.zeros_like(rows.step) + least - 1, rows.stride.covering(rows.last - rows.step)
+    steps = windows.future_goal(before, left, most and most + 1 - least, uniform, xp)
+    return rows._replace(step=xp.minimum(rows.step + rows.stride.offset(steps), rows.last))
 
 
 @register_goal_sampler("final", GoalConfig)

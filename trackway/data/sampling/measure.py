@@ -14,9 +14,11 @@ from trackway.data.config import DataConfig
 from trackway.data.fields import codec
 from trackway.data.fields.joined import declared_constant
 from trackway.data.fields.structure import BatchSpec
+from trackway.data.sampling.chunks import action_steps
 from trackway.data.sampling.needs import Need, find_needs
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.sampling.supplied import supplied_statistics
+from trackway.data.stats.normalization import erased_columns
 from trackway.data.stats.statistics import (
     RARELY_CHANGING,
     STATISTICS_VERSION,
@@ -103,6 +105,7 @@ def _from_stored(need: Need, stored: Statistics) -> dict[str, Any] | None:
     same_rows = f"{spec.key}/".startswith(OBSERVATION) == (need.role != "action")
     if (
         need.flag
+        or not need.stride.is_one
         or not (spec.is_untransformed and same_rows)
         or (need.role == "delta" and spec.kind != "vector")
     ):
@@ -152,11 +155,12 @@ def _values(need: Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
     if need.role == "delta":
         steps, real = windows.ahead(rows.step, [need.reach], rows.last)
         return codec.delta_values(need.spec, rows.read, steps, now), real
-    steps, real = windows.ahead(rows.step, np.arange(need.reach), rows.last_action)
-    steps = np.maximum(steps, 0)
+    last = np.maximum(rows.last_action, 0)
+    chunk = action_steps(rows, now, np.arange(need.reach), last, need.spec.increment)
+    real = chunk.targets <= rows.last_action[:, None]
     if need.flag:
-        real &= rows.read(need.flag, steps)[..., 0] > 0
-    return codec.values(need.spec, rows.read, steps, now), real
+        real &= chunk.are_flagged(rows, need.flag)[..., 0]
+    return codec.values(need.spec, rows.read, chunk.steps, now, np, chunk.spans), real
 
 
 def _report_degenerate(
@@ -170,5 +174,17 @@ def _report_degenerate(
             columns = [column for column in flagged if not is_declared[column]]
             # A gripper is often so, and without normalisation it does no harm.
             if columns and (how, need.mode) != (RARELY_CHANGING, "none"):
-                shown = str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")
-                log.warning("Dataset '%s': %s%s is %s%s.", dataset, key, shown, how, where)
+                log.warning(
+                    "Dataset '%s': %s%s is %s%s.", dataset, key, _shown(columns), how, where
+                )
+        if columns := erased_columns(entry, need.mode):
+            log.warning(
+                "Dataset '%s': %s%s has rare values far beyond its 1st and 99th percentiles%s, and "
+                "'%s' clips them to those. If they are signal, such as a gripper's closing, declare "
+                "those columns as a field and give it the mode 'bounds'.",
+                *(dataset, key, _shown(columns), where, need.mode),
+            )
+
+
+def _shown(columns: list[int]) -> str:
+    return str(columns[:8])[:-1] + (", ...]" if len(columns) > 8 else "]")

@@ -11,6 +11,7 @@ from trackway.data.sampling.exported import export_statistics
 from trackway.data.sampling.mixing import Mixer
 from trackway.data.stats.foreign import FormatName
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
+from trackway.data.storage.description import Description, shared_delta_fields
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Schema
 from trackway.errors import TrackwayError
@@ -137,6 +138,4 @@ def stored_statistics(folder: AnyPath, content: str | None) -> Statistics:
 
 def stored_delta_fields(folders: Iterable[AnyPath]) -> list[str]:
     """The fields whose deltas the datasets store, if they agree."""
-    manifests = [Manifest(folder) for folder in folders]
-    choices = {tuple(m.get("delta_fields", ())) for m in manifests}
-    return list(choices.pop()) if len(choices) == 1 else []
+    return shared_delta_fields(Description.of(Manifest(folder)) for folder in folders)

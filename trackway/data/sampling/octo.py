@@ -8,6 +8,7 @@ import numpy as np
 
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import BatchSpec, Layout
+from trackway.data.sampling.chunks import action_steps
 from trackway.data.sampling.features import (
     NO_FRAME,
     Batch,
@@ -33,9 +34,10 @@ class Timesteps:
         return set()
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
-        steps = rows.step[:, None] + xp.arange(1 - self.length, 1)
-        timestep = xp.astype(xp.maximum(steps, 0), xp.int32)
-        return {"timestep": timestep, "timestep_pad_mask": steps >= 0}, {}
+        behind = np.arange(1 - self.length, 1)
+        timestep = xp.maximum(rows.stride.elapsed(rows.step)[:, None] + xp.asarray(behind), 0)
+        is_real = rows.step[:, None] + xp.asarray(rows.stride.offset(behind)) >= 0
+        return {"timestep": xp.astype(timestep, xp.int32), "timestep_pad_mask": is_real}, {}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Task:
             if self.keep_image_prob is not None and frames and codec.layout.cameras:
                 is_kept = self._drop_one(batch, frames, rows, xp)
                 end, timestep = (xp.where(is_kept, step, rows.last) for step in (end, timestep))
-            batch["goal"]["timestep"] = xp.astype(timestep, xp.int32)
+            batch["goal"]["timestep"] = xp.astype(rows.stride.elapsed(timestep), xp.int32)
         return batch | self._chunks(rows, end, codec, xp), frames
 
     def _drop_one(self, batch: Batch, frames: FrameSteps, rows: SampleRows, xp: Any) -> Any:
@@ -82,16 +84,16 @@ class Task:
     def _chunks(self, rows: SampleRows, end: Any, codec: Codec, xp: Any) -> Batch:
         """The window's chunks are read end to end, as [B, W * H], each from its own step."""
         behind, ahead = np.indices((self.window, self.length)).reshape(2, -1)
-        now = xp.maximum(rows.step[:, None] + xp.asarray(behind + 1 - self.window), 0)
-        targets = now + xp.asarray(ahead)
-        steps = xp.minimum(targets, rows.last_action[:, None])
-        is_completed = targets > xp.minimum(end, rows.last_action)[:, None]
+        behind = rows.stride.offset(behind + 1 - self.window)
+        now = xp.maximum(rows.step[:, None] + xp.asarray(behind), 0)
+        chunk = action_steps(rows, now, ahead, rows.last_action, codec.layout.has_increments, xp)
+        is_completed = chunk.targets > xp.minimum(end, rows.last_action)[:, None]
         mask = ~is_completed[..., None] & codec.action_mask
         if flag := codec.layout.action_mask:
-            mask &= rows.read(flag, steps) > 0
+            mask &= chunk.are_flagged(rows, flag)
         shape = (-1, self.window, self.length, len(codec.action_mask))
         return {
-            "action": xp.reshape(codec.action(rows.read, steps, now, xp), shape),
+            "action": xp.reshape(codec.action(rows.read, chunk.steps, now, xp, chunk.spans), shape),
             "action_pad_mask": xp.reshape(mask, shape),
             "task_completed": xp.reshape(is_completed, shape[:3]),
         }

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from trackway.data.fields.codec import Read
+from trackway.data.stride import ONE_TO_ONE, Stride
 from trackway.errors import TrackwayError
 
 
@@ -48,6 +49,7 @@ class SampleRows(NamedTuple):
     source: Any = None  # a `RowSource`, or None for rows that lie in no dataset
     keys: Any = None  # from which each row's further draws follow
     goal: Any = None  # the goals' rows, once they are drawn
+    stride: Stride = ONE_TO_ONE  # `step` counts stored steps. This gives those in the model's.
 
     def uniform(self, draw: int) -> Any:
         """A further draw [B] in [0, 1). Each `draw` from 1 on gives another, and 0 is `goal_draw`."""

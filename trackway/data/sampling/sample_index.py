@@ -10,6 +10,7 @@ from trackway.data.sampling import mixing
 from trackway.data.sampling.episodes import Episodes
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.sampling.samples import sample_counts
+from trackway.data.stride import ONE_TO_ONE, Stride
 
 _MEASURE_BLOCK = 8192
 
@@ -17,14 +18,16 @@ _MEASURE_BLOCK = 8192
 class SampleIndex:
     """A `RowSource` whose samples count from 0, with one table entry for each episode."""
 
-    def __init__(self, config: DataConfig, source: Episodes, dataset_id: int = 0) -> None:
-        self.source, self.dataset_id = source, dataset_id
+    def __init__(
+        self, config: DataConfig, source: Episodes, dataset_id: int = 0, stride: Stride = ONE_TO_ONE
+    ) -> None:
+        self.source, self.dataset_id, self.stride = source, dataset_id, stride
         self.last = source.lengths - 1
         self.last_action = self.last - source.has_filler
         self.terminal = source.terminal() if config.transitions else np.zeros(len(self.last), bool)
         flags = source.has_filler.view(np.int8), self.terminal.view(np.int8)
         bounds = np.zeros(len(self.last) + 1, np.int64)
-        bounds[1:] = sample_counts(config, source.schema, source.lengths, *flags)
+        bounds[1:] = sample_counts(config, source.schema, source.lengths, *flags, stride)
         np.cumsum(bounds, out=bounds)
         self.starts, self.ends, self.size = bounds[:-1], bounds[1:], int(bounds[-1])
 
@@ -39,7 +42,7 @@ class SampleIndex:
             return self.source.numbers(key, episodes, at)
 
         bounds = self.last[episodes], self.last_action[episodes], self.terminal[episodes]
-        return SampleRows(read, steps, *bounds, goal_draw, episodes, self)
+        return SampleRows(read, steps, *bounds, goal_draw, episodes, self, stride=self.stride)
 
     def uniform(self, keys: np.ndarray, draw: int) -> np.ndarray:
         return mixing.uniform(keys, [draw])

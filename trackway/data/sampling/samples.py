@@ -26,10 +26,16 @@ from trackway.data.sampling.goals import with_goals
 from trackway.data.sampling.octo import Task, Timesteps
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.storage.schema import Schema
+from trackway.data.stride import ONE_TO_ONE, Stride
 
 
 def sample_counts(
-    config: DataConfig, schema: Schema, length: Any, has_filler: Any, terminal: Any
+    config: DataConfig,
+    schema: Schema,
+    length: Any,
+    has_filler: Any,
+    terminal: Any,
+    stride: Stride = ONE_TO_ONE,
 ) -> Any:
     """How many of an episode's first steps are samples. The flags are integers.
 
@@ -39,7 +45,7 @@ def sample_counts(
     if config.transitions:
         count = length - 1 + (1 - has_filler) * terminal
     if config.sequences:
-        count = count - (config.n_action - 1)
+        count = count - (stride.offset(config.n_action) - 1)
         count = (count + abs(count)) // 2  # max(count, 0), for arrays and tensors alike
     return count
 

@@ -12,12 +12,14 @@ from trackway.config import parse
 from trackway.data.config import DataConfig, DatasetConfig, StatisticsSource
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.joined import Part, declared_constant, joined_parts
+from trackway.data.fields.names import is_misplaced
 from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.sampling.needs import Need
 from trackway.data.stats.foreign import ForeignStatistics
 from trackway.data.stats.normalization import missing_quantities
 from trackway.data.stats.saved import Saved, SavedFields, entry_named_for, read_saved
 from trackway.data.stats.statistics import Statistics, as_entry, quantities
+from trackway.data.stride import Stride
 from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,14 @@ def supplied_statistics(
         else:
             statistics = _split(entry, structure, dataset, "action")
             statistics |= _split(entry, structure, dataset, "state")
+            if respaced := [
+                k for k, n in needs.items() if not n.stride.is_one and n.mode != "none"
+            ]:
+                log.warning(
+                    "Dataset '%s': `fps` changes the size of %s, and %s does not say which rate it "
+                    "was measured at. Unless that was %g Hz, %s.",
+                    *(dataset, ", ".join(respaced), path, config.fps, _MEASURE),
+                )
         for key, need in needs.items():
             _check(key, need, statistics)
     except TrackwayError as error:
@@ -105,6 +115,10 @@ def _from_fields(saved: SavedFields, layout: Layout, needs: Mapping[str, Need]) 
             group = saved_layout.action if need.role == "action" else saved_layout.state
             there, here = group[need.name], need.spec
             meanings = _meaning(there, saved_layout, here), _meaning(here, layout, there)
+            if meanings[0] == meanings[1] and is_misplaced(there.batch_names, here.batch_names):
+                meanings = ", ".join(there.batch_names), ", ".join(here.batch_names)
+            if meanings[0] == meanings[1] and _spans_other_times(need, there, saved_layout, layout):
+                meanings = f"for {saved_layout.model_fps:g} Hz", f"for {layout.model_fps:g} Hz"
             if meanings[0] != meanings[1]:
                 fault = "its {} is {}, and the dataset's is {}".format(key, *meanings)
         if not fault and width != need.width:
@@ -114,6 +128,15 @@ def _from_fields(saved: SavedFields, layout: Layout, needs: Mapping[str, Need]) 
         elif need.mode != "none":
             raise TrackwayError(f"{fault}. Declare '{need.name}' as it was there, or {_MEASURE}.")
     return statistics
+
+
+def _spans_other_times(need: Need, there: FieldSpec, saved: Layout, layout: Layout) -> bool:
+    """Whether an `fps` on either side makes the values changes over different lengths of time."""
+    is_a_change = need.role == "delta" or need.reach > 1 or need.spec.increment or there.increment
+    is_spaced = bool(saved.fps or layout.fps)
+    return (
+        is_a_change and is_spaced and not Stride.between(saved.model_fps, layout.model_fps).is_one
+    )
 
 
 def _meaning(spec: FieldSpec, layout: Layout, other: FieldSpec) -> str:

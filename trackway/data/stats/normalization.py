@@ -39,6 +39,20 @@ def missing_quantities(statistics: Mapping[str, Any], mode: Mode) -> list[str]:
     return missing
 
 
+def erased_columns(statistics: Mapping[str, Any], mode: Mode) -> list[int]:
+    """The columns in which `mode` would clip away most of what varies, and not just a stray value."""
+    rows = quantities(statistics)
+    if mode not in ("quantile", "bounds_q99") or not {"q01", "q99"} <= rows.keys():
+        return []
+    low, high = rows["q01"], rows["q99"]
+    beyond = np.maximum(rows.get("max", np.inf) - high, low - rows.get("min", -np.inf))
+    # Noise has a deviation of about a fifth of this range, and an even spread under a third.
+    is_erased = (low < high) & (beyond > 2 * (high - low)) & (rows["std"] > (high - low) / 3)
+    if not {"min", "max"} & rows.keys():  # Then only a deviation that the range cannot hold tells.
+        is_erased &= rows["std"] > high - low
+    return np.flatnonzero(is_erased & np.asarray(statistics.get("mask", True))).tolist()
+
+
 @dataclasses.dataclass(frozen=True)
 class Normalizer:
     """Maps x to clip((x - centre) / spread, low, high) in each of D dimensions.
