@@ -315,7 +315,8 @@ class StreamData(SavesProcessor):
 
 @contextlib.contextmanager
 def _read_errors() -> Iterator[None]:
+    failure = tf.errors.OpError  # An abandoned iterator is closed at exit, when `tf` is gone.
     try:
         yield
-    except tf.errors.OpError as error:
+    except failure as error:
         raise TrackwayError(f"The `stream` feed cannot read its data: {error.message}") from error
