@@ -6,6 +6,7 @@ import pytest
 import pipelines
 import trackway
 from tests.support import demo, make_dataset
+from tests.support.foreign import sequences_rlds
 from tests.support.training import train
 from trackway.config import parse
 from trackway.data.config import DataConfig
@@ -64,6 +65,13 @@ def test_a_resumed_run_keeps_the_state_that_it_has_statistics_for(path):
     config = {"datasets": {"d": {"path": path}}}
     earlier = trackway.load(config | {"state": ["language_embedding", "state"]})
     assert trackway.load(config).structure.state == {"state": 3}
+    assert pipelines.open_data(config, earlier.statistics).structure == earlier.structure
+
+
+def test_a_run_from_before_sequences_were_read_goes_on_without_them(tmp_path):
+    config = {"datasets": {"d": {"path": sequences_rlds(tmp_path)}}}
+    earlier = trackway.load(config | {"state": ["height", "holding"]})
+    assert "joints" in trackway.load(config).structure.state
     assert pipelines.open_data(config, earlier.statistics).structure == earlier.structure
 
 

@@ -122,6 +122,9 @@ def _layout(
         others = {flag, *(camera.key for camera in cameras.values())}
         if instruction:
             others.add(instruction.key)
+        if in_use and not dataset.statistics:  # The run may predate the reading of sequences.
+            unseen = (spec.key for field, spec in state.items() if state_key(field) not in in_use)
+            others.update(key for key in unseen if key in schema.sequences)
         state = {field: spec for field, spec in state.items() if spec.key not in others}
         state = _fit_for_state(name, state, in_use)
     action = _field_specs(config, "action", config.action, dataset.action, schema, description)
