@@ -32,7 +32,7 @@ BASE = {
 }
 DATA = [f"trackway.data.{name}" for name in ("storage", "stats", "fields", "sampling", "images")]
 DATA.append("trackway.data")
-SHARED = {"trackway.data.config", "trackway.data.windows"}
+SHARED = {"trackway.data.config", "trackway.data.stride", "trackway.data.windows"}
 CORE = {*DATA, "trackway.policies", "trackway.policies.networks"}
 # Each layer, and those that it may import besides itself.
 LAYERS = {

@@ -62,6 +62,11 @@ NAMES = {
     "plain": "trackway.config:to_json_data",
     "progress_bar": "trackway.progress:progress_bar",
     "Declared": "trackway.data.config:FieldConfig",
+    "Camera": "trackway.data.fields.cameras:Camera",
+    "Mode": "trackway.data.config:Mode",
+    "Source": "trackway.data.config:Source",
+    "TEXT": "trackway.data.storage.schema:TEXT",
+    "rotations": "trackway.data.fields.rotations",
     "Slot": "trackway.data.fields.field_spec:FieldSpec",
     "Structure": "trackway.data.fields.structure:BatchSpec",
     "_Look": "trackway.data.images.cameras:AugmentParams",
@@ -180,7 +185,10 @@ OFFERED_BY = {
     "trackway.data.config": "Declared",
     "trackway.data.fields.codec": "Slot Structure",
     "trackway.data.fields.field_spec": "Slot",
-    "trackway.data.fields.resolve": "Declared Slot Structure LANGUAGE_KEYS OBSERVATION",
+    "trackway.data.fields.resolve": (
+        "Declared Slot Structure LANGUAGE_KEYS OBSERVATION TEXT rotations DatasetConfig Source "
+        "Mode Camera"
+    ),
     "trackway.data.fields.structure": "Field Slot Structure",
     "trackway.data.images": (
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"

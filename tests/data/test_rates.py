@@ -197,7 +197,9 @@ def test_every_feed_spaces_alike(paths, feed, settings):
     if feed == "device":
         batch = jax.device_get(DeviceFeed(other).batch(0))
     else:
-        batch = next(pipelines.open_data(other.config).samples("d").batch(size + 1).as_numpy_iterator())
+        batch = next(
+            pipelines.open_data(other.config).samples("d").batch(size + 1).as_numpy_iterator()
+        )
     assert other.sizes == indexed.sizes
     assert_same(in_order(batch), in_order(indexed.batch(0)), 1e-4)
 

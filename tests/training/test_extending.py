@@ -20,7 +20,7 @@ from tests.support import (
 )
 from tests.support.training import metric, train
 from trackway import TrackwayError
-from trackway.config import parse, to_json_data
+from trackway.config import parse, to_json_data, with_later_defaults
 from trackway.policies.networks.heads import RegressionHead
 from trackway.registry import ENCODERS, GOAL_SAMPLERS, HEADS, NETWORKS
 from train.bc import BCConfig
@@ -117,11 +117,8 @@ def test_the_built_in_kinds_are_registered_and_save_the_json_of_the_release():
     assert {"future", "final", "recorded"} <= set(GOAL_SAMPLERS)
     for path in (ROOT / "tests/stored/v1/runs").glob("*/checkpoints/*/policy.json"):
         spec = json.loads(path.read_text())["spec"]
-        now = to_json_data(trackway.load_policy(path.parent).spec)
-        for layout in spec["structure"]["layouts"].values():  # Later settings, as they then were.
-            for camera in layout["cameras"].values():
-                camera |= {"reduction": 1, "depth_unit": None}
-        assert now == spec | {"resize": "bilinear"}
+        loaded = trackway.load_policy(path.parent).spec
+        assert to_json_data(loaded) == with_later_defaults(spec, loaded)
 
 
 @dataclasses.dataclass(frozen=True)
