@@ -27,6 +27,8 @@ _REGISTERING = threading.Lock()  # The library builds every store's classes unde
 
 
 class Decoder:
+    """The library's decoder for one topic. `definitions` are the user's .msg files or folders."""
+
     def __init__(self, topic: Topic, definitions: Sequence[str]) -> None:
         self.topic, self.is_ros1 = topic, topic.encoding == "ros1"
         if topic.encoding not in ("ros1", "cdr"):

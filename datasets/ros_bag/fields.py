@@ -28,6 +28,8 @@ _TOPICS_SHOWN = 30
 
 
 class Field(NamedTuple):
+    """What one stored field, or one part of the action, takes from a topic."""
+
     role: str  # the setting that names it
     name: str  # as stored
     source: str  # as the bag has it
@@ -50,6 +52,8 @@ class Field(NamedTuple):
 
 
 class Choice:
+    """The `fields` that a request names in a recording."""
+
     def __init__(self, recording: Recording, request: Request, options: BagOptions) -> None:
         self._recording, self._options, self._exclude = recording, options, request.exclude
         self._streams: dict[tuple[str, bool], Stream] = {}

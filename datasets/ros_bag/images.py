@@ -88,7 +88,8 @@ def _compressed(message: Any) -> np.ndarray | bytes:
         if any(word.startswith("bayer_") for word in words):
             return _demosaic(data, words[0])
         # Some cameras send their whole buffer, with whatever follows the picture.
-        return data if data.endswith(_JPEG_END) else data[: data.rfind(_JPEG_END) + 2] or data
+        end = data.rfind(_JPEG_END)
+        return data if end < 0 else data[: end + len(_JPEG_END)]
     if data.startswith(_PNG):
         return _demosaic(data, words[0]) if words and words[0].startswith("bayer_") else data
     raise BadSource(

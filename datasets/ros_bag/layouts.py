@@ -6,6 +6,7 @@ The library decodes the first of each kind, which also checks it against its def
 
 import collections
 import functools
+import itertools
 import keyword
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from .definitions import Decoder
 MOST_VALUES = 1 << 16
 TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
 
+_TRAJECTORY_POINT = "trajectory_msgs/msg/JointTrajectoryPoint"
 _NAME_FIELDS = ("name", "names", "joint_name", "joint_names")
 _NO_MEASUREMENTS = {
     "std_msgs/msg/Header",
@@ -27,10 +29,12 @@ _NO_MEASUREMENTS = {
     "builtin_interfaces/msg/Time",
     "builtin_interfaces/msg/Duration",
 }
-_LAYOUTS_KEPT, _BYTES_AT_ONCE = 16, 1 << 20
+_LAYOUTS_KEPT, _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64, 1 << 20
 
 
 class Value(NamedTuple):
+    """One number of a message."""
+
     offset: int
     dtype: np.dtype
     array: str | None  # the path of the list that it is in, if its only name is its position
@@ -60,7 +64,7 @@ class Layout:
         self._gathers = functools.lru_cache(4)(self._plan_gathers)
 
     def fits(self, rows: np.ndarray) -> np.ndarray:
-        return (rows[:, self._shared] == self._expected).all(axis=1)
+        return (rows.take(self._shared, axis=1) == self._expected).all(axis=1)
 
     def read(self, rows: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
         """float64 [messages, paths], with NaN where these messages lack a path."""
@@ -134,10 +138,11 @@ class Layout:
     ) -> None:
         node, detail = kind
         has_names = len(items) == len(names)
-        if node == Nodetype.NAME and (self._decoder.topic.type, path) == (TRAJECTORY, "points"):
-            self.points = len(items)
+        if detail == _TRAJECTORY_POINT and path is not None:  # also within an action's goal
+            self.points, trajectory = len(items), path.rpartition("/")[0]
             for item in items:
-                self._message(item, detail, "" if item is items[self._point] else None, names, None)
+                inner = trajectory if item is items[self._point] else None
+                self._message(item, detail, inner, names, None)
         elif node == Nodetype.NAME:
             for number, item in enumerate(items):
                 # The order of transforms is as arbitrary as that of joints.
@@ -215,10 +220,10 @@ class Layouts:
 
     def group(self, payloads: Iterable[bytes]) -> Iterator[tuple[Layout, np.ndarray, np.ndarray]]:
         """Each layout, with the positions of its messages and their bytes as rows."""
-        first, size, batch = 0, 0, []
-        for data in payloads:
-            batch.append(data)
-            if (size := size + len(data)) > _BYTES_AT_ONCE:
+        first, size, batch, rest = 0, 0, list[bytes](), iter(payloads)
+        while some := list(itertools.islice(rest, _MESSAGES_AT_ONCE)):
+            batch += some
+            if (size := size + sum(map(len, some))) > _BYTES_AT_ONCE:
                 yield from self._group(batch, first)
                 first, size, batch = first + len(batch), 0, []
         yield from self._group(batch, first)

@@ -12,6 +12,7 @@ import numpy as np
 from mcap import records
 from mcap.data_stream import ReadDataStream
 from mcap.exceptions import McapError
+from mcap.opcode import Opcode
 from mcap.reader import SeekingReader
 from mcap.stream_reader import StreamReader, get_chunk_data_stream
 from mcap.writer import CompressionType, Writer
@@ -21,6 +22,7 @@ from .part import Batch, Chunk, ChunkedPart, Message, Topic, Unfinished
 
 MAGIC = b"\x89MCAP0\r\n"
 
+_MESSAGE = int(Opcode.MESSAGE)
 _RECORD_HEAD = 9  # its kind and its length
 _MESSAGE_HEAD = struct.Struct("<BQ22x")
 _INDEX_HEAD = struct.Struct("<11xI")
@@ -32,6 +34,8 @@ class Unindexed(Exception):
 
 
 class McapPart(ChunkedPart):
+    """Reads by the message indexes, which neither library's iterator uses."""
+
     def __init__(self, path: Any, resources: contextlib.ExitStack) -> None:
         self._file = resources.enter_context(path.open("rb"))
         self._file.seek(-len(MAGIC), os.SEEK_END)
@@ -85,11 +89,19 @@ class McapPart(ChunkedPart):
         stream, size = get_chunk_data_stream(chunk, validate_crc=True)
         return io.BytesIO(stream.read(size)), 0
 
-    def read_message(self, stream: IO[bytes]) -> bytes:
-        kind, size = _MESSAGE_HEAD.unpack(stream.read(_MESSAGE_HEAD.size))
-        if kind != 5:
-            raise McapError("its index points at no message")
-        return stream.read(size + _RECORD_HEAD - _MESSAGE_HEAD.size)
+    def read_messages(self, stream: IO[bytes], offsets: list[int]) -> Iterator[bytes]:
+        seek, read, unpack, head = (
+            stream.seek,
+            stream.read,
+            _MESSAGE_HEAD.unpack,
+            _MESSAGE_HEAD.size,
+        )
+        for offset in offsets:
+            seek(offset)
+            kind, size = unpack(read(head))
+            if kind != _MESSAGE:
+                raise McapError("its index points at no message")
+            yield read(size + _RECORD_HEAD - head)
 
 
 def all_messages(path: Any) -> Iterator[Message]:

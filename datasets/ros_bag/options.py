@@ -10,6 +10,8 @@ from pipelines.sources import Reader
 
 @dataclass(frozen=True)
 class BagOptions(Reader.Options):
+    """How a recording is sampled, cut into episodes and opened."""
+
     clock: Literal["receive", "header"] = "receive"
     max_age: PositiveFloat | dict[str, PositiveFloat] | None = None  # seconds, or by topic
     action_lead: NonNegativeFloat = 0.0  # seconds

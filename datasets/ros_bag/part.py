@@ -26,6 +26,8 @@ class Unfinished(Exception):
 
 
 class Topic(NamedTuple):
+    """A topic as one file declares it."""
+
     name: str
     type: str
     encoding: str  # of its messages: ros1 and cdr can be decoded
@@ -34,12 +36,22 @@ class Topic(NamedTuple):
 
 
 class Message(NamedTuple):
+    """Its time is the receive time, in nanoseconds."""
+
     topic: Topic
     time: int
     data: bytes
 
 
+def runs(rows: np.ndarray, keys: np.ndarray) -> Iterator[np.ndarray]:
+    """`rows`, cut wherever the key changes."""
+    edges = np.flatnonzero(np.diff(keys, prepend=-1, append=-1)).tolist()
+    return (rows[start:stop] for start, stop in itertools.pairwise(edges))
+
+
 class Part:
+    """What each container provides."""
+
     start: int  # the first and last receive times
     end: int
     topics: dict[int, Topic]  # by channel, of which a topic may have one for each publisher
@@ -61,6 +73,8 @@ class Part:
 
 
 class Chunk(NamedTuple):
+    """The first and last receive times in a block of messages, and their channels."""
+
     start: int
     end: int
     channels: Collection[int]
@@ -84,7 +98,8 @@ class ChunkedPart(Part):
         """A stream that holds the chunk's records, and where in it they begin."""
         raise NotImplementedError
 
-    def read_message(self, stream: IO[bytes]) -> bytes:
+    def read_messages(self, stream: IO[bytes], offsets: list[int]) -> Iterator[bytes]:
+        """The payloads of the records at these offsets."""
         raise NotImplementedError
 
     def index(self, topic: str, start: int, end: int) -> Iterator[Batch]:
@@ -116,14 +131,11 @@ class ChunkedPart(Part):
                 yield times[rows], places[rows]
 
     def payloads(self, places: np.ndarray) -> Iterator[bytes]:
-        current, read_message = -1, self.read_message
-        for number, offset in zip(
-            (places >> 32).tolist(), (places & 0xFFFFFFFF).tolist(), strict=True
-        ):
-            if number != current:
-                current, (stream, base) = number, self._opened(number)
-            stream.seek(base + offset)
-            yield read_message(stream)
+        def of_one_chunk(run: np.ndarray) -> Iterator[bytes]:
+            stream, base = self._opened(int(run[0] >> 32))
+            return self.read_messages(stream, (base + (run & 0xFFFFFFFF)).tolist())
+
+        return itertools.chain.from_iterable(map(of_one_chunk, runs(places, places >> 32)))
 
     def release(self) -> None:
         self._opened.cache_clear()

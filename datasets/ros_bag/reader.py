@@ -27,6 +27,8 @@ from .timeline import Timeline
 
 
 class RosReader(Reader):
+    """The first file of a recording gives all its episodes, and the other files give none."""
+
     patterns = (*(f"*{suffix}" for suffix in SUFFIXES), METADATA)
     keeps_extra = True
     selects_fields = True

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,12 +12,14 @@ from pipelines.sources import BadSource
 from trackway.files import AnyPath
 
 from .containers import open_part
-from .part import EARLIEST, LATEST, Batch, Part, Topic
+from .part import EARLIEST, LATEST, Batch, Part, Topic, runs
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 class Recording:
+    """The topics and counts of all the parts, and their messages by topic and time."""
+
     def __init__(
         self, paths: Sequence[AnyPath], resources: contextlib.ExitStack, salvage: bool
     ) -> None:
@@ -49,11 +52,14 @@ class Recording:
 
     def payloads(self, topic: str, places: np.ndarray) -> Iterator[bytes]:
         may_be_packed = self.topics[topic].encoding == "cdr"  # which never begins as zstd does
-        for run in np.split(places, np.flatnonzero(np.diff(places[:, 0])) + 1):
-            for data in self._turn_to(run[0, 0]).payloads(run[:, 1]) if len(run) else ():
-                if may_be_packed and data[:4] == _ZSTD_MAGIC:
-                    data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
-                yield data
+
+        def of_one_part(run: np.ndarray) -> Iterator[bytes]:
+            rest = self._turn_to(run[0, 0]).payloads(run[:, 1])
+            payloads = itertools.chain([first := next(rest)], rest)
+            is_packed = may_be_packed and first.startswith(_ZSTD_MAGIC)
+            return map(_unpack, payloads) if is_packed else payloads
+
+        return itertools.chain.from_iterable(map(of_one_part, runs(places, places[:, 0])))
 
     def first_payload(self, topic: str) -> bytes:
         if len(types := self._types[topic]) > 1:
@@ -68,3 +74,7 @@ class Recording:
             self._current.release()
         self._current = self._parts[number]
         return self._current
+
+
+def _unpack(data: bytes) -> bytes:
+    return zstandard.ZstdDecompressor().decompressobj().decompress(data)

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import io
 import os
+import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -19,7 +20,9 @@ from .part import SECOND, Batch, Chunk, ChunkedPart, Message, Topic, Unfinished
 MAGIC = b"#ROSBAG V2.0\n"
 
 _Record = library.RecordType
-_INDEX_HEAD, _MESSAGE_HEAD = 55, 46  # bytes before a record's data
+_INDEX_HEAD = 55  # bytes before a record's data
+_MESSAGE_HEADER_BYTES = 38
+_MESSAGE_HEAD = struct.Struct(f"<I{_MESSAGE_HEADER_BYTES}sI")
 _INDEX_ENTRY = np.dtype([("seconds", "<u4"), ("nanoseconds", "<u4"), ("offset", "<u4")])
 
 
@@ -34,6 +37,8 @@ class _Summary(library.Reader):
 
 
 class Ros1Part(ChunkedPart):
+    """Reads each chunk's index only when it is needed."""
+
     def __init__(self, path: Any, resources: contextlib.ExitStack) -> None:
         try:
             self._bag = resources.enter_context(_Summary(path))
@@ -43,6 +48,7 @@ class Ros1Part(ChunkedPart):
             raise Unfinished from None
         assert self._bag.bio
         self._file = self._bag.bio
+        self._headers: dict[int, library.Chunk] = {}
         self._infos = sorted(
             (info for info in self._bag.chunk_infos if info.connection_counts),
             key=lambda info: (info.start_time, info.pos),
@@ -58,7 +64,8 @@ class Ros1Part(ChunkedPart):
 
     def chunk_index(self, number: int, channels: set[int]) -> Iterator[Batch]:
         counts = self._infos[number].connection_counts
-        self._chunk(number)  # The index follows it, as one record for each channel.
+        chunk = self._chunk(number)
+        self._file.seek(chunk.datapos + chunk.datasize)  # A record for each channel follows it.
         block = self._file.read(
             sum(_INDEX_HEAD + _INDEX_ENTRY.itemsize * n for n in counts.values())
         )
@@ -80,19 +87,24 @@ class Ros1Part(ChunkedPart):
         self._file.seek(chunk.datapos)
         return io.BytesIO(chunk.decompressor(self._file.read(chunk.datasize))), 0
 
-    def read_message(self, stream: Any) -> bytes:
-        head = stream.read(_MESSAGE_HEAD)
-        if head[0] == _MESSAGE_HEAD - 8 and b"\4\0\0\0op=\2" in head:
-            return stream.read(int.from_bytes(head[-4:], "little"))
-        # Some writers point at the connection record that precedes a topic's first message.
-        stream.seek(-len(head), os.SEEK_CUR)
-        while library.Header.read(stream).get_uint8("op") == _Record.CONNECTION:
-            stream.seek(library.read_uint32(stream), os.SEEK_CUR)
-        return library.read_bytes(stream, library.read_uint32(stream))
+    def read_messages(self, stream: Any, offsets: list[int]) -> Iterator[bytes]:
+        seek, read, unpack = stream.seek, stream.read, _MESSAGE_HEAD.unpack
+        for offset in offsets:
+            seek(offset)
+            header_size, header, size = unpack(read(_MESSAGE_HEAD.size))
+            if header_size != _MESSAGE_HEADER_BYTES or b"op=\2" not in header:
+                # Some writers point at the connection record that precedes a topic's first message.
+                seek(offset)
+                while library.Header.read(stream).get_uint8("op") == _Record.CONNECTION:
+                    seek(library.read_uint32(stream), os.SEEK_CUR)
+                size = library.read_uint32(stream)
+            yield read(size)
 
     def _chunk(self, number: int) -> library.Chunk:
-        self._file.seek(self._infos[number].pos)
-        return library.Reader.read_chunk(self._bag)
+        if number not in self._headers:
+            self._file.seek(self._infos[number].pos)
+            self._headers[number] = library.Reader.read_chunk(self._bag)
+        return self._headers[number]
 
 
 def surviving_messages(path: Any) -> Iterator[Message]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +14,28 @@ from .part import BATCH, EARLIEST, LATEST, Batch, Message, Part, Topic, Unfinish
 MAGIC = b"SQLite format 3\0"
 
 _ROWS_AT_ONCE = 500
+# A bag is indexed by time alone, so each look at one topic would visit the rows of them all.
+_INDEX_BY_TOPIC = """
+    PRAGMA temp_store = FILE;
+    CREATE TEMP TABLE places (
+        topic_id, timestamp, id, PRIMARY KEY (topic_id, timestamp, id)
+    ) WITHOUT ROWID;
+    INSERT INTO places SELECT topic_id, timestamp, id FROM messages;
+"""
 
 
 class SqlitePart(Part):
+    """Never writes to the bag: its index by topic is a temporary table."""
+
     def __init__(self, path: Path, resources: contextlib.ExitStack) -> None:
         if path.stat().st_size % _page_bytes(path):
             raise Unfinished
         self._database = resources.enter_context(_connect(path))
         try:
             self.topics = _topics(self._database)
+            self._database.executescript(_INDEX_BY_TOPIC)
             totals = self._database.execute(
-                "SELECT topic_id, count(*), min(timestamp), max(timestamp) FROM messages GROUP BY 1"
+                "SELECT topic_id, count(*), min(timestamp), max(timestamp) FROM places GROUP BY 1"
             ).fetchall()
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorname in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
@@ -36,7 +48,7 @@ class SqlitePart(Part):
     def index(self, topic: str, start: int, end: int) -> Iterator[Batch]:
         channels = ",".join(map(str, self.channels(topic)))
         cursor = self._database.execute(
-            f"SELECT timestamp, id FROM messages WHERE topic_id IN ({channels}) "
+            f"SELECT timestamp, id FROM places WHERE topic_id IN ({channels}) "
             "AND timestamp BETWEEN ? AND ? ORDER BY timestamp, id",
             (start, end),
         )
@@ -50,8 +62,7 @@ class SqlitePart(Part):
             for first in range(0, len(run), _ROWS_AT_ONCE):
                 ids = run[first : first + _ROWS_AT_ONCE].tolist()
                 query = f"SELECT data FROM messages WHERE id IN ({','.join('?' * len(ids))}) ORDER BY id"
-                for (data,) in self._database.execute(query, ids):
-                    yield data
+                yield from map(operator.itemgetter(0), self._database.execute(query, ids))
 
     def release(self) -> None:
         self._database.execute("PRAGMA shrink_memory")
@@ -63,9 +74,8 @@ def surviving_messages(path: Path) -> Iterator[Message]:
     with path.open("r+b") as file:
         file.truncate(path.stat().st_size // _page_bytes(path) * _page_bytes(path))
     with _connect(path) as database, contextlib.suppress(sqlite3.DatabaseError):
-        database.execute(
-            "PRAGMA writable_schema = ON"
-        )  # Opens a file that is shorter than it says.
+        # This opens a file that is shorter than it says.
+        database.execute("PRAGMA writable_schema = ON")
         topics = _topics(database)
         for channel, time, data in database.execute(
             "SELECT topic_id, timestamp, data FROM messages ORDER BY id"

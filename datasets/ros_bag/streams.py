@@ -1,5 +1,6 @@
 """One chosen topic: when its values were heard, and what they are at each step of a grid."""
 
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -117,10 +118,10 @@ class Stream:
     def _payloads(self, places: np.ndarray) -> Iterator[bytes]:
         return self._recording.payloads(self.topic, places)
 
-    def _held(self, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _held(self, grid: np.ndarray, paths: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
         """The places of the messages in use, and for how many steps each is held."""
         held = Held(grid, 2, np.int64)
-        for times, places in self._batches(grid, ()):
+        for times, places in self._batches(grid, paths):
             held.offer(times, places)
         places = held.values()
         starts = np.flatnonzero(np.diff(places, axis=0, prepend=-1).any(axis=1))
@@ -128,6 +129,8 @@ class Stream:
 
 
 class Text(Stream):
+    """A topic of strings, which stay true until the next."""
+
     def age_limit(self, presence: Presence) -> int:
         return super().age_limit(presence) if self._max_age else FOREVER
 
@@ -138,6 +141,8 @@ class Text(Stream):
 
 
 class Camera(Stream):
+    """A topic of raw or compressed images."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if doubt := images.doubt(self._decoder.decode(self._first)):
@@ -155,6 +160,8 @@ class Camera(Stream):
 
 
 class Numbers(Stream):
+    """Any other topic, as its numbers by path."""
+
     def __init__(self, layouts: Layouts, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._layouts, self._sample = layouts, layouts.of(self._first)
@@ -174,7 +181,7 @@ class Numbers(Stream):
         return columns, [f"{self.topic}: {warning}" for warning in warnings]
 
     def _read(self, grid: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
-        places, repeats = self._held(grid)
+        places, repeats = self._held(grid, paths)
         numbers = np.empty((len(places), len(paths)))
         for layout, positions, rows in self._layouts.group(self._payloads(places)):
             if layout is not self._sample:
@@ -215,6 +222,8 @@ class Joints(Numbers):
         values: dict[str, Value] = {}
         presences: dict[str, Presence] = {}
         points = 0
+        # Values that every message so far has measured share one record.
+        always = Presence(self._shortest_pause)
         for times, places in self._all_batches():
             measured: dict[str, np.ndarray] = {}
             for layout, positions, rows in self._layouts.group(self._payloads(places)):
@@ -230,8 +239,16 @@ class Joints(Numbers):
                     raise BadSource(
                         f"{self.topic} names over {_MOST_NAMED_VALUES} values. Choose another topic"
                     )
-            for path, is_measured in measured.items():
-                presences.setdefault(path, Presence(self._shortest_pause)).add(times[is_measured])
+            for path in values:
+                if path not in presences:
+                    presences[path] = Presence(self._shortest_pause) if always.count else always
+                if presences[path] is always:
+                    if path in measured and measured[path].all():
+                        continue
+                    presences[path] = copy.deepcopy(always)
+                if path in measured:
+                    presences[path].add(times[measured[path]])
+            always.add(times)
         if points > 1:
             self.warnings.append(
                 f"{self.topic} has trajectories of up to {points} points, and only the "
@@ -249,6 +266,9 @@ class Joints(Numbers):
         }, presences
 
     def _read(self, grid: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
+        messages = self._recording.counts[self.topic]
+        if all(presence.count == messages for presence in self.series(paths).values()):
+            return super()._read(grid, paths)  # Each has every value, so most need not be read.
         held = Held(grid, len(paths), np.float64)
         for times, places in self._batches(grid, paths):
             numbers = np.empty((len(times), len(paths)))
@@ -256,6 +276,9 @@ class Joints(Numbers):
                 numbers[positions] = layout.read(rows, paths)
             held.offer(times, numbers)
         return held.values()
+
+    def _check_alike(self, layout: Layout, paths: tuple[str, ...]) -> None:
+        """Values are found by name, so layouts may differ."""
 
 
 def open_stream(recording: Recording, topic: str, options: BagOptions, is_action: bool) -> Stream:

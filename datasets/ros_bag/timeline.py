@@ -16,11 +16,12 @@ from .holding import Presence
 from .options import BagOptions
 from .part import EARLIEST, LATEST, SECOND
 from .recording import Recording
-from .streams import Numbers, Stream, Text, nanoseconds, open_stream
+from .streams import Camera, Numbers, Stream, Text, nanoseconds, open_stream
 
 _PAUSES_SHOWN = 4
 _NOTABLE_SHARE = 0.1  # of a recording, left out at one of its ends
 _NOTABLE_HOLD = 1.9  # steps
+_NOTABLE_FRAMES = 10_000  # in an episode
 _SLOW_START = SECOND // 2  # Topics that resume together do not do so in the same nanosecond.
 
 # In nanoseconds. A stretch includes its ends, and a hole does not.
@@ -29,11 +30,15 @@ Hole = tuple[int, int]
 
 
 class Steps(NamedTuple):
+    """An episode, as a range of the steps of one stretch."""
+
     start: int  # of the stretch that they are in
     numbers: range
 
 
 class Timeline:
+    """The `episodes` of a choice of fields, and `warnings` about what they leave out."""
+
     def __init__(
         self, recording: Recording, choice: Choice, fps: float, options: BagOptions
     ) -> None:
@@ -69,6 +74,7 @@ class Timeline:
         self.warnings[:0] = self._dropouts(stale, takes)
         self.warnings += self._lost_ends(start, end, finish, drivers[0].is_action)
         self.warnings += self._slow_topics()
+        self.warnings += self._long_episodes()
 
     def grid(self, steps: Steps) -> np.ndarray:
         numbers = np.arange(steps.numbers.start, steps.numbers.stop)
@@ -168,6 +174,15 @@ class Timeline:
                     f"{stream.topic} comes at {1 / interval:.3g} Hz, so at {self._fps:g} fps each of its "
                     f"values is repeated for {interval * self._fps:.0f} steps."
                 )
+
+    def _long_episodes(self) -> Iterator[str]:
+        steps = max(len(episode.numbers) for episode in self.episodes)
+        frames = steps * sum(isinstance(stream, Camera) for stream in self._series)
+        if frames > _NOTABLE_FRAMES and not self._options.max_seconds:
+            yield (
+                f"An episode has {frames:,} frames, which a worker holds in memory and which must fit "
+                "one record. To cut it, set the option `max_seconds`, `gap` or `marker`."
+            )
 
 
 def _stale(stream: Stream, presence: Presence) -> Iterator[Hole]:

@@ -107,6 +107,7 @@ class FrameEncoder:
             )
         self._settings, self._limits = settings, limits
         self._flip = _FLIP_CODES.get(settings.flip or "none")
+        self._last_jpeg: tuple[bytes, Field] | None = None  # its header, and what that says
 
     def encode(self, block: Sequence[Any]) -> tuple[Field, list[bytes]]:
         """Encode frames that are known to be of one shape and type."""
@@ -144,8 +145,13 @@ class FrameEncoder:
 
     def _inspect(self, frame: bytes) -> Field:
         """Read an encoded frame's header alone. The dtype is "other" unless it can be copied."""
+        # A camera's JPEGs usually share one header, and parsing it takes longer than copying them.
+        last = self._last_jpeg
+        if last and frame.startswith(last[0]) and frame.endswith(_ENDINGS["jpeg"]):
+            return last[1]
         try:
-            image = Image.open(io.BytesIO(frame), formats=("JPEG", "PNG", "TIFF", "WEBP", "BMP"))
+            file = io.BytesIO(frame)
+            image = Image.open(file, formats=("JPEG", "PNG", "TIFF", "WEBP", "BMP"))
         except (OSError, Image.DecompressionBombError):
             raise BadSource(
                 "A frame is no sound JPEG, PNG or TIFF. Repair or remove the episode"
@@ -156,7 +162,10 @@ class FrameEncoder:
             raise BadSource(f"A {image.format} frame is cut short. Repair or remove the episode")
         _check_side(image.size, self._limits)
         shape = (image.height, image.width, _CHANNELS.get(image.mode, 0))
-        return Field(shape, "uint8" if shape[2] and can_be_copied else "other", encoding)
+        field = Field(shape, "uint8" if shape[2] and can_be_copied else "other", encoding)
+        if image.format == "JPEG":  # Opening it has read up to the first pixels.
+            self._last_jpeg = frame[: file.tell()], field
+        return field
 
     def _pixels(self, frame: np.ndarray) -> np.ndarray:
         frame = np.atleast_3d(frame)
