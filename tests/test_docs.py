@@ -61,6 +61,10 @@ def shortened(words):
 def run_command(words):
     if words[1] == "train":
         words = shortened(words)
+    if words[1] == "convert" and words[2].endswith(".bag") and len(words) == 4:
+        with pytest.raises(trackway.TrackwayError, match="Name the topics"):  # It lists them.
+            cli.run(words[1:])
+        return
     cli.run([*words[1:], *(["--episodes", "1"] if words[1] in ("evaluate", "record") else [])])
 
 
@@ -89,6 +93,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         "__name__": "doc_dataset_builder",
     }
     sizes = {"state": 3, "position": 2, "goal": 2, "reference": 81, "proprioception": 29}
+    sizes["joint_positions"] = 2
     names |= {name: np.zeros(size) for name, size in sizes.items()}
     for code, command in examples(page):
         if code:

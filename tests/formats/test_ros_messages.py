@@ -201,6 +201,17 @@ def test_a_trajectory_gives_one_point_by_joint_name(one_episode, point, expected
     assert f"up to 2 points, and only the {point}" in episode.file_warnings
 
 
+def test_a_goals_trajectory_is_read_by_name_though_it_has_as_many_points_as_joints(one_episode):
+    def goal(seconds, names, *points):
+        values = {"joint_names": names, "points": [{"positions": p} for p in points]}
+        return "/goal", seconds, "lab/Goal", {"trajectory": values}
+
+    messages = [joints(0, a=0), goal(0, ["a", "b"], [1, 2], [3, 4]), goal(0.1, ["b", "a"], [5, 6])]
+    episode = one_episode(messages, "/joint_states", "/goal/trajectory/positions")
+    assert episode.columns["action"].tolist() == [[3, 4], [6, 5]]
+    assert episode.names["action"] == ["a", "b"]
+
+
 def test_an_array_keeps_its_type_and_must_keep_its_length(one_episode):
     def array(seconds, *data):
         layout = {"dim": [{"label": "row" * len(data), "size": len(data)}]}
@@ -367,6 +378,22 @@ def test_jpegs_are_copied_whatever_their_format_says(one_episode):
     ]
     with pytest.raises(Rejected, match="format 'h264' is no JPEG"):
         one_episode(messages[1:2], "/camera")
+
+
+def test_a_jpeg_that_is_cut_short_or_of_another_size_is_refused(one_episode):
+    first, other = (
+        cv2.imencode(".jpg", smooth_frames(1, (n, 64))[0])[1].tobytes() for n in (48, 32)
+    )
+    for second, error in ((first[:-50], "is cut short"), (other, r"Frame 1 is jpeg uint8\[32")):
+        with pytest.raises(Rejected, match=error):
+            one_episode([compressed_image(first, ""), compressed_image(second, "", 0.1)], "/camera")
+
+
+def test_an_episode_of_very_many_frames_is_warned_of(tmp_path):
+    jpeg = cv2.imencode(".jpg", smooth_frames(1, (8, 8))[0])[1].tobytes()
+    path = write_bag(tmp_path / "a", "ros1", [compressed_image(jpeg, "", t) for t in (0, 1)])
+    assert "has 10,001 frames" in read_bag(path, "/camera", fps=10_000)[1]
+    assert "frames" not in read_bag(path, "/camera", fps=10_000, max_seconds=0.5)[1]
 
 
 DEPTH = np.uint16([[0, 0, 5], [3, 0, 1000]])

@@ -104,6 +104,24 @@ def test_one_joint_that_falls_silent_ends_the_episode_only_if_it_is_chosen(tmp_p
     assert spans(read_bag(path, *ARM, exclude="/joint_states/grip")[0]) == [(0, 2.9)]
 
 
+def test_joints_that_come_and_go_late_in_a_long_recording_keep_their_own_times(tmp_path):
+    def present(n):
+        return {
+            name: n
+            for name, is_there in (("a", True), ("leaves", n < 2500), ("joins", n >= 2200))
+            if is_there
+        }
+
+    messages = [joints(n / 100, **present(n)) for n in range(3000)]
+    path = write_bag(tmp_path / "a", "mcap", messages)
+    assert spans(read_bag(path, "/joint_states/a")[0]) == [(0, 29.9)]
+    [episode], _ = read_bag(path, "/joint_states")
+    steps = range(2200, 2550, 10)
+    assert episode.columns["observation/joint_states"].tolist() == [
+        [n, min(n, 2499), n] for n in steps
+    ]
+
+
 def test_topics_that_never_meet_are_refused_with_their_spans(tmp_path):
     path = write_bag(tmp_path / "a", "ros1", [*arm_messages(), number("/late", 5, 0)])
     with pytest.raises(Rejected, match=r"never all fresh.*/late from 5.00 s"):

@@ -16,6 +16,7 @@ CONTAINERS = ("ros1", "sqlite3", "mcap")
 EPOCH = 1_700_000_000_123_456_789  # float64 cannot hold it
 CUSTOM = {
     "lab/msg/JointCommand": "string name\nfloat32 cmd",
+    "lab/msg/Goal": "trajectory_msgs/JointTrajectory trajectory\nfloat64 tolerance",
     "lab/msg/Finger": "bool touching\nfloat64[2] force",
     "lab/msg/Hand": "std_msgs/Header header\nuint32 seq\nstring mode\nint16 width\nFinger[] fingers",
 }
@@ -111,6 +112,23 @@ def arm_messages(start=0, stop=1):
         if tick % 5 == 0:
             messages.append(("/command", time, "std_msgs/Float64MultiArray", {"data": [time, 7]}))
     return messages
+
+
+def widowx_messages():
+    """Like a real WidowX's: states at 100 Hz, and custom commands that pause after the first."""
+    states = [
+        joints(n / 100, "/wx200/joint_states", waist=n / 100, shoulder=-n / 100) for n in range(200)
+    ]
+    commands = [
+        (
+            "/wx200/commands/joint_single",
+            n / 10 + 0.005,
+            "lab/JointCommand",
+            {"name": "waist", "cmd": n / 10},
+        )
+        for n in (2, *range(12, 18))
+    ]
+    return sorted(states + commands, key=lambda message: message[1])
 
 
 @functools.cache

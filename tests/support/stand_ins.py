@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.support import demo, make_dataset, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
+from tests.support.bags import widowx_messages, write_bag
 from tests.support.open_x import write_open_x
 from tests.support.recordings import READER, write_recordings
 from tests.support.samples import write_zarr
@@ -49,6 +50,7 @@ def maze_run(path):
 STAND_INS = {
     "demos.hdf5": lambda path: write_demos(path, episodes()),
     "maze2d.hdf5": maze2d,
+    "arm.bag": lambda path: write_bag(path.with_suffix(""), "ros1", widowx_messages()),
     "pusht.zarr": pusht,
     "episodes/": teleoperation,
     "recordings/": lambda path: write_recordings(path, 2),
