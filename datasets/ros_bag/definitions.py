@@ -36,7 +36,8 @@ class Decoder:
                 f"{topic.name} is encoded as {topic.encoding}, and only ROS messages can be read. "
                 "Choose another topic"
             )
-        texts = () if topic.definition else tuple(_read_definitions(definitions, topic.type))
+        files = _definition_files(definitions)  # A wrong path is refused, even if none is needed.
+        texts = () if topic.definition else tuple(_read_definitions(files, topic.type))
         try:
             with _REGISTERING:
                 self._store = _store(topic._replace(name=""), texts)
@@ -101,16 +102,23 @@ def _store(topic: Topic, texts: tuple[tuple[str, str], ...]) -> Typestore:
     return store
 
 
-def _read_definitions(locations: Sequence[str], kind: str) -> Iterator[tuple[str, str]]:
-    """Types and their texts. A file outside any PACKAGE/msg is taken for the package of `kind`."""
+def _definition_files(locations: Sequence[str]) -> list[tuple[Any, bool]]:
+    """Each .msg file, and whether it was named itself."""
+    found = []
     for location in locations:
         path: Any = absolute(location)
         files = sorted(path.rglob("*.msg"), key=str) if path.is_dir() else [path]
         if not files or not path.exists():
             raise IncompleteRequest(f"`definitions` names {path}, where there is no .msg file.")
-        for file in files:
-            text = file.read_text("utf-8")
-            if file.parent.name == "msg":
-                yield f"{file.parent.parent.name}/msg/{file.stem}", text
-            if file.parent.name != "msg" or not path.is_dir():
-                yield f"{kind.split('/')[0]}/msg/{file.stem}", text
+        found += [(file, file == path) for file in files]
+    return found
+
+
+def _read_definitions(files: Sequence[tuple[Any, bool]], kind: str) -> Iterator[tuple[str, str]]:
+    """Types and their texts. A file outside any PACKAGE/msg is taken for the package of `kind`."""
+    for file, is_named in files:
+        text = file.read_text("utf-8")
+        if file.parent.name == "msg":
+            yield f"{file.parent.parent.name}/msg/{file.stem}", text
+        if file.parent.name != "msg" or is_named:
+            yield f"{kind.split('/')[0]}/msg/{file.stem}", text

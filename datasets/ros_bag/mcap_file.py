@@ -1,4 +1,7 @@
-"""MCAP files, which also serve as the indexed copy of any file that lacks its index."""
+"""MCAP files, which also serve as the indexed copy of any file that lacks its index.
+
+`rosbags` opens none that is truncated, holds ROS 1 messages or has a Protobuf topic, so `mcap` does.
+"""
 
 import contextlib
 import io
@@ -18,7 +21,7 @@ from mcap.stream_reader import StreamReader, get_chunk_data_stream
 from mcap.writer import CompressionType, Writer
 from rosbags.typesys.msg import normalize_msgtype
 
-from .part import Batch, Chunk, ChunkedPart, Message, Topic, Unfinished
+from .part import Batch, Chunk, ChunkedPart, Message, Topic, Unfinished, unpack_front
 
 MAGIC = b"\x89MCAP0\r\n"
 
@@ -106,21 +109,23 @@ class McapPart(ChunkedPart):
 
 def all_messages(path: Any) -> Iterator[Message]:
     """Read from the front, without the index."""
-    schemas: dict[int, records.Schema] = {}
-    topics: dict[int, Topic] = {}
     with path.open("rb") as file:
-        for record in StreamReader(_WholeReads(file), validate_crcs=True).records:  # type: ignore[arg-type]
-            if isinstance(record, records.Message):
-                yield Message(topics[record.channel_id], record.log_time, record.data)
-            elif isinstance(record, records.Schema):
-                schemas[record.id] = record
-            elif isinstance(record, records.Channel):
-                topics[record.id] = _topic(record, schemas.get(record.schema_id))
+        yield from _messages(_records(file))
 
 
 def surviving_messages(path: Any) -> Iterator[Message]:
-    with contextlib.suppress(Unfinished, McapError):
-        yield from all_messages(path)
+    """Those before the cut, even in the chunk that it falls in, which may be the only one."""
+
+    def whole_records(file: IO[bytes], skip_magic: bool) -> Iterator[records.McapRecord]:
+        with contextlib.suppress(Unfinished, McapError):
+            yield from _records(file, skip_magic)
+
+    def surviving_records(file: IO[bytes]) -> Iterator[records.McapRecord]:
+        yield from whole_records(file, skip_magic=False)
+        yield from whole_records(io.BytesIO(_cut_chunk(file)), skip_magic=True)
+
+    with path.open("rb") as file:
+        yield from _messages(surviving_records(file))
 
 
 def write_indexed(messages: Iterable[Message], path: Path) -> None:
@@ -135,6 +140,37 @@ def write_indexed(messages: Iterable[Message], path: Path) -> None:
                 channels[topic] = writer.register_channel(topic.name, topic.encoding, schema)
             writer.add_message(channels[topic], time, data, time)
         writer.finish()
+
+
+def _records(file: IO[bytes], skip_magic: bool = False) -> Iterator[records.McapRecord]:
+    return StreamReader(_WholeReads(file), skip_magic, validate_crcs=True).records  # type: ignore[arg-type]
+
+
+def _messages(found: Iterable[records.McapRecord]) -> Iterator[Message]:
+    schemas: dict[int, records.Schema] = {}
+    topics: dict[int, Topic] = {}
+    for record in found:
+        if isinstance(record, records.Message):
+            yield Message(topics[record.channel_id], record.log_time, record.data)
+        elif isinstance(record, records.Schema):
+            schemas[record.id] = record
+        elif isinstance(record, records.Channel):
+            topics[record.id] = _topic(record, schemas.get(record.schema_id))
+
+
+def _cut_chunk(file: IO[bytes]) -> bytes:
+    """What can be unpacked of the chunk within which the file ends, if it ends within one."""
+    size, position = file.seek(0, os.SEEK_END), len(MAGIC)
+    while position + _CHUNK_HEAD.size <= size:
+        file.seek(position)
+        head = file.read(_CHUNK_HEAD.size)
+        position += _RECORD_HEAD + int.from_bytes(head[1:_RECORD_HEAD], "little")
+        if position > size and head[0] == Opcode.CHUNK:
+            _, length = _CHUNK_HEAD.unpack(head)
+            file.seek(-8, os.SEEK_CUR)  # The compression's name comes before the data's length.
+            compression = file.read(length + 8)[:length].decode()
+            return unpack_front(compression, file.read())
+    return b""
 
 
 class _WholeReads:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+from collections.abc import Iterator
 
 from pipelines.sources import BadSource
 from pipelines.sources.outcomes import IncompleteRequest
@@ -11,6 +12,7 @@ from pipelines.sources.reader import Request
 from trackway.text import table
 
 from . import images
+from .definitions import Decoder
 from .fields import Choice
 from .holding import Presence
 from .options import BagOptions
@@ -43,6 +45,7 @@ def incomplete(
     contents = (
         f"{name} lasts {(recording.end - recording.start) / SECOND:.1f} s.\n\n{table(rows, left=2)}"
     )
+    contents += "".join(f"\n\n{reason}." for reason in _undefined(recording, options))
     if request.observation:
         fps = _suitable_fps(Choice(recording, request, options), rates)
         reason = (
@@ -51,6 +54,16 @@ def incomplete(
         return IncompleteRequest(reason, contents, ["--fps", str(fps)])
     reason = "Name the topics to store with --observation and --action, and their rate with --fps."
     return IncompleteRequest(reason, contents, _suggestion(recording, request, options, rates))
+
+
+def _undefined(recording: Recording, options: BagOptions) -> Iterator[str]:
+    """Why a likely command cannot be suggested."""
+    for topic in filter(_COMMAND.search, recording.topics):
+        if recording.counts[topic]:
+            try:
+                Decoder(recording.topics[topic], options.definitions)
+            except BadSource as error:
+                yield str(error)
 
 
 def _rate(recording: Recording, topic: str) -> float:

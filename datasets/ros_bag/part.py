@@ -4,12 +4,15 @@ The libraries' own iterators read every message. Going by a file's index instead
 episodes without reading a frame, and then reads only the messages that the steps use.
 """
 
+import bz2
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, NamedTuple
 
+import lz4.frame
 import numpy as np
+import zstandard
 
 SECOND = 10**9
 EARLIEST, LATEST = -(2**62), 2**62
@@ -41,6 +44,14 @@ class Message(NamedTuple):
     topic: Topic
     time: int
     data: bytes
+
+
+def unpack_front(compression: str, data: bytes) -> bytes:
+    """As much as there is of data that may be cut short."""
+    if compression == "zstd":
+        return zstandard.ZstdDecompressor().decompressobj().decompress(data)
+    unpackers = {"bz2": bz2.BZ2Decompressor, "lz4": lz4.frame.LZ4FrameDecompressor}
+    return unpackers[compression]().decompress(data) if compression in unpackers else data
 
 
 def runs(rows: np.ndarray, keys: np.ndarray) -> Iterator[np.ndarray]:

@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import zstandard
 
 from pipelines.sources import BadSource
 from trackway.files import AnyPath
 
 from .containers import open_part
-from .part import EARLIEST, LATEST, Batch, Part, Topic, runs
+from .part import EARLIEST, LATEST, Batch, Part, Topic, runs, unpack_front
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
@@ -57,7 +56,7 @@ class Recording:
             rest = self._turn_to(run[0, 0]).payloads(run[:, 1])
             payloads = itertools.chain([first := next(rest)], rest)
             is_packed = may_be_packed and first.startswith(_ZSTD_MAGIC)
-            return map(_unpack, payloads) if is_packed else payloads
+            return (unpack_front("zstd", data) for data in payloads) if is_packed else payloads
 
         return itertools.chain.from_iterable(map(of_one_part, runs(places, places[:, 0])))
 
@@ -74,7 +73,3 @@ class Recording:
             self._current.release()
         self._current = self._parts[number]
         return self._current
-
-
-def _unpack(data: bytes) -> bytes:
-    return zstandard.ZstdDecompressor().decompressobj().decompress(data)

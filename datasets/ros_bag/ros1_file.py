@@ -1,6 +1,5 @@
 """ROS 1 `.bag` files."""
 
-import bz2
 import contextlib
 import io
 import os
@@ -8,14 +7,13 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
-import lz4.frame
 import numpy as np
 from rosbags.interfaces import Connection
 from rosbags.rosbag1 import reader as library
 
 from pipelines.sources import BadSource
 
-from .part import SECOND, Batch, Chunk, ChunkedPart, Message, Topic, Unfinished
+from .part import SECOND, Batch, Chunk, ChunkedPart, Message, Topic, Unfinished, unpack_front
 
 MAGIC = b"#ROSBAG V2.0\n"
 
@@ -127,7 +125,7 @@ def surviving_messages(path: Any) -> Iterator[Message]:
                 yield Message(topic, header.get_time("time"), library.read_bytes(stream, size))
             elif kind == _Record.CHUNK:
                 # A recorder fills in a chunk's size only as it closes the chunk.
-                records = _unpack(header.get_string("compression"), stream.read(size or -1))
+                records = unpack_front(header.get_string("compression"), stream.read(size or -1))
                 with contextlib.suppress(library.ReaderError):
                     yield from messages(io.BytesIO(records))
             else:
@@ -136,12 +134,6 @@ def surviving_messages(path: Any) -> Iterator[Message]:
     with path.open("rb") as file, contextlib.suppress(library.ReaderError):
         file.seek(len(MAGIC))
         yield from messages(file)
-
-
-def _unpack(compression: str, data: bytes) -> bytes:
-    """As much as there is of a chunk that may be cut short."""
-    unpackers = {"bz2": bz2.BZ2Decompressor, "lz4": lz4.frame.LZ4FrameDecompressor}
-    return unpackers[compression]().decompress(data) if compression in unpackers else data
 
 
 def _topic(connection: Connection) -> Topic:

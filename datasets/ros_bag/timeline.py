@@ -75,6 +75,7 @@ class Timeline:
         self.warnings += self._lost_ends(start, end, finish, drivers[0].is_action)
         self.warnings += self._slow_topics()
         self.warnings += self._long_episodes()
+        self.warnings += self._idle_options()
 
     def grid(self, steps: Steps) -> np.ndarray:
         numbers = np.arange(steps.numbers.start, steps.numbers.stop)
@@ -174,6 +175,16 @@ class Timeline:
                     f"{stream.topic} comes at {1 / interval:.3g} Hz, so at {self._fps:g} fps each of its "
                     f"values is repeated for {interval * self._fps:.0f} steps."
                 )
+
+    def _idle_options(self) -> Iterator[str]:
+        options, chosen = self._options, {stream.topic.strip("/") for stream in self._series}
+        for topic in options.max_age if isinstance(options.max_age, dict) else ():
+            if topic.strip("/") not in {"*", *chosen}:
+                yield f"`max_age` names {topic}, which is not stored, and so does nothing."
+        if options.action_lead and not any(stream.is_action for stream in self._series):
+            yield "`action_lead` does nothing without an action. Name one with --action."
+        if options.stop_words != BagOptions.stop_words and options.marker is None:
+            yield "`stop_words` does nothing without the option `marker`."
 
     def _long_episodes(self) -> Iterator[str]:
         steps = max(len(episode.numbers) for episode in self.episodes)

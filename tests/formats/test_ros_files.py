@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 
 import pytest
+from mcap.reader import SeekingReader
 from mcap.writer import CompressionType, IndexType, Writer
 from numpy.testing import assert_allclose
 
@@ -19,6 +20,7 @@ from tests.support.bags import (
     read_bag,
     serialize,
     typestore,
+    widowx_messages,
     write_bag,
 )
 from tests.support.commands import trackway_prints
@@ -61,7 +63,7 @@ def write_parts(folder, container, stem, starts, metadata=False):
 
 def write_mcap(path, messages, is_ros1=False, **options):
     """With the other library's writer, and a topic that is no ROS message."""
-    writer, channels = Writer(str(path), chunk_size=1000, **options), {}
+    writer, channels = Writer(str(path), **{"chunk_size": 1000} | options), {}
     writer.start("ros1" if is_ros1 else "ros2")
     foreign = writer.register_channel(
         "/foreign", "protobuf", writer.register_schema("a.B", "protobuf", b"\xff")
@@ -188,6 +190,35 @@ def test_a_truncated_file_is_refused_by_name_or_salvaged(tmp_path, kind):
         path.write_bytes(whole[:size])
         with pytest.raises(Rejected, match="no message of it survives"):
             read_bag(path, *ARM, salvage=True)
+
+
+@pytest.mark.parametrize("compression", ["NONE", "ZSTD", "LZ4"])
+def test_the_front_of_an_mcap_files_only_chunk_is_salvaged(tmp_path, compression):
+    options = {"chunk_size": 1 << 30, "compression": CompressionType[compression]}
+    path = write_mcap(tmp_path / "a.mcap", arm_messages(0, 30), **options)
+    with path.open("rb") as file:
+        [chunk] = SeekingReader(file).get_summary().chunk_indexes
+    path.write_bytes(path.read_bytes()[: chunk.chunk_start_offset + chunk.chunk_length - 20])
+    [episode], _ = read_bag(path, *ARM, salvage=True)
+    assert 100 < episode.length <= 300
+    assert_whole_arm(path, episode.length, salvage=True)
+
+
+def test_the_listing_says_why_it_cannot_suggest_a_custom_command(tmp_path):
+    path = write_bag(tmp_path / "a", "sqlite3", widowx_messages())
+    with sqlite3.connect(path / "a.db3") as database:
+        database.execute("DELETE FROM message_definitions")
+    with pytest.raises(TrackwayError, match="joint_single needs the definition of lab/msg/Joint"):
+        read_bag(path, ())
+
+
+def test_options_that_would_do_nothing_are_named(tmp_path):
+    path = write_bag(tmp_path / "a", "ros1", arm_messages())
+    options = {"max_age": {"/command": 1}, "action_lead": 1, "stop_words": ["halt"]}
+    _, warnings = read_bag(path, "/joint_states", **options)
+    assert all(f"`{name}`" in warnings for name in options)
+    with pytest.raises(TrackwayError, match=r"nowhere, where there is no \.msg file"):
+        read_bag(path, *ARM, definitions=[str(tmp_path / "nowhere")])
 
 
 def test_rows_that_a_killed_recorder_left_in_its_log_are_read(tmp_path):
