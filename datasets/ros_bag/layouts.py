@@ -59,39 +59,45 @@ class Layout:
             raise BadSource(
                 f"The numbers of {decoder.topic.name} cannot be located. Choose another topic"
             )
-        self.size, self._shared = len(data), np.array(self._fixed, int)
-        self._expected = np.frombuffer(data, np.uint8)[self._shared]
-        self._gathers = functools.lru_cache(4)(self._plan_gathers)
+        self.size, self._mask = len(data), np.zeros(len(data), np.uint8)
+        self._mask[self._fixed] = 0xFF
+        self._expected = np.frombuffer(data, np.uint8) & self._mask
+        self._runs = functools.lru_cache(4)(self._find_runs)
 
     def fits(self, rows: np.ndarray) -> np.ndarray:
-        return (rows.take(self._shared, axis=1) == self._expected).all(axis=1)
+        """Which of these messages, uint8 [messages, size], have this layout."""
+        extremes = np.bitwise_and.reduce(rows), np.bitwise_or.reduce(rows)
+        if all(np.array_equal(bits & self._mask, self._expected) for bits in extremes):
+            return np.ones(len(rows), bool)  # The usual case, found without copying the rows.
+        return (rows & self._mask == self._expected).all(axis=1)
 
     def read(self, rows: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
         """float64 [messages, paths], with NaN where these messages lack a path."""
         numbers = np.full((len(rows), len(paths)), np.nan)
-        for dtype, columns, offsets in self._gathers(paths):
-            values = rows.take(offsets, axis=1).view(dtype)
-            numbers[:, columns] = values
-            if dtype.kind in "iu" and np.abs(numbers[:, columns]).max() >= 2**53:
+        for column, count, offset, dtype in self._runs(paths):
+            run = numbers[:, column : column + count]
+            run[:] = rows[:, offset : offset + count * dtype.itemsize].view(dtype)
+            if dtype.kind in "iu" and np.abs(run).max() >= 2**53:
                 raise BadSource(
                     f"{self._decoder.topic.name} holds integers too large to store exactly. "
                     "Name the parts of it that you need"
                 )
         return numbers
 
-    def _plan_gathers(self, paths: tuple[str, ...]) -> list[tuple[np.dtype, list[int], np.ndarray]]:
-        by_type = collections.defaultdict(list)
+    def _find_runs(self, paths: tuple[str, ...]) -> list[tuple[int, int, int, np.dtype]]:
+        """Neighbours among the paths that are neighbours in the bytes: column, count, offset, type."""
+        runs: list[tuple[int, int, int, np.dtype]] = []
         for column, path in enumerate(paths):
-            if value := self.values.get(path):
-                by_type[value.dtype].append((column, value.offset))
-        return [
-            (
-                dtype,
-                [column for column, _ in places],
-                np.add.outer([offset for _, offset in places], range(dtype.itemsize)).ravel(),
-            )
-            for dtype, places in by_type.items()
-        ]
+            if (value := self.values.get(path)) is None:
+                continue
+            if runs:
+                first, count, offset, dtype = runs[-1]
+                following = first + count, offset + count * dtype.itemsize, dtype
+                if following == (column, value.offset, value.dtype):
+                    runs[-1] = first, count + 1, offset, dtype
+                    continue
+            runs.append((column, 1, value.offset, value.dtype))
+        return runs
 
     def _message(
         self, message: Any, kind: str, path: str | None, names: Sequence[str], joint: str | None

@@ -1,7 +1,6 @@
 """ROS 2 `.db3` files. A message's place is its row's id."""
 
 import contextlib
-import itertools
 import operator
 import sqlite3
 from collections.abc import Iterator
@@ -47,14 +46,18 @@ class SqlitePart(Part):
 
     def index(self, topic: str, start: int, end: int) -> Iterator[Batch]:
         channels = ",".join(map(str, self.channels(topic)))
-        cursor = self._database.execute(
-            f"SELECT timestamp, id FROM places WHERE topic_id IN ({channels}) "
-            "AND timestamp BETWEEN ? AND ? ORDER BY timestamp, id",
-            (start, end),
+        # A batch comes as two texts, because Python takes a microsecond to hand over each row.
+        query = (
+            "SELECT group_concat(timestamp), group_concat(id) FROM (SELECT timestamp, id FROM places "
+            f"WHERE topic_id IN ({channels}) AND (timestamp, id) > (?, ?) AND timestamp <= ? "
+            f"ORDER BY timestamp, id LIMIT {BATCH})"
         )
-        while rows := cursor.fetchmany(BATCH):
-            entries = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
-            yield entries[::2], entries[1::2]
+        after = start, EARLIEST
+        while (texts := self._database.execute(query, (*after, end)).fetchone())[0]:
+            times, places = (np.fromstring(text, np.int64, sep=",") for text in texts)
+            order = np.lexsort((places, times))
+            yield times[order], places[order]
+            after = int(times[order[-1]]), int(places[order[-1]])
 
     def payloads(self, places: np.ndarray) -> Iterator[bytes]:
         # A query gives its rows by rising id, so each takes a run of rising places.
