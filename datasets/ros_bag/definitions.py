@@ -104,14 +104,14 @@ def _store(topic: Topic, texts: tuple[tuple[str, str], ...]) -> Typestore:
 
 def _definition_files(locations: Sequence[str]) -> list[tuple[Any, bool]]:
     """Each .msg file, and whether it was named itself."""
-    found = []
+    listed = []
     for location in locations:
         path: Any = absolute(location)
         files = sorted(path.rglob("*.msg"), key=str) if path.is_dir() else [path]
         if not files or not path.exists():
             raise IncompleteRequest(f"`definitions` names {path}, where there is no .msg file.")
-        found += [(file, file == path) for file in files]
-    return found
+        listed += [(file, file == path) for file in files]
+    return listed
 
 
 def _read_definitions(files: Sequence[tuple[Any, bool]], kind: str) -> Iterator[tuple[str, str]]:

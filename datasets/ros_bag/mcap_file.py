@@ -146,10 +146,10 @@ def _records(file: IO[bytes], skip_magic: bool = False) -> Iterator[records.Mcap
     return StreamReader(_WholeReads(file), skip_magic, validate_crcs=True).records  # type: ignore[arg-type]
 
 
-def _messages(found: Iterable[records.McapRecord]) -> Iterator[Message]:
+def _messages(in_order: Iterable[records.McapRecord]) -> Iterator[Message]:
     schemas: dict[int, records.Schema] = {}
     topics: dict[int, Topic] = {}
-    for record in found:
+    for record in in_order:
         if isinstance(record, records.Message):
             yield Message(topics[record.channel_id], record.log_time, record.data)
         elif isinstance(record, records.Schema):

@@ -177,9 +177,9 @@ class Timeline:
                 )
 
     def _idle_options(self) -> Iterator[str]:
-        options, chosen = self._options, {stream.topic.strip("/") for stream in self._series}
+        options, stored = self._options, {stream.topic.strip("/") for stream in self._series}
         for topic in options.max_age if isinstance(options.max_age, dict) else ():
-            if topic.strip("/") not in {"*", *chosen}:
+            if topic.strip("/") not in {"*", *stored}:
                 yield f"`max_age` names {topic}, which is not stored, and so does nothing."
         if options.action_lead and not any(stream.is_action for stream in self._series):
             yield "`action_lead` does nothing without an action. Name one with --action."
