@@ -24,6 +24,7 @@ FOREVER = 2**60
 # people pause between commands, whereas a sensor that pauses has failed.
 _OBSERVATION_AGE, _ACTION_AGE, _INTERVALS_OF_AGE = 0.5, 1.5, 3
 _MOST_NAMED_VALUES = 4096
+_POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
 
 
 def nanoseconds(seconds: float) -> int:
@@ -286,6 +287,8 @@ def open_stream(recording: Recording, topic: str, options: BagOptions, is_action
     arguments = recording, decoder, options, is_action
     if decoder.topic.type in (images.RAW, images.COMPRESSED):
         return Camera(*arguments)
+    if decoder.topic.type == _POINT_CLOUD:  # Its packed bytes would pass for numbers.
+        raise BadSource(f"{topic} holds point clouds, which cannot be stored. Choose another topic")
     if decoder.topic.type == TEXT:
         return Text(*arguments)
     layouts = Layouts(decoder, 0 if options.trajectory_point == "first" else -1)

@@ -240,6 +240,11 @@ def test_laser_ranges_beyond_the_limits_become_the_limits(one_episode):
     assert observed(episode) == {"scan": [[1, 8, 0.25, 8]]} and "`range_max`" in episode.warnings[0]
 
 
+def test_a_point_clouds_bytes_are_not_taken_for_numbers(one_episode):
+    with pytest.raises(Rejected, match="/cloud holds point clouds"):
+        one_episode([("/cloud", 0, "sensor_msgs/PointCloud2", {"data": [0, 0, 128, 63]})], "/cloud")
+
+
 def hand(seconds, mode, width):
     fingers = [{"touching": True, "force": [1, 2]}, {"force": [3, 4]}]
     return (
