@@ -6,6 +6,7 @@ The library decodes the first of each kind, which also checks it against its def
 
 import collections
 import functools
+import itertools
 import keyword
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from .definitions import Decoder
 MOST_VALUES = 1 << 16
 TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
 
+_TRAJECTORY_POINT = "trajectory_msgs/msg/JointTrajectoryPoint"
 _NAME_FIELDS = ("name", "names", "joint_name", "joint_names")
 _NO_MEASUREMENTS = {
     "std_msgs/msg/Header",
@@ -27,10 +29,12 @@ _NO_MEASUREMENTS = {
     "builtin_interfaces/msg/Time",
     "builtin_interfaces/msg/Duration",
 }
-_LAYOUTS_KEPT, _BYTES_AT_ONCE = 16, 1 << 20
+_LAYOUTS_KEPT, _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64, 1 << 20
 
 
 class Value(NamedTuple):
+    """One number of a message."""
+
     offset: int
     dtype: np.dtype
     array: str | None  # the path of the list that it is in, if its only name is its position
@@ -55,39 +59,45 @@ class Layout:
             raise BadSource(
                 f"The numbers of {decoder.topic.name} cannot be located. Choose another topic"
             )
-        self.size, self._shared = len(data), np.array(self._fixed, int)
-        self._expected = np.frombuffer(data, np.uint8)[self._shared]
-        self._gathers = functools.lru_cache(4)(self._plan_gathers)
+        self.size, self._mask = len(data), np.zeros(len(data), np.uint8)
+        self._mask[self._fixed] = 0xFF
+        self._expected = np.frombuffer(data, np.uint8) & self._mask
+        self._runs = functools.lru_cache(4)(self._find_runs)
 
     def fits(self, rows: np.ndarray) -> np.ndarray:
-        return (rows[:, self._shared] == self._expected).all(axis=1)
+        """Which of these messages, uint8 [messages, size], have this layout."""
+        extremes = np.bitwise_and.reduce(rows), np.bitwise_or.reduce(rows)
+        if all(np.array_equal(bits & self._mask, self._expected) for bits in extremes):
+            return np.ones(len(rows), bool)  # The usual case, found without copying the rows.
+        return (rows & self._mask == self._expected).all(axis=1)
 
     def read(self, rows: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
         """float64 [messages, paths], with NaN where these messages lack a path."""
         numbers = np.full((len(rows), len(paths)), np.nan)
-        for dtype, columns, offsets in self._gathers(paths):
-            values = rows.take(offsets, axis=1).view(dtype)
-            numbers[:, columns] = values
-            if dtype.kind in "iu" and np.abs(numbers[:, columns]).max() >= 2**53:
+        for column, count, offset, dtype in self._runs(paths):
+            run = numbers[:, column : column + count]
+            run[:] = rows[:, offset : offset + count * dtype.itemsize].view(dtype)
+            if dtype.kind in "iu" and np.abs(run).max() >= 2**53:
                 raise BadSource(
                     f"{self._decoder.topic.name} holds integers too large to store exactly. "
                     "Name the parts of it that you need"
                 )
         return numbers
 
-    def _plan_gathers(self, paths: tuple[str, ...]) -> list[tuple[np.dtype, list[int], np.ndarray]]:
-        by_type = collections.defaultdict(list)
+    def _find_runs(self, paths: tuple[str, ...]) -> list[tuple[int, int, int, np.dtype]]:
+        """Neighbours among the paths that are neighbours in the bytes: column, count, offset, type."""
+        runs: list[tuple[int, int, int, np.dtype]] = []
         for column, path in enumerate(paths):
-            if value := self.values.get(path):
-                by_type[value.dtype].append((column, value.offset))
-        return [
-            (
-                dtype,
-                [column for column, _ in places],
-                np.add.outer([offset for _, offset in places], range(dtype.itemsize)).ravel(),
-            )
-            for dtype, places in by_type.items()
-        ]
+            if (value := self.values.get(path)) is None:
+                continue
+            if runs:
+                first, count, offset, dtype = runs[-1]
+                following = first + count, offset + count * dtype.itemsize, dtype
+                if following == (column, value.offset, value.dtype):
+                    runs[-1] = first, count + 1, offset, dtype
+                    continue
+            runs.append((column, 1, value.offset, value.dtype))
+        return runs
 
     def _message(
         self, message: Any, kind: str, path: str | None, names: Sequence[str], joint: str | None
@@ -134,10 +144,11 @@ class Layout:
     ) -> None:
         node, detail = kind
         has_names = len(items) == len(names)
-        if node == Nodetype.NAME and (self._decoder.topic.type, path) == (TRAJECTORY, "points"):
-            self.points = len(items)
+        if detail == _TRAJECTORY_POINT and path is not None:  # also within an action's goal
+            self.points, trajectory = len(items), path.rpartition("/")[0]
             for item in items:
-                self._message(item, detail, "" if item is items[self._point] else None, names, None)
+                inner = trajectory if item is items[self._point] else None
+                self._message(item, detail, inner, names, None)
         elif node == Nodetype.NAME:
             for number, item in enumerate(items):
                 # The order of transforms is as arbitrary as that of joints.
@@ -215,10 +226,10 @@ class Layouts:
 
     def group(self, payloads: Iterable[bytes]) -> Iterator[tuple[Layout, np.ndarray, np.ndarray]]:
         """Each layout, with the positions of its messages and their bytes as rows."""
-        first, size, batch = 0, 0, []
-        for data in payloads:
-            batch.append(data)
-            if (size := size + len(data)) > _BYTES_AT_ONCE:
+        first, size, batch, rest = 0, 0, list[bytes](), iter(payloads)
+        while some := list(itertools.islice(rest, _MESSAGES_AT_ONCE)):
+            batch += some
+            if (size := size + sum(map(len, some))) > _BYTES_AT_ONCE:
                 yield from self._group(batch, first)
                 first, size, batch = first + len(batch), 0, []
         yield from self._group(batch, first)

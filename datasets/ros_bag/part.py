@@ -4,12 +4,15 @@ The libraries' own iterators read every message. Going by a file's index instead
 episodes without reading a frame, and then reads only the messages that the steps use.
 """
 
+import bz2
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, NamedTuple
 
+import lz4.frame
 import numpy as np
+import zstandard
 
 SECOND = 10**9
 EARLIEST, LATEST = -(2**62), 2**62
@@ -26,6 +29,8 @@ class Unfinished(Exception):
 
 
 class Topic(NamedTuple):
+    """A topic as one file declares it."""
+
     name: str
     type: str
     encoding: str  # of its messages: ros1 and cdr can be decoded
@@ -34,12 +39,30 @@ class Topic(NamedTuple):
 
 
 class Message(NamedTuple):
+    """Its time is the receive time, in nanoseconds."""
+
     topic: Topic
     time: int
     data: bytes
 
 
+def unpack_front(compression: str, data: bytes) -> bytes:
+    """As much as there is of data that may be cut short."""
+    if compression == "zstd":
+        return zstandard.ZstdDecompressor().decompressobj().decompress(data)
+    unpackers = {"bz2": bz2.BZ2Decompressor, "lz4": lz4.frame.LZ4FrameDecompressor}
+    return unpackers[compression]().decompress(data) if compression in unpackers else data
+
+
+def runs(rows: np.ndarray, keys: np.ndarray) -> Iterator[np.ndarray]:
+    """`rows`, cut wherever the key changes."""
+    edges = np.flatnonzero(np.diff(keys, prepend=-1, append=-1)).tolist()
+    return (rows[start:stop] for start, stop in itertools.pairwise(edges))
+
+
 class Part:
+    """What each container provides."""
+
     start: int  # the first and last receive times
     end: int
     topics: dict[int, Topic]  # by channel, of which a topic may have one for each publisher
@@ -61,6 +84,8 @@ class Part:
 
 
 class Chunk(NamedTuple):
+    """The first and last receive times in a block of messages, and their channels."""
+
     start: int
     end: int
     channels: Collection[int]
@@ -84,7 +109,8 @@ class ChunkedPart(Part):
         """A stream that holds the chunk's records, and where in it they begin."""
         raise NotImplementedError
 
-    def read_message(self, stream: IO[bytes]) -> bytes:
+    def read_messages(self, stream: IO[bytes], offsets: list[int]) -> Iterator[bytes]:
+        """The payloads of the records at these offsets."""
         raise NotImplementedError
 
     def index(self, topic: str, start: int, end: int) -> Iterator[Batch]:
@@ -116,14 +142,11 @@ class ChunkedPart(Part):
                 yield times[rows], places[rows]
 
     def payloads(self, places: np.ndarray) -> Iterator[bytes]:
-        current, read_message = -1, self.read_message
-        for number, offset in zip(
-            (places >> 32).tolist(), (places & 0xFFFFFFFF).tolist(), strict=True
-        ):
-            if number != current:
-                current, (stream, base) = number, self._opened(number)
-            stream.seek(base + offset)
-            yield read_message(stream)
+        def of_one_chunk(run: np.ndarray) -> Iterator[bytes]:
+            stream, base = self._opened(int(run[0] >> 32))
+            return self.read_messages(stream, (base + (run & 0xFFFFFFFF)).tolist())
+
+        return itertools.chain.from_iterable(map(of_one_chunk, runs(places, places >> 32)))
 
     def release(self) -> None:
         self._opened.cache_clear()
