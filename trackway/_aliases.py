@@ -117,6 +117,7 @@ NAMES = {
     "copy_bytes": "trackway.data.storage.intrinsics:copy_bytes",
     "pointer": "trackway.data.storage.intrinsics:pointer",
     "prefetch": "trackway.data.storage.intrinsics:prefetch",
+    "refuse_lfs_pointer": "trackway.data.storage.records:refuse_lfs_pointer",
     "CannotIndex": "trackway.data.storage.scan:CannotIndex",
     "open_index": "trackway.data.storage.scan:open_index",
     "Field": "trackway.data.storage.schema:Field",
@@ -138,6 +139,7 @@ NAMES = {
     "fingerprint": "trackway.files:fingerprint",
     "read_json": "trackway.files:read_json",
     "write_json": "trackway.files:write_json",
+    "column_names": "trackway.inspection.overview:column_names",
     "CloningNetwork": "trackway.policies.networks.cloning:CloningNetwork",
     "NetworkConfig": "trackway.policies.networks.cloning:NetworkConfig",
     "Hierarchy": "trackway.policies.networks.hierarchy:Hierarchy",
@@ -151,6 +153,7 @@ NAMES = {
     "PolicySpec": "trackway.policies.spec:PolicySpec",
     "HEADS": "trackway.registry:HEADS",
     "nest": "trackway.trees:nest",
+    "DERIVED_KEYS": "pipelines.conversion.columns:DERIVED_KEYS",
     "TrainConfig": "train.common.config:TrainConfig",
 }
 
@@ -162,8 +165,8 @@ OFFERED_BY = {
     "pipelines.conversion.pipeline": "plain",
     "pipelines.conversion.publish": "plain",
     "pipelines.conversion.run": "plain progress_bar",
-    "pipelines.conversion.source": "Config",
-    "pipelines.conversion.steps": "EPISODE_ID HAS_FILLER",
+    "pipelines.conversion.source": "Config refuse_lfs_pointer",
+    "pipelines.conversion.steps": "EPISODE_ID HAS_FILLER DERIVED_KEYS",
     "pipelines.conversion.work": "plain",
     "pipelines.feeds": "nest",
     "pipelines.mix": "Mixture nest",
@@ -213,7 +216,7 @@ OFFERED_BY = {
     "trackway.inspection.reading": (
         "HAS_FILLER read_index examples EpisodeLocator indexed_lists string_keys"
     ),
-    "trackway.pages.dataset": "images",
+    "trackway.pages.dataset": "images column_names",
     "trackway.pages.mixture": "Mixture",
     "trackway.policies.checkpoint": (
         "buckets plain STATISTICS_VERSION read_json CHECKPOINTS_FOLDER CONFIG_FILE "

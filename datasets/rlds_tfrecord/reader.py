@@ -7,7 +7,7 @@ from typing import IO, Any
 import cv2
 import numpy as np
 
-from pipelines.conversion.steps import DERIVED_KEYS
+from pipelines.conversion.columns import DERIVED_KEYS
 from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
 from pipelines.sources.flat import group
 from trackway.data.storage import examples, records, schema

@@ -50,7 +50,8 @@ def late_actions(actions: np.ndarray, episodes: Sequence[np.ndarray]) -> Iterato
     if np.delete(is_zero, starts[:, 0]).mean() ** len(starts) <= _CHANCE:
         yield (
             "Its first action is zero, unlike the rest. If each row has the action that led to "
-            "it, the actions are one step late: set `options.observed_after_action`"
+            "it, the actions are one step late: set `options.observed_after_action=true`; if not, "
+            "set it to false"
         )
 
 
@@ -72,7 +73,8 @@ def reset_rows(
     if is_unrewarded and has_evidence and np.median(out_of) > _RESET_JUMP * np.median(into):
         yield (
             "The state jumps after the first row of its episodes, and not before. If that row only "
-            "resets the environment, as in Gymnasium's vector environments, set `options.reset_rows`"
+            "resets the environment, as in Gymnasium's vector environments, set "
+            "`options.autoreset=next_step`; if not, set it to disabled"
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -147,10 +148,12 @@ class Log:
     def _flags(self, role: str) -> np.ndarray:
         return (self.matrix(self.roles[role]) == 1).any(axis=1)
 
-    def matrix(self, names: list[str]) -> np.ndarray:
+    def matrix(self, names: Iterable[str], rows: np.ndarray | None = None) -> np.ndarray:
         """These columns' numbers side by side, [rows, values]."""
+        taken = slice(None) if rows is None else rows
         parts = [self.columns[name].values for name in names if self.columns[name].is_numeric]
-        return np.hstack([np.empty((self.rows, 0)), *(p.reshape(self.rows, -1) for p in parts)])
+        parts = [np.empty((self.rows, 0)), *(part.reshape(self.rows, -1) for part in parts)]
+        return np.hstack([part[taken] for part in parts])
 
 
 def is_camera(cells: Cells) -> bool:

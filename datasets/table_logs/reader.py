@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from pipelines.sources import BadSource, Entry, Episode, Frames, Reader, flat
+from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
+from pipelines.sources.conventions import LoggerOptions
 
 from . import doubts
 from .cells import Cells, column_name
@@ -25,12 +26,9 @@ class TableReader(Reader):
     generic = True
 
     @dataclass(frozen=True)
-    class Options(flat.BoundaryOptions):
+    class Options(LoggerOptions):
         episode_column: str | None = None  # "" for none
         time_column: str | None = None  # "" for none
-        time_unit: Literal["s", "ms", "us", "ns"] | None = None
-        observed_after_action: bool | None = None  # a row has the action that led to it
-        reset_rows: bool | None = None  # the row after an ending has its final observation
         separator: str | None = None
         decimal: Literal[".", ","] | None = None
         header_line: PositiveInt | None = None
@@ -41,12 +39,45 @@ class TableReader(Reader):
         return Log(self.path, self.options, self.warnings)
 
     @functools.cached_property
+    def _twins(self) -> dict[str, str]:
+        """The `next_` column of each stored observation that has one."""
+        log, columns = self._log, self._log.columns
+        twins = {key: twin for key in self._stored_observation() if (twin := log.successor(key))}
+        twins = {
+            key: twin
+            for key, twin in twins.items()
+            if columns[twin].is_numeric and columns[key].shape == columns[twin].shape
+        }
+        return {} if any(_is_among(t, self.request.action) for t in twins.values()) else twins
+
+    def _follows(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """For each pair of rows, whether the first's next observation is the second's own."""
+        log, twins = self._log, self._twins
+        following, observed = log.matrix(twins.values(), before), log.matrix(twins, after)
+        return np.isclose(following, observed).all(axis=1)
+
+    @functools.cached_property
+    def _environments(self) -> list[dict[str, np.ndarray]]:
+        """A piece of an episode after a jump is named by its first row too."""
+        if not self.options.split_at_jumps or not self._twins:
+            return self._log.environments
+        return [
+            {
+                f"{name}@{piece[0]}" if number else name: piece
+                for name, rows in episodes.items()
+                for jumps in [np.flatnonzero(~self._follows(rows[:-1], rows[1:]))]
+                for number, piece in enumerate(np.split(rows, jumps + 1))
+            }
+            for episodes in self._log.environments
+        ]
+
+    @functools.cached_property
     def _pairs(self) -> list[tuple[str, str]]:
         """Each episode that ends in a flag, and the next one in its environment."""
         ended = np.logical_or(*self._log.endings)
         return [
             (name, following)
-            for episodes in self._log.environments
+            for episodes in self._environments
             for name, following in itertools.pairwise(episodes)
             if ended[episodes[name][-1]]
         ]
@@ -54,17 +85,17 @@ class TableReader(Reader):
     @functools.cached_property
     def _episodes(self) -> dict[str, np.ndarray]:
         """Episode name -> its rows, less any that only resets the one before."""
-        episodes = {n: rows for place in self._log.environments for n, rows in place.items()}
+        episodes = {n: rows for place in self._environments for n, rows in place.items()}
         if self._log.has_episode_ids:
             episodes = dict(sorted(episodes.items(), key=lambda item: item[1][0]))
-        if self.options.reset_rows:
+        if self.options.autoreset == "next_step":
             episodes |= {following: episodes[following][1:] for _, following in self._pairs}
         return {name: rows for name, rows in episodes.items() if len(rows)}
 
     @functools.cached_property
     def _restarts(self) -> dict[str, int]:
         """Episode name -> the row that its environment logged next."""
-        firsts = {n: rows[0] for place in self._log.environments for n, rows in place.items()}
+        firsts = {n: rows[0] for place in self._environments for n, rows in place.items()}
         return {name: firsts[following] for name, following in self._pairs}
 
     @functools.cached_property
@@ -86,8 +117,12 @@ class TableReader(Reader):
         has_ids, is_parquet = self._log.has_episode_ids, self.path.suffix.lower() == ".parquet"
         causes = {
             "max_episode_steps": has_ids and "the log's ids delimit its episodes",
-            "reset_rows": not self._pairs and "no episode follows an end flag",
+            "split_at_jumps": not self._twins and "no observation has a `next_` column",
         }
+        if self.options.autoreset == "same_step":
+            causes["autoreset"] = causes["split_at_jumps"]
+        elif self.options.autoreset == "next_step":
+            causes["autoreset"] = not self._pairs and "no episode follows an end flag"
         for option in ("separator", "decimal", "header_line", "encoding"):
             causes[option] = is_parquet and "the log is no text file"
         for option, cause in causes.items():
@@ -99,13 +134,13 @@ class TableReader(Reader):
         roles, columns, warnings = log.roles, log.columns, list(self._doubts)
         self._check_order(rows)
         log.check_flags(rows)
-        if self.options.reset_rows and name in self._restarts:
+        if self.options.autoreset == "next_step" and name in self._restarts:
             acted, rows = rows, np.append(rows, self._restarts[name])
         else:
             acted = self._acted(rows)
         terminated = self._terminated(self._episodes[name], acted, warnings)
         observed = self._observed()
-        successors = self._successors(observed, name, warnings) if len(acted) == len(rows) else {}
+        successors = self._successors(name, warnings) if len(acted) == len(rows) else {}
         # A column that is not observed after all repeats its last value.
         padded = np.append(rows, rows[-1]) if successors else rows
         observation = {key: self._column(key, padded) for key in observed}
@@ -149,7 +184,7 @@ class TableReader(Reader):
             name = self._log.roles["action"][0]
             raise BadSource(
                 f"It is empty at {self._log.columns[name].place(rows[0])}, the episode's first row. "
-                "If each row has the action that led to it, set `options.observed_after_action`. "
+                "If each row has the action that led to it, set `options.observed_after_action=true`. "
                 "Otherwise delete the row",
                 name,
             )
@@ -185,44 +220,43 @@ class TableReader(Reader):
             names |= earlier.intersection([*roles["clock"], *roles["other"], *roles["first"]])
         return [name for name in self._log.columns if name in names]
 
-    def _successors(self, observed: list[str], name: str, warnings: list[str]) -> dict[str, str]:
+    def _stored_observation(self) -> list[str]:
+        taken = self.request.exclude + self.request.action
+        return [key for key in self._observed() if not _is_among(key, taken)]
+
+    def _successors(self, name: str, warnings: list[str]) -> dict[str, str]:
         """The `next_` column of each observation, if these give the final observation."""
-        log, rows, request = self._log, self._episodes[name], self.request
-        observed = [key for key in observed if not _is_among(key, request.exclude + request.action)]
-        twins = {key: twin for key in observed if (twin := log.successor(key))}
-        twins = {
-            key: twin
-            for key, twin in twins.items()
-            if log.columns[twin].is_numeric and log.columns[key].shape == log.columns[twin].shape
-        }
-        if not twins or any(_is_among(twin, request.action) for twin in twins.values()):
+        log, rows, twins = self._log, self._episodes[name], self._twins
+        if not twins:
             return {}
-
-        def follows(before: np.ndarray, after: np.ndarray) -> bool:
-            return all(
-                np.allclose(log.columns[twin].values[before], log.columns[key].values[after])
-                for key, twin in twins.items()
-            )
-
-        if not follows(rows[:-1], rows[1:]):
-            warnings.append(
-                f"Its columns such as '{next(iter(twins.values()))}' differ from the rows that "
-                "follow, so rows are missing or a reset has no flag. The rows are stored as they are"
-            )
+        if not self._follows(rows[:-1], rows[1:]).all():
+            if self.options.split_at_jumps is None:
+                warnings.append(
+                    f"Its columns such as '{next(iter(twins.values()))}' differ from the rows that "
+                    "follow, so rows are missing or a reset has no flag. To end an episode there, "
+                    "set `options.split_at_jumps=true`; to keep the rows together, set it to false"
+                )
             return {}
-        # A logger that resets at once has the next episode's start there.
-        is_reset = name in self._restarts and follows(rows[-1:], np.array([self._restarts[name]]))
         is_blank = any(log.columns[twin].take(rows[-1:]).blanks()[0] for twin in twins.values())
-        is_asked = any(map(self._is_asked, twins.values()))
+        is_ended = any(flags[rows[-1]] for flags in log.endings)
         if (
-            is_reset
+            (is_ended and self._resets_at_once)
             or is_blank
-            or is_asked
+            or any(map(self._is_asked, twins.values()))
             or self.request.earlier_fields
-            or len(twins) < len(observed)
+            or len(twins) < len(self._stored_observation())
         ):
             return {}
         return twins
+
+    @functools.cached_property
+    def _resets_at_once(self) -> bool:
+        """Whether the next observation at an end flag is the next episode's start."""
+        if self.options.autoreset or not self._restarts:
+            return self.options.autoreset == "same_step"
+        episodes = self._episodes
+        lasts, firsts = np.array([(episodes[n][-1], row) for n, row in self._restarts.items()]).T
+        return bool(self._follows(lasts, firsts).mean() >= 0.5)
 
     def _column(self, name: str, rows: np.ndarray) -> Any:
         cells = self._log.columns[name].take(rows)
@@ -263,7 +297,7 @@ class TableReader(Reader):
         texts += doubts.misleading_order(observed)
         if options.observed_after_action is None and actions and not request.action:
             texts += doubts.late_actions(log.matrix(actions), list(episodes.values()))
-        if options.reset_rows is None and self._pairs:
+        if options.autoreset is None and self._pairs:
             pairs = [(episodes[name], episodes[following]) for name, following in self._pairs]
             rewards = log.matrix(log.roles["reward"][:1]) if log.roles["reward"] else None
             texts += doubts.reset_rows(log.matrix(observed), rewards, pairs)

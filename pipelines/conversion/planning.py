@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pipelines.conversion.selection import SettingMismatch
-from pipelines.conversion.settings import Settings
+from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.conversion.source import Rejected, Source, refusal
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
 from pipelines.conversion.worker import serialize
 from trackway.data.storage import records
-from trackway.data.storage.schema import OWN_METADATA, Field, Schema
+from trackway.data.storage.schema import OWN_METADATA, TEXT, Field, Schema
 from trackway.errors import TrackwayError
 
 log = logging.getLogger("trackway.convert")
@@ -157,7 +157,9 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
     layouts = [_layout(steps) for steps in previews]
     usual = max(layouts, key=layouts.count)
     alike = [steps for steps, layout in zip(previews, layouts, strict=True) if layout == usual]
-    fields = {key: _widest([steps.fields[key] for steps in alike]) for key in alike[0].fields}
+    fields = {key: _widest([steps.fields[key] for steps in alike]) for key in usual[0]}
+    if _has_language(source, previews, episodes):
+        fields[LANGUAGE] = TEXT
     metadata = {key: field for key, (field, _) in alike[0].metadata.items()}
     total_steps = sum(steps.length for steps in alike)
     return Contents(
@@ -171,11 +173,24 @@ def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
     )
 
 
+def _has_language(source: Source, previews: Sequence[Steps], episodes: Sequence[Planned]) -> bool:
+    """People often begin to label their episodes after a while, so the last one counts too."""
+    if any(LANGUAGE in steps.fields for steps in previews):
+        return True
+    if len(previews) == len(episodes):
+        return False
+    try:
+        return LANGUAGE in source.steps(episodes[-1].file, episodes[-1].name, None, True).fields
+    except Rejected:
+        return False
+
+
 def _layout(steps: Steps) -> tuple:
     """All that episodes must share. The types of their numbers may differ."""
     fields = {
         key: field.shape if field.is_numeric else field for key, field in steps.fields.items()
     }
+    fields.pop(LANGUAGE, None)
     return fields, {key: field for key, (field, _) in steps.metadata.items()}, steps.action_fields
 
 

@@ -69,7 +69,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     if settings.observation:
         observation_names = _match(settings.observation, as_observation, "observation")
     observation_names = [name for name in observation_names if name not in excluded]
-    kept = list(extra) if keeps_extra else _match(settings.keep, as_observation, "keep")
+    kept = list(extra) if keeps_extra else _match(settings.request.keep, as_observation, "keep")
     in_use = {*observation_names, *action_names}
     kept = [name for name in kept if name not in excluded and name not in in_use]
     in_use.update(kept)

@@ -12,6 +12,8 @@ from pipelines.sources.reader import Request
 from trackway.config import Config
 from trackway.errors import TrackwayError
 
+LANGUAGE = "language_instruction"
+
 
 @dataclass(frozen=True)
 class ImageSettings(Config):
@@ -53,8 +55,15 @@ class Settings(Config):
     fps: PositiveFloat | None = None
 
     @property
+    def always_has_language(self) -> bool:
+        """Whether `keep` asks for the instruction, which some episodes may lack."""
+        return LANGUAGE in self.keep and LANGUAGE not in self.rename
+
+    @property
     def request(self) -> Request:
-        return Request(self.observation, self.action, self.keep, self.exclude, self.fps)
+        """What a reader is told. The instruction is no field for it to keep."""
+        keep = tuple(key for key in self.keep if key != LANGUAGE or not self.always_has_language)
+        return Request(self.observation, self.action, keep, self.exclude, self.fps)
 
     def __post_init__(self) -> None:
         if len(set(self.scales)) < len(self.scales):

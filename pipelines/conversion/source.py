@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.selection import SettingMismatch
-from pipelines.conversion.settings import Settings
+from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents
 from pipelines.sources.absent import absent_data
@@ -16,7 +16,6 @@ from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
 from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
 from pipelines.sources.reader import BadSource, Entry, Reader, Request
-from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -121,8 +120,9 @@ def _left_to_apply(settings: Settings, reader: Reader) -> Settings:
     """A reader that `selects_fields` has followed its `request`, and gives only what is to be stored."""
     if not getattr(reader, "selects_fields", False):
         return settings
-    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, "language_instruction"))
-    return dataclasses.replace(settings, observation=(), action=(), keep=(), exclude=exclude)
+    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, LANGUAGE))
+    keep = (LANGUAGE,) * settings.always_has_language
+    return dataclasses.replace(settings, observation=(), action=(), keep=keep, exclude=exclude)
 
 
 def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from pipelines.conversion import frames, naming, timing
+from pipelines.conversion import frames, timing
 from pipelines.conversion.cameras import settle
+from pipelines.conversion.columns import SECONDS, Columns, describe
 from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
-from pipelines.conversion.settings import Settings
+from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.sources.reader import BadSource, Episode, Numbers
 from trackway.data import windows
 from trackway.data.storage.examples import Column
@@ -27,13 +28,10 @@ from trackway.data.storage.schema import (
 )
 
 _FLAG = Field((), "bool")
-_SECONDS = Field.tensor((), "float64")
 _FRAMES_TO_JUDGE_SIZE = 16
-_LANGUAGE = "language_instruction"
-_WHOLE_ACTIONS = {"action", "actions", "act", "acts"}
 
 
-class Steps:
+class Steps(Columns):
     """One episode's columns. With `preview`, each camera gives its first frame alone."""
 
     def __init__(
@@ -47,25 +45,19 @@ class Steps:
         settings = self._settings
         self._episode: Episode | None = episode
         selection = select(episode, settings, self._keeps_extra)
-        self.length, self.has_filler = selection.steps, selection.has_filler
-        self.terminated, self.unused = bool(episode.terminated), selection.unused
+        Columns.__init__(self, selection.steps, selection.unused)
+        self.has_filler, self.terminated = selection.has_filler, bool(episode.terminated)
         self.idle_exclusions = selection.idle_exclusions
         self.conventions = dict(episode.conventions)
-        self.fields: dict[str, Field] = {}
-        self.columns: dict[str, Column] = {}
         self.source_names = {
             key: selected.source_name for key, selected in selection.stored.items()
         }
-        self.action_fields: dict[str, int] = {}
         self.delta_fields: list[str] = []
         self.metadata = {
             _metadata_key(k, episode.metadata): _metadata(k, v) for k, v in episode.metadata.items()
         }
         self.size = 0  # in bytes, as stored; an estimate in a preview
-        self.names: dict[str, list[str]] = {}
-        self.warnings: list[str] = []
         self.fps: float | None = None
-        self._has_timestamps = False
         self._as_read: dict[str, Column] = {}
 
         if self.length > settings.limits.episode_steps:
@@ -125,60 +117,9 @@ class Steps:
             names = {key.removeprefix(OBSERVATION), self.source_names.get(key)}
             is_timestamp = key == TIMESTAMP and self._has_timestamps
             self._has_timestamps &= not is_timestamp
-            if key == _LANGUAGE or is_timestamp or not names.isdisjoint(unused):
+            if key != LANGUAGE and (is_timestamp or not names.isdisjoint(unused)):
                 del self.fields[key], self.columns[key]
                 self.names.pop(key, None)
-
-    def align(self, expected: Mapping[str, list[str]]) -> None:
-        """Put named columns into the dataset's order. Call it after `conform`."""
-        for key in sorted(expected.keys() - self.names.keys()):
-            self.warnings.append(
-                f"{self.source_names.get(key, key)}: its columns have no names, unlike the other "
-                "episodes'. They are paired by position"
-            )
-        for key in sorted(self.names.keys() & expected.keys()):
-            names, source_name = self.names[key], self.source_names.get(key, key)
-            if (order := naming.alignment(names, expected[key], source_name)) is None:
-                disagreement = naming.disagreement(names, expected[key])
-                self.warnings.append(f"{source_name}: {disagreement}. They are paired by position")
-            elif names != expected[key]:
-                values = self.numbers[key]
-                self.columns[key] = values.reshape(len(values), -1)[:, order].reshape(values.shape)
-                self.warnings.append(f"{source_name}: its columns were put in order by their names")
-
-    def conform(self, schema: Schema, action_fields: Mapping[str, int]) -> None:
-        """Match the dataset's fields, casting numbers only where no value changes."""
-        self._order_actions(action_fields)
-        if _LANGUAGE in schema.steps and _LANGUAGE not in self.fields:
-            self.fields[_LANGUAGE], self.columns[_LANGUAGE] = TEXT, [b""] * self.length
-        if self._has_timestamps and TIMESTAMP not in schema.steps:
-            del self.fields[TIMESTAMP], self.columns[TIMESTAMP]
-            self.warnings.append(
-                "Its timestamps are not stored, since the first episodes have none"
-            )
-        elif schema.steps.get(TIMESTAMP) == _SECONDS and TIMESTAMP not in self.fields:
-            self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.full(self.length, np.nan)
-            self.warnings.append("It has no timestamps, unlike the other episodes. NaN is stored")
-        actual = self.fields | {key: field for key, (field, _) in self.metadata.items()}
-        expected = {k: f for k, f in schema.steps.items() if k not in DERIVED_KEYS}
-        expected |= {k: f for k, f in schema.episode.items() if k not in OWN_METADATA}
-        if actual == expected:
-            return
-        for key in sorted(actual.keys() | expected.keys()):
-            mine, theirs = actual.get(key), expected.get(key)
-            if mine == theirs:
-                continue
-            if key in self.fields and mine and theirs and mine.is_numeric and theirs.is_numeric:
-                values = np.asarray(self.columns[key])
-                cast = values.astype(theirs.dtype)
-                if mine.shape == theirs.shape and np.array_equal(cast, values):
-                    self.fields[key], self.columns[key] = theirs, cast
-                    continue
-            raise BadSource(
-                f"It is {_name(mine)} here and {_name(theirs)} in the other episodes. "
-                "Repair or remove the episode, or exclude the field",
-                self.source_names.get(key, key),
-            )
 
     def derive(self) -> None:
         """Add the action chunks and the deltas that the settings ask for."""
@@ -208,27 +149,6 @@ class Steps:
             self._reserve(state.nbytes * len(settings.scales))
             self._store_masked("delta", *windows.episode_deltas(state, settings.scales))
 
-    @property
-    def numbers(self) -> dict[str, np.ndarray]:
-        return {key: c for key, c in self.columns.items() if isinstance(c, np.ndarray)}
-
-    def _order_actions(self, expected: Mapping[str, int]) -> None:
-        """Files may list the same action columns in different orders."""
-        mine = self.action_fields
-        if list(mine) == list(expected) or {*mine, *expected} <= _WHOLE_ACTIONS:
-            return
-        if mine != expected:
-            raise BadSource(
-                f"Its actions are {', '.join(mine) or 'absent'}, and the other episodes' are "
-                f"{', '.join(expected) or 'absent'}. Name the common ones with `action`"
-            )
-        ends = np.cumsum(list(mine.values()))[:-1]
-        parts = dict(zip(mine, np.hsplit(self.numbers["action"], ends), strict=True))
-        self.columns["action"] = np.hstack([parts[name] for name in expected])
-        if "action" in self.names:
-            names = dict(zip(mine, np.split(np.array(self.names["action"]), ends), strict=True))
-            self.names["action"] = np.hstack([names[name] for name in expected]).tolist()
-
     def _names(self, selected: Chosen) -> list[str] | None:
         if selected.names is None:
             return None
@@ -249,14 +169,16 @@ class Steps:
             selected = Chosen(TIMESTAMP, as_column(episode.timestamps))
             check_length(selected, self.length - episode.has_final_observation, self.length + 1)
             seconds = np.asarray(selected.column[: self.length], np.float64).ravel()
+            if self.has_filler and np.isnan(seconds[self.length - 1 :]).any():
+                seconds = seconds[:-1]  # No fault: few sources time their final observation.
         self.fps, warnings = timing.episode_rate(self._settings.fps, stated, seconds)
         self.warnings += warnings
         # A field of that name which the settings keep is the user's own.
         is_free = not any(key.split("/")[0] == TIMESTAMP for key in self.fields)
         if seconds is not None and is_free and TIMESTAMP not in self._settings.exclude:
-            missing = np.full(self.length - len(seconds), np.nan)  # of a final observation
+            missing = np.full(self.length - len(seconds), np.nan)  # A time is never made up.
             self._reserve(8 * self.length)
-            self.fields[TIMESTAMP], self.columns[TIMESTAMP] = _SECONDS, np.append(seconds, missing)
+            self.fields[TIMESTAMP], self.columns[TIMESTAMP] = SECONDS, np.append(seconds, missing)
             self._has_timestamps = True
             self.unused = [name for name in self.unused if name != TIMESTAMP]
 
@@ -351,7 +273,9 @@ class Steps:
         }
 
     def _add_language(self, instruction: Any) -> None:
-        if instruction is None or _LANGUAGE in self._settings.exclude:
+        if instruction is None and self._settings.always_has_language:
+            instruction = ""
+        if instruction is None or LANGUAGE in self._settings.exclude:
             return
         if isinstance(instruction, str | bytes):
             texts = [
@@ -359,10 +283,10 @@ class Steps:
             ] * self.length
             self._reserve(len(texts[0]) * self.length)
         else:
-            selected = Chosen(_LANGUAGE, np.array(instruction, object))
+            selected = Chosen(LANGUAGE, np.array(instruction, object))
             check_length(selected, self.length - self.has_filler, self.length + 1)
             texts = self._read(selected, self.length)
-        self._add(_LANGUAGE, texts + texts[-1:] * (self.length - len(texts)))
+        self._add(LANGUAGE, texts + texts[-1:] * (self.length - len(texts)))
 
     def _check_camera_settings(self, cameras: Mapping[str, Chosen]) -> None:
         names = [key.removeprefix(OBSERVATION) for key in cameras]
@@ -393,8 +317,8 @@ class Steps:
                 self._as_read[key] = [raw]
             elif field != self.fields[key]:
                 raise BadSource(
-                    f"Frame {len(encoded)} is {_name(field)} and the first is "
-                    f"{_name(self.fields[key])}. Set one `size` and `encoding` under `images`"
+                    f"Frame {len(encoded)} is {describe(field)} and the first is "
+                    f"{describe(self.fields[key])}. Set one `size` and `encoding` under `images`"
                 )
             encoded += data
             total += sum(map(len, data))
@@ -420,9 +344,6 @@ class Steps:
             )
 
 
-DERIVED_KEYS = ("action_chunk", "action_chunk_mask", "delta", "delta_mask")
-
-
 def _metadata_key(name: str, names: Collection[str]) -> str:
     """A source's own `episode_id` is kept beside ours, as `source_episode_id`."""
     if f"episode_metadata/{name}" in OWN_METADATA:
@@ -438,12 +359,6 @@ def _metadata(name: str, value: Any) -> tuple[Field, Column]:
     if values.dtype.kind not in "biuf" or not values.size:
         raise BadSource("Episode metadata must be numbers or one text", name)
     return Field.tensor(values.shape, values.dtype), values[None]
-
-
-def _name(field: Field | None) -> str:
-    if field is None:
-        return "absent"
-    return f"{field.encoding} {field}" if field.is_image else str(field)
 
 
 @contextlib.contextmanager

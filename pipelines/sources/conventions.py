@@ -32,10 +32,12 @@ class LoggerOptions(BoundaryOptions):
     autoreset: Literal["next_step", "same_step", "disabled"] | None = None
     # End an episode wherever a row's next observation is not the next row's observation.
     split_at_jumps: bool | None = None
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
 
 
 def settle(table: Table, options: LoggerOptions, request: Request) -> Table:
     """The table with its logger's conventions filled in. Call it on a table that was checked."""
+    table = dataclasses.replace(table, time_unit=options.time_unit)
     table = _settle_delay(table, options.observed_after_action)
     if not table.last_row_is_final:
         table = _settle_resets(table, options.autoreset, request)

@@ -50,6 +50,7 @@ class Table:
     rewards_are_late: bool = False
     autoreset: str = "disabled"
     splits_at_jumps: bool = False
+    time_unit: str | None = None
 
     @property
     def rows(self) -> int:
@@ -225,7 +226,7 @@ class FlatReader(Reader):
             },
             warnings=table.warnings,
         )
-        return annotate(episode, self._notes | unused, self.request)
+        return annotate(episode, self._notes | unused, self.request, time_unit=table.time_unit)
 
     def _span(self, number: int) -> tuple[int, int]:
         """The first row and the end of what the flags delimit."""

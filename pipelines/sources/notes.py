@@ -82,7 +82,11 @@ def stated_rate(values: Mapping[str, Any]) -> float | None:
 
 
 def annotate(
-    episode: Episode, notes: Notes, request: Request, of_joints: tuple[str, ...] = ()
+    episode: Episode,
+    notes: Notes,
+    request: Request,
+    of_joints: tuple[str, ...] = (),
+    time_unit: str | None = None,
 ) -> Episode:
     """Add what the notes and the episode's own clock say, and list the other notes as not stored.
 
@@ -91,6 +95,7 @@ def annotate(
         notes: Where two have one base name, the earlier counts.
         request: A note that `keep` names exactly is repeated for each step, and so stored.
         of_joints: Further fields that `joint_names` describes.
+        time_unit: Of the clock, if the user states it.
     """
     notes, observation, extra = dict(notes), dict(episode.observation), dict(episode.extra)
     actions = episode.action if isinstance(episode.action, Mapping) else {"action": episode.action}
@@ -110,10 +115,14 @@ def annotate(
     timestamps = None
     for name, column in sorted((extra | observation).items(), key=lambda item: "/" in item[0]):
         path = episode.source_names.get(name, name)
-        if not is_named(request.exclude, name, path) and (timestamps := _seconds(path, column)):
+        if is_named(request.exclude, name, path):
+            continue
+        if timestamps := _seconds(path, column, time_unit):
             if not is_requested(request, name):
                 extra.pop(name, None)
             break
+    if time_unit and timestamps is None:
+        raise BadSource(f"`options.time_unit` finds no array named {', '.join(_CLOCKS)}. Drop it")
     names, spent = dict(episode.names), set()
     for name in fields.keys() - names.keys() if any(map(_may_name, notes)) else ():
         source_name = episode.source_names.get(name, name)
@@ -250,14 +259,14 @@ def _names(
     return None
 
 
-def _seconds(path: str, column: Column) -> Mapped | None:
+def _seconds(path: str, column: Column, stated: str | None) -> Mapped | None:
     """A clock in seconds, if the array is one and its unit can be told."""
     name, _, unit = posixpath.basename(path).lower().partition("_")
     if name not in _CLOCKS or unit not in ("", *_SECONDS_IN) or not _is_one_number(column):
         return None
     if path.startswith("obs") and not name.startswith("timestamp"):
         return None  # An environment's `time` is often the share of the episode that has passed.
-    if not (scale := _SECONDS_IN.get(unit)):
+    if not (scale := _SECONDS_IN.get(stated or unit)):
         first = np.ravel(column[:_MOST_VALUES]).astype(np.float64)
         first = first[np.isfinite(first)]
         if not len(first):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from pipelines.conversion.idle_settings import idle_settings
@@ -80,3 +81,23 @@ def test_an_earlier_dataset_that_observed_a_clock_takes_an_append(tmp_path):
     (tmp_path / "raw/b.csv").write_text("elapsed,x,action,next_x,next_elapsed\n7,3,5,4,8\n")
     convert(tmp_path / "raw", tmp_path / "out")
     assert read_episodes(tmp_path / "out")[1]["observation/elapsed"].tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("labelled", "keep", "is_stored"),
+    [(2, [], True), (7, [], True), (6, [], False), (6, ["language_instruction"], True)],
+)
+def test_an_instruction_may_come_with_a_later_episode(tmp_path, labelled, keep, is_stored):
+    (raw := tmp_path / "raw").mkdir()
+    for number in range(8):
+        label = {"language_instruction": "wave"} if number == labelled else {}
+        np.savez(raw / f"{number}.npz", obs=[[number], [9.0]], actions=[[1.0], [2]], **label)
+    manifest = convert(raw, tmp_path / "out", keep=keep)
+    texts = [list(own.get("language_instruction", [])) for own in read_episodes(tmp_path / "out")]
+    if is_stored:
+        assert texts == [[b"wave" * (number == labelled)] * 2 for number in range(8)]
+        assert not manifest["warnings"] and not manifest["unused_fields"]
+    else:
+        [warning] = manifest["warnings"]
+        assert warning["episodes"] == [6] and "keep=language_instruction" in warning["text"]
+        assert texts == [[]] * 8 and manifest["unused_fields"] == ["language_instruction"]

@@ -11,6 +11,7 @@ from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
 from pipelines.sources import Episode
 from tests.support import ROOT, convert, read_episodes
+from tests.support.commands import inspect
 from tests.support.lerobot import edit_info, edit_rows, write_lerobot
 from trackway import TrackwayError
 from trackway.data.storage.schema import Schema
@@ -92,6 +93,19 @@ def test_a_final_observation_may_lack_its_timestamp():
     np.testing.assert_array_equal(steps.columns["timestamp"], [*TENTHS[:7], np.nan])
     with pytest.raises(TrackwayError, match="6 rows"):
         steps_of(timestamps=TENTHS[:6])
+
+
+def test_an_untimed_final_observation_is_no_fault_downstream(tmp_path):
+    rows = np.float32(np.sin(np.arange(9)))[:, None]
+    arrays = {"obs": rows[:-1], "next_obs": rows[1:], "actions": rows[1:] / 2, "time": TENTHS}
+    np.savez(tmp_path / "a.npz", **arrays)
+    for source, out in (("a.npz", "first"), ("first", "again")):
+        manifest = convert(tmp_path / source, tmp_path / out)
+        assert (manifest["fps"], manifest["warnings"]) == (10, [])
+        times = read_episodes(tmp_path / out)[0]["timestamp"]
+        np.testing.assert_array_equal(times, [*TENTHS, np.nan])
+    report = inspect(tmp_path / "again")
+    assert report["fps"] == 10 and "timestamp" not in json.dumps(report["findings"])
 
 
 def test_timestamps_that_only_some_episodes_have_are_reported():

@@ -166,3 +166,14 @@ def test_links_double_no_episode_and_a_broken_one_is_named(tmp_path):
         file["data/demo_0/obs/top"] = h5py.ExternalLink("frames.h5", "/top")
     with pytest.raises(TrackwayError, match=r"link to /top in frames\.h5, which is missing"):
         read_source(raw)
+
+
+def test_time_unit_says_what_a_clock_counts(tmp_path):
+    options = {"time_unit": "ms"}
+    np.savez(tmp_path / "a.npz", obs=ROWS, actions=ROWS, time=20 * np.arange(9))
+    assert read_source(tmp_path).first.fps is None
+    steps = read_source(tmp_path, options=options).first
+    assert steps.fps == 50 and steps.columns["timestamp"][-1] == pytest.approx(0.16)
+    np.savez(tmp_path / "a.npz", obs=ROWS, actions=ROWS)
+    with pytest.raises(TrackwayError, match="time_unit` finds no array"):
+        read_source(tmp_path, options=options)

@@ -313,13 +313,32 @@ def test_indexed_columns_keep_their_order_in_the_action_and_warn_of_the_states(t
 
 @pytest.mark.parametrize("name", ["next_x", "x_next"])
 def test_next_columns_give_the_final_observation(tmp_path, name):
-    content = lines(f"x,action,{name},done", "1,5,2,0", "2,6,3,1", "7,5,0,1", "0,5,4,1")
+    content = lines(f"x,action,{name},done", "1,5,2,0", "2,6,3,1", "7,5,8,1", "0,5,4,1")
     episodes, said = steps_of(tmp_path, content)
-    # The second ends at the third's start, as a logger that resets at once has it.
-    assert [column(s, "observation/x") for s in episodes.values()] == [[1, 2, 3], [7], [0, 4]]
+    assert [column(s, "observation/x") for s in episodes.values()] == [[1, 2, 3], [7, 8], [0, 4]]
     assert list(episodes["0"].names) == ["observation/x"] and not episodes["0"].unused
     assert "differ" not in said
     assert f"'{name}' differ" in steps_of(tmp_path, content.replace("3,1", "3,0"))[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "states"),
+    [
+        # Each ends at the next one's start, so the last one's next observation is a reset too.
+        ("1,2,0 2,7,1 7,0,1 0,4,1", {}, [[1, 2], [7], [0]]),
+        ("1,2,0 2,7,1 7,0,1 0,4,0", {}, [[1, 2], [7], [0, 4]]),
+        ("1,2,0 2,7,1 7,0,1", {"autoreset": "disabled"}, [[1, 2, 7], [7, 0]]),
+        ("1,2,0 2,7,1", {"autoreset": "same_step"}, [[1, 2]]),
+        ("1,2,0 2,3,1 3,7,0 7,8,1", {"autoreset": "next_step"}, [[1, 2, 3], [7, 8]]),
+        ("1,2,0 2,3,0 7,8,1 5,6,1", {"split_at_jumps": True}, [[1, 2, 3], [7, 8], [5, 6]]),
+        ("1,2,0 2,3,0 7,8,1", {"split_at_jumps": False}, [[1, 2, 7]]),
+    ],
+)
+def test_logs_take_the_options_of_the_array_formats(tmp_path, rows, options, states):
+    content = lines("action,x,next_x,done", *(f"1,{row}" for row in rows.split()))
+    episodes, said = steps_of(tmp_path, content, options=options)
+    assert [column(steps, "observation/x") for steps in episodes.values()] == states
+    assert "autoreset" not in said and "split_at_jumps" not in said
 
 
 @pytest.mark.parametrize("ending", ["2,6,0|3,,1", "2,6,1|3,,", "2,6,1|3,,1"])
@@ -342,9 +361,9 @@ def test_actions_that_are_one_step_late_are_noticed_and_can_be_moved(tmp_path):
 def test_reset_rows_are_noticed_and_can_become_final_observations(tmp_path):
     episode = ["0,1,1,0", "1,1,1,0", "2,1,1,0", "3,1,1,1"]
     content = lines("x,action,reward,done", *episode, "4,9,0,0", *episode)
-    assert "options.reset_rows" in steps_of(tmp_path, content)[1]
+    assert "options.autoreset=next_step" in steps_of(tmp_path, content)[1]
     assert not steps_of(tmp_path, content.replace("4,9,0,0\n", ""))[1]
-    first, second = steps_of(tmp_path, content, options={"reset_rows": True})[0].values()
+    first, second = steps_of(tmp_path, content, options={"autoreset": "next_step"})[0].values()
     assert column(first, "observation/x") == [0, 1, 2, 3, 4] and first.terminated
     assert column(first, "action") == [1, 1, 1, 1, 0] and second.length == 4
 
@@ -356,6 +375,8 @@ def test_reset_rows_are_noticed_and_can_become_final_observations(tmp_path):
         ("episode,x,done\n0,1,1\n0,2,0\n", {}, "after an end flag"),
         ("episode,x\n7,1\n007,2\n", {}, "007 and 7"),
         ("episode,x\n0,1\n", {"max_episode_steps": 5}, "max_episode_steps` does nothing"),
+        ("x\n1\n", {"split_at_jumps": True}, "split_at_jumps` does nothing"),
+        ("x\n1\n", {"autoreset": "next_step"}, "autoreset` does nothing"),
         ({"x": np.arange(2)}, {"decimal": ","}, "decimal` does nothing"),
     ],
 )
