@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from pipelines.sources import Entry, Episode, Frames, Reader
 from trackway.config import Config
-from trackway.errors import TrackwayError
 from trackway.files import AnyPath, read_json
 
 from . import backups, features, roles
@@ -62,10 +61,9 @@ class LeRobotReader(Reader):
         return observed, roles.actions(declared), names
 
     def recognises(self) -> bool:
-        try:
-            info = read_json(self.path / "meta/info.json")
-        except TrackwayError:  # `entries` then names the fault.
-            return (self.path / "data").exists()
+        if not any((self.path / name).exists() for name in ("meta/info.json", "data")):
+            return False
+        info = read_json(self.path / "meta/info.json")
         return "codebase_version" in info or {"features", "data_path"} <= info.keys()
 
     def backup_of(self) -> AnyPath | None:

@@ -1,6 +1,5 @@
 """Reads delimited text as people and spreadsheets save it. What is ambiguous is refused."""
 
-import codecs
 import collections
 import csv
 import dataclasses
@@ -20,6 +19,7 @@ from .cells import Cells, column_name, refuse_equal_names
 
 # With decimal commas, a comma splits evenly too, so it is tried after the unmistakable ones.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _ROWS_SAMPLED = 200
 _ROWS_AT_ONCE = 20_000
 
@@ -62,18 +62,18 @@ def _decode(data: bytes, encoding: str | None) -> str:
         raise BadSource(
             "It is a workbook, an archive or Parquet under a text file's name. Save it as CSV"
         )
-    if encoding is None and data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif encoding is None and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif encoding is None and b"\0" in data[:64]:
-        encoding = "utf-16-be" if data[:64:2].count(0) > data[1:64:2].count(0) else "utf-16-le"
-    for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(attempt).lstrip("\ufeff")
-        except (LookupError, UnicodeDecodeError) as error:
-            cause = error
-    raise BadSource(f"It is not text ({cause}). Save it as UTF-8, or set `options.encoding`")
+    import chardet  # Slow to import, and only text files need it.
+
+    encoding = (
+        encoding
+        or chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
+    )
+    try:
+        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+    except (LookupError, UnicodeDecodeError) as error:
+        raise BadSource(
+            f"It is not text ({error}). Save it as UTF-8, or set `options.encoding`"
+        ) from None
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

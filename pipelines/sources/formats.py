@@ -133,7 +133,7 @@ def _refuse_remains(
 
 def _cause(listing: Listing, name: str, error: Exception) -> str:
     path = listing.locate(name)
-    if absence := absent_data(path):
+    if "Git LFS" not in str(error) and (absence := absent_data(path)):
         return absence if path.is_file() else f"{path} cannot be read ({error}). {absence}"
     if isinstance(error, TrackwayError):
         return f"{path}: " * (str(path) not in str(error)) + f"{str(error).rstrip('.')}."

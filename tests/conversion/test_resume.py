@@ -25,8 +25,8 @@ LOGGING_READER = """
             log = self.path.parent / "reads.log"
             with log.open("a") as file:
                 print(self.path.stem, file=file)
-            # The first five reads are the preview.
-            if len(log.read_text().split()) == int(os.environ.get("DIE_AT_READ", -5)) + 5:
+            # The preview reads the first five and the last.
+            if len(log.read_text().split()) == int(os.environ.get("DIE_AT_READ", -6)) + 6:
                 os.kill(os.getpid(), signal.SIGKILL)
             values = np.load(self.path)
             return Episode(values, -values)

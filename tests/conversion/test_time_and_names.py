@@ -165,7 +165,8 @@ def test_a_stored_dataset_takes_an_append_and_then_a_rate(tmp_path):
         manifest = convert(raw, out, **before["settings"], fps=fps)
         assert manifest["episodes"][: len(before["episodes"])] == before["episodes"]
         assert len(manifest["episodes"]) == count * len(before["episodes"])
-        assert (manifest["fps"], manifest["names"], manifest["warnings"]) == (fps, {}, [])
+        assert (manifest["fps"], manifest["names"]) == (fps, {})
+        assert_warns([warning["text"] for warning in manifest["warnings"]], "repeats an earlier")
     with pytest.raises(TrackwayError, match=r"fps=20.*fps=10"):
         convert(raw, out, **before["settings"], fps=10)
 
@@ -174,7 +175,7 @@ def test_a_dataset_from_before_rates_gains_no_fields_and_asks_for_its_rate(tmp_p
     raw, out = tmp_path / "raw", tmp_path / "out"
 
     def record(name, names):
-        root = write_lerobot(raw / name, [3], "v3.0", rollovers={})
+        root = write_lerobot(raw / name, [3 + (name == "b")], "v3.0", rollovers={})
         return edit_info(root, {"observation.state": {"names": list(names)}})
 
     # Without a rate or timestamps, and then without `names`, it is as an earlier version left it.

@@ -489,7 +489,8 @@ def test_every_damaged_file_is_named_with_its_cause(tmp_path, version):
                 read(tmp_path)
             assert path.name in str(refusal.value) or "lists no episodes" in str(refusal.value)
             if path.name == "info.json":
-                assert detect(Listing(tmp_path)).name == "lerobot_dataset"
+                with pytest.raises(TrackwayError, match=rf"info\.json is .*({cause})"):
+                    detect(Listing(tmp_path))
         path.write_bytes(sound)
 
 

@@ -86,6 +86,15 @@ def test_files_as_people_save_them_equal_a_clean_one(tmp_path, form):
     assert read(tmp_path, AS_SAVED[form]) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("task", ["öffne die Tür", "90°", "“go” — €"])
+def test_text_keeps_its_letters_however_late_they_come(tmp_path, encoding, task):
+    content = lines("x,action,task", *["1,2," + "go" * 500] * 300, f"1,2,{task}")
+    (tmp_path / "log.csv").write_text(content, encoding)
+    steps = Source(str(tmp_path), Format.find("table_logs"), Settings()).steps("log.csv", "0", None)
+    assert steps.columns["language_instruction"][-1].decode() == task
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

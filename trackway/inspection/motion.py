@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.storage.schema import Schema
+from trackway.data.storage.schema import TIMESTAMP, Schema
 from trackway.inspection.findings import Sighting
 from trackway.inspection.overview import column_names
 from trackway.inspection.reading import Episode
@@ -22,6 +22,8 @@ _NOISE_STEP = 0.4  # of a column's range: one that often moves this far in a ste
 
 def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
     for key, values in episode.numbers.items():
+        if key == TIMESTAMP and schema.is_converted:
+            values = np.where(np.isnan(values), 0, values)  # NaN is how a step has no time.
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             step, column = np.argwhere(~finite)[0].tolist()
             note = f"{column_names(schema, key)[column]} is {values[step, column]}"
