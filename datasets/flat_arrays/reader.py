@@ -15,8 +15,9 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
+from pipelines.conversion.frames import encoded_frames
 from pipelines.sources import BadSource, Entry, Episode, conventions, flat, hdf5, natural_order
-from pipelines.sources.notes import Notes, from_values, read_settings, unread
+from pipelines.sources.notes import Notes, from_values, is_named, read_settings, unread
 from pipelines.sources.npz import npy_contents, npz_contents
 from pipelines.sources.reader import Column
 from trackway.buckets import files_under
@@ -125,8 +126,8 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
                 key: key
                 for key, array in arrays.items()
                 if array.shape[0] in (rows, rows + len(ends))
-                and array.dtype.kind in "biuf"
                 and key not in (*used, action, *parts, reward)
+                and (array.dtype.kind in "biuf" or self._is_camera(key, array))
             }
             following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
             observation = {k: k for k in observation if k not in following.values()}
@@ -154,6 +155,10 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
 
     def settle(self, table: flat.Table) -> flat.Table:
         return conventions.settle(table, self.options, self.request)
+
+    def _is_camera(self, key: str, array: Column) -> bool:
+        is_excluded = is_named(self.request.exclude, key)
+        return not is_excluded and len(array.shape) == 1 and encoded_frames(array) is not None
 
     def _folder_contents(self) -> tuple[dict[str, Column], Notes]:
         names = [name for name in files_under(self.path) if "/." not in f"/{name}"]

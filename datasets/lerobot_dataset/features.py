@@ -41,7 +41,7 @@ def column(rows: pa.Table, key: str, feature: dict[str, Any], warnings: list[str
         if feature["dtype"] == "string" and values.size == len(values):
             return np.array([text or "" for text in values.ravel()], object)
         return values
-    shape = feature.get("shape", values.shape[1:])
+    shape = values.shape[1:] if feature.get("shape") is None else feature["shape"]
     shape = [shape] if isinstance(shape, int) else list(shape or ())
     if all(shape) and math.prod(shape) * len(values) == values.size:
         values = values.reshape(len(values), *shape)

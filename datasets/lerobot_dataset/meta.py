@@ -27,6 +27,7 @@ _USUAL_KEYS = re.compile(
 
 class _Feature(pydantic.BaseModel, extra="allow"):
     dtype: str
+    shape: list[int | None] | int | None = None
 
 
 class _Info(pydantic.BaseModel):

@@ -64,9 +64,13 @@ class Tasks:
         else:
             pairs = [(row.get("task_index"), row.get("task")) for row in files.json_lines(path)]
         table = collections.defaultdict(list)
-        for number, text in dict.fromkeys((number, _text(text)) for number, text in pairs):
+        for number, text in dict.fromkeys((_number(n), _text(text)) for n, text in pairs):
             table[number].append(text)
         return dict(table)
+
+
+def _number(index: Any) -> Any:
+    return int(index) if isinstance(index, str) and index.strip().isdecimal() else index
 
 
 def _text(task: Any) -> str:

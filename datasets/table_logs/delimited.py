@@ -58,6 +58,8 @@ def read_delimited(
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
+    if not data:
+        raise BadSource("It is empty. Copy it again, or remove it")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise BadSource(
             "It is a workbook, an archive or Parquet under a text file's name. Save it as CSV"

@@ -14,7 +14,8 @@ def repeats(episodes: Sequence[Planned], written: Mapping[int, Written]) -> dict
     originals: dict[tuple[int, int], Planned] = {}
     pairs = []
     for episode in episodes:
-        if entry := written.get(episode.id):
+        # A robot at rest gives the same lone step twice.
+        if (entry := written.get(episode.id)) and entry.steps > 1:
             original = originals.setdefault((entry.steps, entry.digest), episode)
             if original is not episode:
                 pairs.append((episode, original))

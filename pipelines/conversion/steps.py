@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import math
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -65,6 +66,8 @@ class Steps(Columns):
                 f"It has {self.length} steps, past the limit of {settings.limits.episode_steps}. "
                 "Split it into shorter episodes, or raise `limits.episode_steps`"
             )
+        if self._keeps_extra and settings.request.keep:
+            self.warnings.append("`keep` does nothing, because this format stores every field")
         cameras = {}
         for key, selected in selection.stored.items():
             if key not in by_shape:
@@ -158,7 +161,7 @@ class Steps(Columns):
                 "so the names are not stored"
             )
             return None
-        return list(map(str, selected.names))
+        return [unicodedata.normalize("NFC", str(name)).strip() for name in selected.names]
 
     def _add_time(self, episode: Episode) -> None:
         stated, seconds = float(episode.fps or 0) or None, None

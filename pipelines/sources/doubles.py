@@ -48,7 +48,7 @@ def distinct_sources(
     stamps = {name: stamp for name, stamp in stamps.items() if name not in left_out}
     originals = {name: _COPY_MARK.sub("", name) for name in stamps}
     _warn(
-        "These are named like copies, and both are read: %s. Move a copy out of the source.",
+        "These are named like copies: %s. Move a copy out of the source.",
         {name: plain for name, plain in originals.items() if plain != name and plain in stamps},
         "beside",
     )

@@ -127,6 +127,32 @@ class FlatReader(Reader):
             for ours in table.successions(self.request)
         )
 
+    @functools.cached_property
+    def _doubts(self) -> list[str]:
+        table, doubts = self._table, []
+        observed = table.stored_observation(self.request)
+        if self.request.observation:
+            return []
+        if future := [
+            key for key in observed if key.removeprefix("next_") in observed.keys() - {key}
+        ]:
+            doubts.append(
+                f"The observation takes in {', '.join(future)}, which tells the future. "
+                "Leave that out with `exclude`, or confirm it with `observation`"
+            )
+        longer = [key for key in observed.values() if table.has_final_rows(key)]
+        others = [
+            k
+            for ours, k in observed.items()
+            if k not in longer and ours not in table.next_observation
+        ]
+        if longer and others and not table.last_row_is_final:
+            doubts.append(
+                f"The final row of `{longer[0]}` is not stored, because `{others[0]}` has none. "
+                "To store it, save that row for every observation"
+            )
+        return doubts
+
     def entries(self) -> Iterator[Entry]:
         """An episode is named by its number, and a piece after a jump by its first row too."""
         table, jumps, lone = self._table, 0, 0
@@ -224,7 +250,7 @@ class FlatReader(Reader):
                 "reward": table.reward or "reward",
                 **table.observation,
             },
-            warnings=table.warnings,
+            warnings=(*table.warnings, *self._doubts),
         )
         return annotate(episode, self._notes | unused, self.request, time_unit=table.time_unit)
 

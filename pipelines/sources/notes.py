@@ -10,6 +10,7 @@ import functools
 import json
 import math
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -112,7 +113,7 @@ def annotate(
             notes[name] = from_array(extra.pop(name))
 
     fields = extra | observation | actions
-    timestamps = None
+    timestamps, warnings = None, list(episode.warnings)
     for name, column in sorted((extra | observation).items(), key=lambda item: "/" in item[0]):
         path = episode.source_names.get(name, name)
         if is_named(request.exclude, name, path):
@@ -120,6 +121,11 @@ def annotate(
         if timestamps := _seconds(path, column, time_unit):
             if not is_requested(request, name):
                 extra.pop(name, None)
+            if name in observation and "/" not in path and not request.observation:
+                warnings.append(
+                    f"The observation takes in the clock `{path}`, which then joins the state. "
+                    "To leave it out, name the other fields with --observation"
+                )
             break
     if time_unit and timestamps is None:
         raise BadSource(f"`options.time_unit` finds no array named {', '.join(_CLOCKS)}. Drop it")
@@ -146,6 +152,7 @@ def annotate(
         timestamps=timestamps,
         names=names,
         language_instruction=instruction,
+        warnings=warnings,
         not_stored=[*episode.not_stored, *(name for name in notes if name not in spent)],
     )
 
@@ -187,6 +194,8 @@ def _called(notes: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 
 def _positive(value: Any) -> float | None:
     value = _plain(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?\s*", value):
+        value = float(value)
     return float(value) if type(value) in (int, float) and 0 < value < math.inf else None
 
 

@@ -134,6 +134,8 @@ def test_repeated_episodes_are_reported_unless_chance_explains_them():
 
     [(text, ids)] = repeated([7, 8, 7, 8, 9]).items()
     assert ids == [2, 3] and "0.csv" in text
+    planned = [Planned(n, "a", str(n), "train", 1) for n in range(2)]
+    assert not repeats(planned, {n: Written(n, 1, False, False, 7) for n in range(2)})
     assert not repeated([7, 8]) and not repeated([*range(30_000), 0])
 
 

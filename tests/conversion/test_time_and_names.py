@@ -88,6 +88,12 @@ def test_timestamps_are_listed_as_not_stored_only_when_excluded():
     assert (steps.fps, steps.idle_exclusions, "timestamp" in steps.fields) == (10, set(), False)
 
 
+def test_keep_is_reported_where_every_field_is_stored():
+    steps = Steps(Episode(TENTHS, extra={"cost": TENTHS}), Settings(keep=("force",)), True)
+    assert "cost" in steps.fields
+    assert_warns(steps.warnings, "`keep` does nothing")
+
+
 def test_a_final_observation_may_lack_its_timestamp():
     steps = steps_of(action=np.zeros(7), has_final_observation=True, timestamps=TENTHS[:7])
     np.testing.assert_array_equal(steps.columns["timestamp"], [*TENTHS[:7], np.nan])
@@ -122,6 +128,7 @@ def test_timestamps_that_only_some_episodes_have_are_reported():
     [
         ("abc", [0, 1, 2], None),
         ("cab", [1, 2, 0], "put in order"),
+        (["c ", " a", "b"], [1, 2, 0], "put in order"),
         ("xyz", [0, 1, 2], "x, y, z, and the other episodes' are a, b, c"),
         ("abz", [0, 1, 2], "paired by position"),
         (None, [0, 1, 2], "have no names"),

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 
 import av
@@ -500,6 +501,17 @@ def test_every_damaged_file_is_named_with_its_cause(tmp_path, version):
 def test_a_wrong_value_in_the_info_is_named(tmp_path, values):
     with pytest.raises(TrackwayError, match=rf"meta/info\.json has no sound `{next(iter(values))}"):
         read(edit_info(rows_only(tmp_path), **values))
+
+
+def test_whole_numbers_in_the_metadata_may_have_a_point_or_quotes(tmp_path):
+    root = rows_only(tmp_path, [2], "v2.1")
+    [clean], _ = read(root)
+    edit_info(root, {"observation.state": {"shape": [2.0]}})
+    tasks = root / "meta/tasks.jsonl"
+    tasks.write_text(re.sub(r'(?<="task_index": )(\d+)', r'"\1"', text := tasks.read_text()))
+    [steps], _ = read(root)
+    assert tasks.read_text() != text and steps.fields == clean.fields
+    assert steps.columns["language_instruction"] == clean.columns["language_instruction"]
 
 
 def test_a_backup_is_left_out_unless_it_is_given_alone(tmp_path):

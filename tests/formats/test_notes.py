@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
+from pipelines.conversion.frames import encode_jpeg
 from tests.support import convert, demo, read_episodes, smooth_frames, write_hdf5
 from tests.support.aloha import write_aloha
 from tests.support.arrays import read_source
@@ -25,6 +26,7 @@ PAIRS = np.hstack([ROWS, -ROWS]) + 1
         ({"control_freq": [20]}, 20),
         ({"dt": np.full(9, 0.1)}, 10),
         ({"dt": 0.005, "frame_skip": 4}, None),
+        ({"fps": "20.5"}, 20.5),
         ({"fps": 0}, None),
         ({"fps": "fast"}, None),
     ],
@@ -177,3 +179,26 @@ def test_time_unit_says_what_a_clock_counts(tmp_path):
     np.savez(tmp_path / "a.npz", obs=ROWS, actions=ROWS)
     with pytest.raises(TrackwayError, match="time_unit` finds no array"):
         read_source(tmp_path, options=options)
+
+
+def test_an_observed_clock_or_future_and_a_lost_final_row_are_reported(tmp_path):
+    np.savez(tmp_path / "a.npz", qpos=ROWS, actions=ROWS[:8], time=np.arange(8) / 10)
+    said = read_source(tmp_path / "a.npz").warnings
+    assert "takes in the clock `time`" in said and "final row of `qpos` is not stored" in said
+    read = read_source(tmp_path / "a.npz", observation=["qpos"])
+    assert read.first.fps == 10 and "clock" not in read.warnings
+    store = zarr.open_group(str(tmp_path / "b.zarr"), mode="w", zarr_format=2)
+    store["data/obs"], store["data/next_obs"], store["meta/episode_ends"] = (
+        ROWS,
+        ROWS + 1,
+        np.array([9]),
+    )
+    assert "next_obs, which tells the future" in read_source(tmp_path / "b.zarr").warnings
+    assert not read_source(tmp_path / "b.zarr", exclude=["next_obs"]).warnings
+
+
+def test_a_clip_observes_its_encoded_frames(tmp_path):
+    jpegs = [encode_jpeg(frame, 90) for frame in smooth_frames(9, (32, 32), 0)]
+    np.savez(tmp_path / "a.npz", qpos=ROWS, wrist=np.array(jpegs), phase=np.array(["reach"] * 9))
+    steps = read_source(tmp_path).first
+    assert steps.columns["observation/wrist"] == jpegs and steps.unused == ["phase"]

@@ -114,6 +114,7 @@ def test_text_keeps_its_letters_however_late_they_come(tmp_path, encoding, task)
         ),
         ("step,x,action\n0,1,1\n0,2,2\n", "does not advance at line 3"),
         (HEADER, "no rows"),
+        ("", "It is empty"),
         (b"PK\x03\x04....", "workbook"),
     ],
 )

@@ -49,6 +49,14 @@ def test_batches_are_those_of_the_release_bit_for_bit(expected, name):
     assert batch_digests.digest(name) == read_json(VERSIONS[0].parent / "batches-0.1.0.json")[name]
 
 
+@pytest.mark.parametrize("expected", VERSIONS[3:], indirect=True)
+def test_the_dataset_keeps_its_rate_names_and_timestamps(expected):
+    report = inspect("corridor")
+    assert (report["fps"], report["names"]) == (10, {"action": ["push"]})
+    times = read_episodes("corridor")[0]["timestamp"]
+    np.testing.assert_array_equal(times, [0, 0.1, 0.2, 0.3, 0.4, 0.5, np.nan])
+
+
 def test_a_processor_acts_as_it_did(expected):
     for folder in ("runs/bc", *Path().glob("processor")):
         processor = trackway.load_processor(folder)

@@ -93,7 +93,8 @@ def write_datasets():
         parts = [
             {key: own[rows] for key, own in observed.items()} for rows in (slice(6), slice(1, 7))
         ]
-        episodes.append({"obs": parts[0], "next_obs": parts[1], "actions": moves})
+        notes = {"timestamp": np.arange(6) / 10, "action_names": np.array([b"push"])}
+        episodes.append({"obs": parts[0], "next_obs": parts[1], "actions": moves, **notes})
     make_dataset(Path("corridor"), episodes, chunk=2, scales=[1, 2], val_fraction=0.25)
     write_clips(Path("clips"), waves(3))
     write_arm(Path())
