@@ -58,7 +58,8 @@ class ZarrReader(flat.FlatReader):
         observation = {
             name: name
             for name in arrays
-            if name not in (action, reward) and not _UMI_DEMO_POSE.fullmatch(name)
+            if name not in (action, reward)
+            and (self.request.earlier_fields or not _UMI_DEMO_POSE.fullmatch(name))
         }
         return flat.Table(arrays, observation, ends, action, reward, notes=notes)
 

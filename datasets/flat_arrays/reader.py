@@ -122,15 +122,18 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         ends, terminated = self._episodes(rows)
         used = ("terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS, *self._other_boundaries())
         if not observation:
+            # A dataset that an earlier version began has numbers alone, and no final rows.
+            is_new = not self.request.earlier_fields
             observation = {
                 key: key
                 for key, array in arrays.items()
-                if array.shape[0] in (rows, rows + len(ends))
+                if array.shape[0] in (rows, rows + len(ends) * is_new)
                 and key not in (*used, action, *parts, reward)
-                and (array.dtype.kind in "biuf" or self._is_camera(key, array))
+                and (array.dtype.kind in "biuf" or (is_new and self._is_camera(key, array)))
             }
-            following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
-            observation = {k: k for k in observation if k not in following.values()}
+            if is_new:
+                following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
+                observation = {k: k for k in observation if k not in following.values()}
         if not observation:
             counts = ", ".join(f"{key} has {array.shape[0]}" for key, array in arrays.items())
             raise BadSource(
@@ -188,7 +191,8 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
 
     def _other_boundaries(self) -> list[str]:
         arrays = self._arrays
-        if arrays.keys() & {"terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS}:
+        has_flags = arrays.keys() & {"terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS}
+        if has_flags or self.request.earlier_fields:
             return []
         return [name for name in (*_OTHER_IDS, *_LENGTHS) if name in arrays][:1]
 

@@ -58,7 +58,10 @@ class LeRobotReader(Reader):
             if feature["dtype"] not in roles.CAMERA_TYPES
             and (names := features.value_names(feature))
         }
-        return observed, roles.actions(declared), names
+        actions, earlier = roles.actions(declared), list(self.request.earlier_actions)
+        if not self.request.action and set(actions) < set(earlier) <= declared.keys():
+            actions = earlier
+        return observed, actions, names
 
     def recognises(self) -> bool:
         if not any((self.path / name).exists() for name in ("meta/info.json", "data")):
@@ -92,6 +95,11 @@ class LeRobotReader(Reader):
         observed, action_keys, names = self._roles
         observation = {short: columns.pop(key) for short, key in observed.items()}
         action = {key: columns.pop(key) for key in action_keys}
+        if odd := action.keys() - roles.actions(meta.features):
+            warnings.append(
+                f"Its action takes in {', '.join(sorted(odd))}, as an earlier version began this "
+                "dataset. To leave that out, convert into a new folder"
+            )
         undeclared = set(rows.column_names) - {*meta.features, *_BOOKKEEPING, "timestamp"}
         return Episode(
             observation,

@@ -112,7 +112,7 @@ class RobomimicReader(hdf5.Hdf5Reader):
         following = {field: extra.pop(key) for field, key in next_names.items()}
         action, reward, dones = (extra.pop(key, None) for key in ("actions", "rewards", "dones"))
         is_shifted = bool(self.options.observed_after_action)
-        if self._quaternion_order and not is_shifted:
+        if self._quaternion_order and not is_shifted and not self.request.earlier_fields:
             for key, states in self._states_before_actions(extra, names).items():
                 extra[key] = states[:-1]
                 following |= {field: states[1:] for field in names if names[field] == key}

@@ -96,6 +96,7 @@ def check_unchanged(
 ) -> None:
     """Refuse a source whose converted episodes are gone or differ. Only changed files are read."""
     present = {episode.id for episode in listed.episodes}
+    or_else = ", or an earlier version read it wrongly" * old.contents.predates_timing
     for episode in old.episodes:
         if episode.id not in written:
             continue
@@ -118,7 +119,9 @@ def check_unchanged(
                 before.terminated,
                 before.digest,
             ):
-                raise TrackwayError(f"{where} has changed since it was converted. {FRESH_START}")
+                raise TrackwayError(
+                    f"{where} has changed since it was converted{or_else}. {FRESH_START}"
+                )
 
 
 def check_same_records(source: Source, old: Plan, checksums: Mapping[int, int]) -> None:

@@ -183,6 +183,7 @@ def _plan(
         old = _to_read_again(old, stale)
 
     with contextlib.closing(Source(str(listing.root), source_format, settings)) as source:
+        source.read_for(old.contents if old else None)
         listed = planning.survey(source, stamps, settings, old)
         if old and (neighbours := planning.beside_changed_parts(old, listed)):
             old = _to_read_again(old, neighbours)

@@ -15,7 +15,7 @@ from pipelines.sources.absent import absent_data
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
 from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
-from pipelines.sources.reader import BadSource, Entry, Reader, Request
+from pipelines.sources.reader import BadSource, Entry, Reader
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -46,6 +46,17 @@ class Source:
         self._root, self._format, self._settings = absolute(root), source_format, settings
         self._open = contextlib.ExitStack()
         self._current: tuple[str, Reader] | None = None
+        self._request = settings.request
+
+    def read_for(self, contents: Contents | None) -> None:
+        """Tell the readers if the dataset is one that an earlier version began."""
+        if contents and contents.predates_timing and not self._request.earlier_fields:
+            self.close()
+            self._request = dataclasses.replace(
+                self._request,
+                earlier_fields=tuple(contents.schema.steps),
+                earlier_actions=tuple(contents.action_fields),
+            )
 
     def entries(self, file: str) -> tuple[list[Entry], list[str]]:
         """A file's episodes, and the reader's warnings about it."""
@@ -71,9 +82,6 @@ class Source:
         self, file: str, name: str, contents: Contents | None, preview: bool = False
     ) -> Steps:
         def read(reader: Reader) -> Steps:
-            if contents and contents.predates_timing and isinstance(reader.request, Request):
-                fields = tuple(contents.schema.steps)
-                reader.request = dataclasses.replace(reader.request, earlier_fields=fields)
             settings = _left_to_apply(self._settings, reader)
             steps = Steps(reader.read(name), settings, reader.keeps_extra, preview)
             if contents:
@@ -84,6 +92,7 @@ class Source:
             steps.derive()
             return steps
 
+        self.read_for(contents)
         return self._guarded(file, name, read)
 
     def close(self) -> None:
@@ -97,7 +106,7 @@ class Source:
             try:
                 if self._current is None or self._current[0] != file:
                     self.close()
-                    opened = self._format.open(path, self._settings.options, self._settings.request)
+                    opened = self._format.open(path, self._settings.options, self._request)
                     self._current = file, self._open.enter_context(opened)
                 return call(self._current[1])
             except (*_NOT_THE_DATA, IncompleteRequest):

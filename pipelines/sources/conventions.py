@@ -37,7 +37,26 @@ class LoggerOptions(BoundaryOptions):
 
 def settle(table: Table, options: LoggerOptions, request: Request) -> Table:
     """The table with its logger's conventions filled in. Call it on a table that was checked."""
-    table = dataclasses.replace(table, time_unit=options.time_unit)
+    settled = _settled(dataclasses.replace(table, time_unit=options.time_unit), options, request)
+    if not request.earlier_fields:
+        return settled
+    # One dataset must not hold its rows in two ways.
+    has_jumps = settled.splits_at_jumps and _jumps(settled, request).any()
+    if (
+        settled.last_row_is_final
+        or settled.autoreset != "disabled"
+        or has_jumps
+        or settled.warnings
+    ):
+        return _warn(
+            table,
+            "Its logger may put actions or resets in other rows than Trackway does. The rows are "
+            "stored as an earlier version began this dataset. To mend that, convert into a new folder",
+        )
+    return table
+
+
+def _settled(table: Table, options: LoggerOptions, request: Request) -> Table:
     table = _settle_delay(table, options.observed_after_action)
     if not table.last_row_is_final:
         table = _settle_resets(table, options.autoreset, request)
@@ -195,14 +214,22 @@ def _jump_near(table: Table, starts: list[int], request: Request) -> int | None:
     return None
 
 
+def _jumps(table: Table, request: Request) -> np.ndarray:
+    """For the first rows that end no episode, whether the next observation is not what follows."""
+    pairs, rows = (
+        comparable(table.successions(request).values()),
+        min(table.rows - 1, _ROWS_SAMPLED),
+    )
+    jumps = np.any([differ(now[1 : rows + 1], then[:rows]) for now, then in pairs], axis=0)
+    return np.delete(jumps, table.ends[table.ends <= rows] - 1)
+
+
 def _settle_jumps(table: Table, splits: bool | None, request: Request) -> Table:
     pairs = comparable(table.successions(request).values())
     if splits and not pairs:
         raise BadSource("`options.split_at_jumps` needs next observations. Drop it")
     if splits is None and pairs and len(table.ends):
-        rows = min(int(table.ends[-1]) - 1, _ROWS_SAMPLED)
-        jumps = np.any([differ(now[1 : rows + 1], then[:rows]) for now, then in pairs], axis=0)
-        inside = np.delete(jumps, table.ends[table.ends <= rows] - 1)
+        inside = _jumps(table, request)
         splits = 2 * inside.sum() <= len(inside)
         if not splits:
             name = next(iter(table.next_observation.values())).split("/")[0]

@@ -79,8 +79,9 @@ class Request:
     keep: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     fps: float | None = None
-    # In `read`: the step fields of a dataset that an earlier version began, which must not change.
+    # The step fields of a dataset that an earlier version began, which must be read as it was.
     earlier_fields: tuple[str, ...] = ()
+    earlier_actions: tuple[str, ...] = ()  # what that version joined into its action
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,16 @@ import shutil
 
 import numpy as np
 import pytest
+import zarr
 
 from pipelines.conversion.idle_settings import idle_settings
 from pipelines.conversion.planning import _hold_out
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source
-from pipelines.conversion.work import Planned
+from pipelines.conversion.work import Contents, Planned
 from pipelines.sources.formats import Format
 from tests.support import convert, demo, read_episodes, write_demos
+from tests.support.lerobot import edit_rows, write_lerobot
 from trackway.config import parse
 from trackway.data.storage.schema import Field, Schema
 
@@ -101,3 +103,44 @@ def test_an_instruction_may_come_with_a_later_episode(tmp_path, labelled, keep, 
         [warning] = manifest["warnings"]
         assert warning["episodes"] == [6] and "keep=language_instruction" in warning["text"]
         assert texts == [[]] * 8 and manifest["unused_fields"] == ["language_instruction"]
+
+
+def as_begun_earlier(source, name, *observed, actions=()):
+    """The first episode, and every entry's name, for a dataset of version 0.1.0 with these fields."""
+    steps = dict.fromkeys((f"observation/{key}" for key in observed), Field((), "float32"))
+    contents = Contents(Schema(steps, {}), dict.fromkeys(actions, 1), [], [], 1, 1)
+    reader = Source(str(source.parent), Format.find(name), Settings())
+    reader.read_for(contents)
+    names = [entry.name for entry in reader.entries(source.name)[0]]
+    return reader.steps(source.name, names[0], None), names
+
+
+def test_an_earlier_dataset_goes_on_with_its_own_reading_of_a_logger(tmp_path):
+    rows, path = np.float32([0, 1, 2, 3]), tmp_path / "a.npz"
+    np.savez(path, x=rows, action=rows, reward=rows, discount=rows + 1)
+    steps, _ = as_begun_earlier(path, "flat_arrays", "x", "discount")
+    assert steps.columns["action"].ravel().tolist() == [0, 1, 2, 3]
+    assert "observation/discount" in steps.fields and "new folder" in steps.warnings[0]
+    np.savez(path, obs=rows, next_obs=np.float32([1, 9, 3, 4]), action=rows + 1)
+    steps, names = as_begun_earlier(path, "flat_arrays", "state")
+    assert names == ["0"] and steps.length == 5 and "new folder" in steps.warnings[0]
+    np.savez(path, obs=rows, next_obs=rows + 1, action=rows + 1)
+    assert not as_begun_earlier(path, "flat_arrays", "state")[0].warnings
+
+
+def test_an_earlier_dataset_keeps_the_fields_that_are_now_left_out(tmp_path):
+    store = zarr.open_group(str(tmp_path / "a.zarr"), mode="w", zarr_format=2)
+    store["data/x"] = store["data/robot0_demo_end_pose"] = np.ones((3, 6))
+    store["meta/episode_ends"] = np.array([3])
+    steps, _ = as_begun_earlier(tmp_path / "a.zarr", "diffusion_policy_zarr", "x")
+    assert "observation/robot0_demo_end_pose" in steps.fields
+    root = write_lerobot(tmp_path / "b", [3], "v3.0", rollovers={})
+    edit_rows(root, lambda table: table.append_column("action_is_pad", [[False] * 3]))
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["action_is_pad"] = {"dtype": "bool", "shape": [1]}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    steps, _ = as_begun_earlier(
+        root, "lerobot_dataset", "state", actions=["action", "action_is_pad"]
+    )
+    assert list(steps.action_fields) == ["action", "action_is_pad"]
+    assert "takes in action_is_pad" in steps.warnings[0]
