@@ -15,8 +15,9 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
+from pipelines.conversion.frames import encoded_frames
 from pipelines.sources import BadSource, Entry, Episode, conventions, flat, hdf5, natural_order
-from pipelines.sources.notes import Notes, from_values, read_settings, unread
+from pipelines.sources.notes import Notes, from_values, is_named, read_settings, unread
 from pipelines.sources.npz import npy_contents, npz_contents
 from pipelines.sources.reader import Column
 from trackway.buckets import files_under
@@ -121,15 +122,18 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         ends, terminated = self._episodes(rows)
         used = ("terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS, *self._other_boundaries())
         if not observation:
+            # A dataset that an earlier version began has numbers alone, and no final rows.
+            is_new = not self.request.earlier_fields
             observation = {
                 key: key
                 for key, array in arrays.items()
-                if array.shape[0] in (rows, rows + len(ends))
-                and array.dtype.kind in "biuf"
+                if array.shape[0] in (rows, rows + len(ends) * is_new)
                 and key not in (*used, action, *parts, reward)
+                and (array.dtype.kind in "biuf" or (is_new and self._is_camera(key, array)))
             }
-            following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
-            observation = {k: k for k in observation if k not in following.values()}
+            if is_new:
+                following = {k: f"next_{k}" for k in observation if f"next_{k}" in observation}
+                observation = {k: k for k in observation if k not in following.values()}
         if not observation:
             counts = ", ".join(f"{key} has {array.shape[0]}" for key, array in arrays.items())
             raise BadSource(
@@ -154,6 +158,10 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
 
     def settle(self, table: flat.Table) -> flat.Table:
         return conventions.settle(table, self.options, self.request)
+
+    def _is_camera(self, key: str, array: Column) -> bool:
+        is_excluded = is_named(self.request.exclude, key)
+        return not is_excluded and len(array.shape) == 1 and encoded_frames(array) is not None
 
     def _folder_contents(self) -> tuple[dict[str, Column], Notes]:
         names = [name for name in files_under(self.path) if "/." not in f"/{name}"]
@@ -183,7 +191,8 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
 
     def _other_boundaries(self) -> list[str]:
         arrays = self._arrays
-        if arrays.keys() & {"terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS}:
+        has_flags = arrays.keys() & {"terminals", "timeouts", "indices", *flat.LOGGERS_FLAGS}
+        if has_flags or self.request.earlier_fields:
             return []
         return [name for name in (*_OTHER_IDS, *_LENGTHS) if name in arrays][:1]
 

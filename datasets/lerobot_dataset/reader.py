@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from pipelines.sources import Entry, Episode, Frames, Reader
 from trackway.config import Config
-from trackway.errors import TrackwayError
 from trackway.files import AnyPath, read_json
 
 from . import backups, features, roles
@@ -59,13 +58,15 @@ class LeRobotReader(Reader):
             if feature["dtype"] not in roles.CAMERA_TYPES
             and (names := features.value_names(feature))
         }
-        return observed, roles.actions(declared), names
+        actions, earlier = roles.actions(declared), list(self.request.earlier_actions)
+        if not self.request.action and set(actions) < set(earlier) <= declared.keys():
+            actions = earlier
+        return observed, actions, names
 
     def recognises(self) -> bool:
-        try:
-            info = read_json(self.path / "meta/info.json")
-        except TrackwayError:  # `entries` then names the fault.
-            return (self.path / "data").exists()
+        if not any((self.path / name).exists() for name in ("meta/info.json", "data")):
+            return False
+        info = read_json(self.path / "meta/info.json")
         return "codebase_version" in info or {"features", "data_path"} <= info.keys()
 
     def backup_of(self) -> AnyPath | None:
@@ -94,6 +95,11 @@ class LeRobotReader(Reader):
         observed, action_keys, names = self._roles
         observation = {short: columns.pop(key) for short, key in observed.items()}
         action = {key: columns.pop(key) for key in action_keys}
+        if odd := action.keys() - roles.actions(meta.features):
+            warnings.append(
+                f"Its action takes in {', '.join(sorted(odd))}, as an earlier version began this "
+                "dataset. To leave that out, convert into a new folder"
+            )
         undeclared = set(rows.column_names) - {*meta.features, *_BOOKKEEPING, "timestamp"}
         return Episode(
             observation,

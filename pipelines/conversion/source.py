@@ -8,15 +8,14 @@ from typing import TypeVar
 
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.selection import SettingMismatch
-from pipelines.conversion.settings import Settings
+from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents
 from pipelines.sources.absent import absent_data
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
 from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
-from pipelines.sources.reader import BadSource, Entry, Reader, Request
-from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
+from pipelines.sources.reader import BadSource, Entry, Reader
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -47,6 +46,17 @@ class Source:
         self._root, self._format, self._settings = absolute(root), source_format, settings
         self._open = contextlib.ExitStack()
         self._current: tuple[str, Reader] | None = None
+        self._request = settings.request
+
+    def read_for(self, contents: Contents | None) -> None:
+        """Tell the readers if the dataset is one that an earlier version began."""
+        if contents and contents.predates_timing and not self._request.earlier_fields:
+            self.close()
+            self._request = dataclasses.replace(
+                self._request,
+                earlier_fields=tuple(contents.schema.steps),
+                earlier_actions=tuple(contents.action_fields),
+            )
 
     def entries(self, file: str) -> tuple[list[Entry], list[str]]:
         """A file's episodes, and the reader's warnings about it."""
@@ -72,9 +82,6 @@ class Source:
         self, file: str, name: str, contents: Contents | None, preview: bool = False
     ) -> Steps:
         def read(reader: Reader) -> Steps:
-            if contents and contents.predates_timing and isinstance(reader.request, Request):
-                fields = tuple(contents.schema.steps)
-                reader.request = dataclasses.replace(reader.request, earlier_fields=fields)
             settings = _left_to_apply(self._settings, reader)
             steps = Steps(reader.read(name), settings, reader.keeps_extra, preview)
             if contents:
@@ -85,6 +92,7 @@ class Source:
             steps.derive()
             return steps
 
+        self.read_for(contents)
         return self._guarded(file, name, read)
 
     def close(self) -> None:
@@ -98,7 +106,7 @@ class Source:
             try:
                 if self._current is None or self._current[0] != file:
                     self.close()
-                    opened = self._format.open(path, self._settings.options, self._settings.request)
+                    opened = self._format.open(path, self._settings.options, self._request)
                     self._current = file, self._open.enter_context(opened)
                 return call(self._current[1])
             except (*_NOT_THE_DATA, IncompleteRequest):
@@ -121,8 +129,9 @@ def _left_to_apply(settings: Settings, reader: Reader) -> Settings:
     """A reader that `selects_fields` has followed its `request`, and gives only what is to be stored."""
     if not getattr(reader, "selects_fields", False):
         return settings
-    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, "language_instruction"))
-    return dataclasses.replace(settings, observation=(), action=(), keep=(), exclude=exclude)
+    exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, LANGUAGE))
+    keep = (LANGUAGE,) * settings.always_has_language
+    return dataclasses.replace(settings, observation=(), action=(), keep=keep, exclude=exclude)
 
 
 def _reason(path: AnyPath, error: Exception, source_format: Format) -> str:

@@ -10,6 +10,7 @@ import functools
 import json
 import math
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -82,7 +83,11 @@ def stated_rate(values: Mapping[str, Any]) -> float | None:
 
 
 def annotate(
-    episode: Episode, notes: Notes, request: Request, of_joints: tuple[str, ...] = ()
+    episode: Episode,
+    notes: Notes,
+    request: Request,
+    of_joints: tuple[str, ...] = (),
+    time_unit: str | None = None,
 ) -> Episode:
     """Add what the notes and the episode's own clock say, and list the other notes as not stored.
 
@@ -91,6 +96,7 @@ def annotate(
         notes: Where two have one base name, the earlier counts.
         request: A note that `keep` names exactly is repeated for each step, and so stored.
         of_joints: Further fields that `joint_names` describes.
+        time_unit: Of the clock, if the user states it.
     """
     notes, observation, extra = dict(notes), dict(episode.observation), dict(episode.extra)
     actions = episode.action if isinstance(episode.action, Mapping) else {"action": episode.action}
@@ -107,13 +113,22 @@ def annotate(
             notes[name] = from_array(extra.pop(name))
 
     fields = extra | observation | actions
-    timestamps = None
+    timestamps, warnings = None, list(episode.warnings)
     for name, column in sorted((extra | observation).items(), key=lambda item: "/" in item[0]):
         path = episode.source_names.get(name, name)
-        if not is_named(request.exclude, name, path) and (timestamps := _seconds(path, column)):
+        if is_named(request.exclude, name, path):
+            continue
+        if timestamps := _seconds(path, column, time_unit):
             if not is_requested(request, name):
                 extra.pop(name, None)
+            if name in observation and "/" not in path and not request.observation:
+                warnings.append(
+                    f"The observation takes in the clock `{path}`, which then joins the state. "
+                    "To leave it out, name the other fields with --observation"
+                )
             break
+    if time_unit and timestamps is None:
+        raise BadSource(f"`options.time_unit` finds no array named {', '.join(_CLOCKS)}. Drop it")
     names, spent = dict(episode.names), set()
     for name in fields.keys() - names.keys() if any(map(_may_name, notes)) else ():
         source_name = episode.source_names.get(name, name)
@@ -137,6 +152,7 @@ def annotate(
         timestamps=timestamps,
         names=names,
         language_instruction=instruction,
+        warnings=warnings,
         not_stored=[*episode.not_stored, *(name for name in notes if name not in spent)],
     )
 
@@ -178,6 +194,8 @@ def _called(notes: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 
 def _positive(value: Any) -> float | None:
     value = _plain(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?\s*", value):
+        value = float(value)
     return float(value) if type(value) in (int, float) and 0 < value < math.inf else None
 
 
@@ -250,14 +268,14 @@ def _names(
     return None
 
 
-def _seconds(path: str, column: Column) -> Mapped | None:
+def _seconds(path: str, column: Column, stated: str | None) -> Mapped | None:
     """A clock in seconds, if the array is one and its unit can be told."""
     name, _, unit = posixpath.basename(path).lower().partition("_")
     if name not in _CLOCKS or unit not in ("", *_SECONDS_IN) or not _is_one_number(column):
         return None
     if path.startswith("obs") and not name.startswith("timestamp"):
         return None  # An environment's `time` is often the share of the episode that has passed.
-    if not (scale := _SECONDS_IN.get(unit)):
+    if not (scale := _SECONDS_IN.get(stated or unit)):
         first = np.ravel(column[:_MOST_VALUES]).astype(np.float64)
         first = first[np.isfinite(first)]
         if not len(first):

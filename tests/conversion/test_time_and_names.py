@@ -11,6 +11,7 @@ from pipelines.conversion.settings import Settings
 from pipelines.conversion.steps import Steps
 from pipelines.sources import Episode
 from tests.support import ROOT, convert, read_episodes
+from tests.support.commands import inspect
 from tests.support.lerobot import edit_info, edit_rows, write_lerobot
 from trackway import TrackwayError
 from trackway.data.storage.schema import Schema
@@ -87,11 +88,30 @@ def test_timestamps_are_listed_as_not_stored_only_when_excluded():
     assert (steps.fps, steps.idle_exclusions, "timestamp" in steps.fields) == (10, set(), False)
 
 
+def test_keep_is_reported_where_every_field_is_stored():
+    steps = Steps(Episode(TENTHS, extra={"cost": TENTHS}), Settings(keep=("force",)), True)
+    assert "cost" in steps.fields
+    assert_warns(steps.warnings, "`keep` does nothing")
+
+
 def test_a_final_observation_may_lack_its_timestamp():
     steps = steps_of(action=np.zeros(7), has_final_observation=True, timestamps=TENTHS[:7])
     np.testing.assert_array_equal(steps.columns["timestamp"], [*TENTHS[:7], np.nan])
     with pytest.raises(TrackwayError, match="6 rows"):
         steps_of(timestamps=TENTHS[:6])
+
+
+def test_an_untimed_final_observation_is_no_fault_downstream(tmp_path):
+    rows = np.float32(np.sin(np.arange(9)))[:, None]
+    arrays = {"obs": rows[:-1], "next_obs": rows[1:], "actions": rows[1:] / 2, "time": TENTHS}
+    np.savez(tmp_path / "a.npz", **arrays)
+    for source, out in (("a.npz", "first"), ("first", "again")):
+        manifest = convert(tmp_path / source, tmp_path / out)
+        assert (manifest["fps"], manifest["warnings"]) == (10, [])
+        times = read_episodes(tmp_path / out)[0]["timestamp"]
+        np.testing.assert_array_equal(times, [*TENTHS, np.nan])
+    report = inspect(tmp_path / "again")
+    assert report["fps"] == 10 and "timestamp" not in json.dumps(report["findings"])
 
 
 def test_timestamps_that_only_some_episodes_have_are_reported():
@@ -108,6 +128,7 @@ def test_timestamps_that_only_some_episodes_have_are_reported():
     [
         ("abc", [0, 1, 2], None),
         ("cab", [1, 2, 0], "put in order"),
+        (["c ", " a", "b"], [1, 2, 0], "put in order"),
         ("xyz", [0, 1, 2], "x, y, z, and the other episodes' are a, b, c"),
         ("abz", [0, 1, 2], "paired by position"),
         (None, [0, 1, 2], "have no names"),
@@ -151,7 +172,8 @@ def test_a_stored_dataset_takes_an_append_and_then_a_rate(tmp_path):
         manifest = convert(raw, out, **before["settings"], fps=fps)
         assert manifest["episodes"][: len(before["episodes"])] == before["episodes"]
         assert len(manifest["episodes"]) == count * len(before["episodes"])
-        assert (manifest["fps"], manifest["names"], manifest["warnings"]) == (fps, {}, [])
+        assert (manifest["fps"], manifest["names"]) == (fps, {})
+        assert_warns([warning["text"] for warning in manifest["warnings"]], "repeats an earlier")
     with pytest.raises(TrackwayError, match=r"fps=20.*fps=10"):
         convert(raw, out, **before["settings"], fps=10)
 
@@ -160,7 +182,7 @@ def test_a_dataset_from_before_rates_gains_no_fields_and_asks_for_its_rate(tmp_p
     raw, out = tmp_path / "raw", tmp_path / "out"
 
     def record(name, names):
-        root = write_lerobot(raw / name, [3], "v3.0", rollovers={})
+        root = write_lerobot(raw / name, [3 + (name == "b")], "v3.0", rollovers={})
         return edit_info(root, {"observation.state": {"names": list(names)}})
 
     # Without a rate or timestamps, and then without `names`, it is as an earlier version left it.
