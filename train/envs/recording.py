@@ -28,6 +28,7 @@ def record(config: RecordConfig, path: Path) -> int:
         raise TrackwayError(
             f"'{config.env}' has no oracle to record. Use a point maze, or `quadruped`."
         )
+    fps = 1 / env.maze.dt
     if config.wander:
         env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -41,7 +42,7 @@ def record(config: RecordConfig, path: Path) -> int:
             bar.update()
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial, h5py.File(partial, "w") as file:
-        file.attrs.update(env=config.env, noise=config.noise, seed=config.seed, fps=1 / env.maze.dt)
+        file.attrs.update(env=config.env, noise=config.noise, seed=config.seed, fps=fps)
         for name, episodes in columns.items():
             file[name] = np.concatenate(episodes)
         return len(file["actions"])
