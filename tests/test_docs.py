@@ -51,6 +51,8 @@ def shortened(words):
         settings += ["eval.env_options.max_episode_steps=5"]
     if hasattr(config, "pretrain"):
         settings += ["pretrain.steps=2", "env.env_options.max_episode_steps=5", "num_envs=1"]
+    if getattr(config, "action_fraction", 1) < 1:  # Of so few episodes it might keep none.
+        settings += ["action_fraction=0.7"]
     if hasattr(config, "rollout"):
         settings += ["rollout.episodes=1", "rollout.only_successful=false"]
     if hasattr(config, "unroll_length"):

@@ -27,6 +27,7 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
+from trackway.data.fields.names import misplaced_fields
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
 from trackway.data.stats.statistics import Statistics
@@ -156,6 +157,12 @@ def open_stage_data(
             "The datasets without actions have state fields that those with actions lack, so the "
             "actor cannot learn them. Name the shared ones in `data.state`."
         )
+    for name, layout in actor_data.structure.layouts.items():
+        if fields := misplaced_fields(layout, data.structure.layouts[name]):
+            raise TrackwayError(
+                f"Dataset '{name}' has the joints of '{fields[0]}' in another order than the datasets "
+                "without actions. Select its columns in their order."
+            )
     return data, actor_data
 
 

@@ -101,6 +101,15 @@ class Choice:
         return warnings + [warning for stream in self.paths for warning in stream.warnings]
 
     @property
+    def quantities(self) -> dict[str, str]:
+        """What each whole topic gave, where that depends on the arrays that this recording fills."""
+        return {
+            f"quantity in {field.source}": field.paths[0].partition("/")[0]
+            for field in self.fields
+            if field.stream.type in _MAIN_PARTS and field.source == field.stream.topic
+        }
+
+    @property
     def not_stored(self) -> list[str]:
         names = []
         for topic in self._recording.topics:

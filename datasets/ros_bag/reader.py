@@ -86,6 +86,7 @@ class RosReader(Reader):
             names={field.name: names for field in choice.fields if (names := field.value_names)},
             not_stored=choice.not_stored,
             warnings=warnings,
+            conventions=choice.quantities,
         )
 
     @functools.cached_property

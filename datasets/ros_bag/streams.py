@@ -1,5 +1,6 @@
 """One chosen topic: when its values were heard, and what they are at each step of a grid."""
 
+import collections
 import copy
 import functools
 from collections.abc import Iterator, Sequence
@@ -201,14 +202,21 @@ class Numbers(Stream):
             stem = "/".join(segments[:depth])
             members = [other for other in self.values if other.startswith(f"{stem}/")]
             if lost or (members and members[-1] in taken and members[0] in taken):
-                raise BadSource(
-                    f"{self.topic}/{stem} changes its length from message to message, and steps need "
-                    "one shape. Name parts of it that every message has"
-                )
+                raise self._changing_length(stem, "Name parts of it that every message has")
+
+    def _changing_length(self, array: str, remedy: str) -> BadSource:
+        return BadSource(
+            f"{self.topic}/{array} changes its length from message to message, and steps need one "
+            f"shape. {remedy}"
+        )
 
 
 class Joints(Numbers):
     """Messages that name their values. Each may name others, so every joint is a series of its own."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lengths: dict[str, set[int]] = collections.defaultdict(set)  # of unnamed arrays
 
     @property
     def values(self) -> dict[str, Value]:
@@ -229,6 +237,9 @@ class Joints(Numbers):
             measured: dict[str, np.ndarray] = {}
             for layout, positions, rows in self._layouts.group(self._payloads(places)):
                 paths, points = tuple(layout.values), max(points, layout.points)
+                arrays = collections.Counter(v.array for v in layout.values.values() if v.array)
+                for array, length in arrays.items():
+                    self._lengths[array].add(length)
                 for path, column in zip(
                     paths, np.isfinite(layout.read(rows, paths)).T, strict=True
                 ):
@@ -267,6 +278,11 @@ class Joints(Numbers):
         }, presences
 
     def _read(self, grid: np.ndarray, paths: tuple[str, ...]) -> np.ndarray:
+        for array in filter(None, (self.values[path].array for path in paths)):
+            if len(self._lengths[array]) > 1:
+                raise self._changing_length(
+                    array, "Record each publisher's topic apart, or name the values"
+                )
         messages = self._recording.counts[self.topic]
         if all(presence.count == messages for presence in self.series(paths).values()):
             return super()._read(grid, paths)  # Each has every value, so most need not be read.
@@ -292,5 +308,6 @@ def open_stream(recording: Recording, topic: str, options: BagOptions, is_action
     if decoder.topic.type == TEXT:
         return Text(*arguments)
     layouts = Layouts(decoder, 0 if options.trajectory_point == "first" else -1)
-    is_named = layouts.of(recording.first_payload(topic)).is_named
-    return (Joints if is_named else Numbers)(layouts, *arguments)
+    first = layouts.of(recording.first_payload(topic))
+    # An empty first message does not show what the others hold.
+    return (Joints if first.is_named or not first.values else Numbers)(layouts, *arguments)

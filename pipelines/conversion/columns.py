@@ -75,6 +75,15 @@ class Columns:
                 values = self.numbers[key]
                 self.columns[key] = values.reshape(len(values), -1)[:, order].reshape(values.shape)
                 self.warnings.append(f"{source_name}: its columns were put in order by their names")
+                self._warn_of_unnamed(source_name, len(names))
+
+    def _warn_of_unnamed(self, reordered: str, width: int) -> None:
+        for key, values in self.numbers.items():
+            if key not in self.names and values.shape[1:] == (width,):
+                self.warnings.append(
+                    f"{self.source_names.get(key, key)} has no names, so it was not reordered as "
+                    f"{reordered} was. If it lists the same joints, name its columns too"
+                )
 
     def _match_instructions(self, schema: Schema) -> None:
         if LANGUAGE in schema.steps and LANGUAGE not in self.fields:

@@ -10,7 +10,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from pipelines.conversion import frames, timing
+from pipelines.conversion import frames, naming, timing
 from pipelines.conversion.cameras import settle
 from pipelines.conversion.columns import SECONDS, Columns, describe
 from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
@@ -232,7 +232,7 @@ class Steps(Columns):
 
     def _add_actions(self, actions: list[Chosen], rows: int) -> None:
         parts: list[np.ndarray] = []
-        names: list[str] = []
+        names: dict[str, list[str] | None] = {}
         for selected in actions:
             values = self._read(selected, rows)
             if isinstance(values, list):
@@ -241,14 +241,13 @@ class Steps(Columns):
                 )
             parts.append(values.reshape(len(values), -1))
             self.action_fields[selected.source_name] = parts[-1].shape[1]
-            is_one_of_several = parts[-1].shape[1] == 1 < len(actions)
-            names += self._names(selected) or [selected.source_name] * is_one_of_several
+            names[selected.source_name] = self._names(selected)
         if parts:
             shortest = min(map(len, parts))
             self.source_names["action"] = ", ".join(self.action_fields)
             self._add("action", np.hstack([part[:shortest] for part in parts]))
-            if len(names) == sum(self.action_fields.values()):
-                self.names["action"] = names
+            if joined := naming.joined(names, self.action_fields):
+                self.names["action"] = joined
 
     def _add_outcomes(self, episode: Episode, taken: int) -> None:
         position = np.arange(self.length)

@@ -35,6 +35,15 @@ def assert_warns(warnings, text):
     assert [text in warning for warning in warnings] == ([True] if text else []), warnings
 
 
+def test_an_unnamed_action_beside_a_reordered_state_is_named():
+    first, second = (
+        steps_of(action=np.zeros((8, 3)), names={"state": list(order)}) for order in ("abc", "cab")
+    )
+    assert (
+        "action has no names, so it was not reordered as" in joined_to(first, second).warnings[-1]
+    )
+
+
 @pytest.mark.parametrize(
     ("requested", "stated", "seconds", "fps", "warning"),
     [

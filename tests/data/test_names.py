@@ -9,17 +9,22 @@ import trackway
 from pipelines.mix import describe_mixture
 from tests.support import make_dataset
 from trackway import TrackwayError
+from trackway.config import parse
+from train import tseq
 
 ANGLES = {"waist": 1, "elbow": 2, "wrist": 3, "knee": 4}
 USUAL, TURNED = ["waist", "elbow", "wrist"], ["wrist", "waist", "elbow"]
 
 
-def named(folder, state, action=None):
+def named(folder, state, action=None, unnamed=(), acts=True):
     """A joint stays near its own angle, and its command is 10 times that."""
     names = {"observation/state": state, "action": action or state}
     wobble = np.linspace(-0.1, 0.1, 6)[:, None]
     state, action = (np.float32([ANGLES[n] for n in joints] + wobble) for joints in names.values())
-    make_dataset(folder, [{"obs": {"state": state}, "actions": 10 * action}], fps=20)
+    names = {key: joints for key, joints in names.items() if key not in unnamed}
+    make_dataset(
+        folder, [{"obs": {"state": state}} | ({"actions": 10 * action} if acts else {})], fps=20
+    )
     manifest = folder / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"names": names}))
     return {"path": str(folder)}
@@ -32,6 +37,8 @@ def arms(tmp_path_factory):
         "a": named(root / "a", USUAL),
         "b": named(root / "b", TURNED),
         "crossed": named(root / "crossed", TURNED, USUAL),
+        "half": named(root / "half", TURNED, unnamed=["action"]),
+        "clips": named(root / "clips", USUAL, unnamed=["action"], acts=False),
         "longer": named(root / "longer", [*USUAL, "knee"]),
         "other": named(root / "other", ["elbow", "knee", "wrist"]),
     }
@@ -111,3 +118,34 @@ def test_statistics_of_joints_in_another_order_are_refused(arms, tmp_path):
         TrackwayError, match="is waist, elbow, wrist, and the dataset's is wrist, waist"
     ):
         load({"b": arms["b"] | {"statistics": str(tmp_path)}}, normalize="gaussian")
+
+
+def test_an_unnamed_action_keeps_its_own_origin_when_the_state_is_reordered(arms, caplog):
+    data = load({"a": arms["a"], "z": arms["half"]}, action={"action": {"relative_to": "state"}})
+    assert (data.sample("z", 0, 2)["action"] / 9).round().ravel().tolist() == [3, 1, 2]
+    assert (
+        "'z': observation/state is reordered by its joints' names, and action has no" in caplog.text
+    )
+
+
+def test_another_projects_statistics_are_not_laid_on_reordered_joints(arms, tmp_path, caplog):
+    load({name: arms[name] for name in "ab"}).save_statistics(tmp_path, "octo", "b")
+    assert "action is written in the batch's order (waist, elbow, wrist)" in caplog.text
+    supplied = arms["b"] | {"statistics": str(tmp_path / "dataset_statistics.json")}
+    with pytest.raises(TrackwayError, match="does not name its joints"):
+        load({"a": arms["a"], "b": supplied}, normalize="gaussian")
+
+
+def test_a_planner_and_its_actor_see_the_joints_in_one_order(arms):
+    def stage_data(clips):
+        data = {
+            "datasets": {"clips": clips, "demos": arms["b"]},
+            "scales": [1],
+            "normalize": "none",
+        }
+        return tseq.open_stage_data(parse(tseq.TSeqConfig, {"data": data}), None)
+
+    for data in stage_data(arms["clips"]):
+        assert (data.batch(0)["observation"]["state"].round() == [3, 1, 2]).all()
+    with pytest.raises(TrackwayError, match="'demos' has the joints of 'state' in another order"):
+        stage_data(arms["clips"] | {"state": {"state": "state[2,1,0]"}})

@@ -107,7 +107,7 @@ def test_any_ratio_takes_stored_steps_and_keeps_the_motion(paths, fps):
         ]
         np.testing.assert_allclose(batch["action"][number, real], expected, 1e-6)
         later = plain_step(start, 2, ratio)
-        assert batch["delta_mask"][number, 0] == (later < length)
+        assert batch["delta_mask"][number, 0] == (start < later < length)
         assert batch["delta"][number, 0, 0] == min(later, length - 1) - start
 
 
@@ -302,6 +302,14 @@ def test_open_x_adds_up_motion_and_samples_the_gripper(tmp_path):
     stored = trackway.load(config | {"n_action": 2}).sample("kuka", 0, 0)["action"][0]
     halved = trackway.load(config | {"fps": 5}).sample("kuka", 0, 0)["action"][0, 0]
     np.testing.assert_allclose(halved, [*stored[:, :6].sum(axis=0), stored[0, 6]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stored", "model", "ratio"),
+    [(59.94, 5, (12, 1)), (99.7, 10, (10, 1)), (47, 10, (47, 10)), (10, 29.97, (1, 3))],
+)
+def test_a_nearly_whole_ratio_is_whole(stored, model, ratio):
+    assert Stride.between(stored, model) == Stride(*ratio)
 
 
 def test_covering_inverts_offset():

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-# This takes 29.97 Hz for three times 10 Hz, and moves no ratio by more than 1%.
-_LARGEST_DENOMINATOR = 50
+SAME_RATE = 0.01  # as a share of the rate, so that 29.97 Hz is three times 10 Hz
+_LARGEST_DENOMINATOR = 50  # It moves no ratio by more than that.
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Stride:
             return cls()
         slower, faster = sorted((stored_fps, model_fps))
         ratio = Fraction(faster / slower).limit_denominator(_LARGEST_DENOMINATOR)
+        if math.isclose(faster / slower, round(ratio), rel_tol=SAME_RATE):
+            ratio = Fraction(round(ratio))
         return cls(*(ratio if stored_fps > model_fps else 1 / ratio).as_integer_ratio())
 
     @property

@@ -129,7 +129,7 @@ def anchored(
                 f"'{name}' is an increment, and so already relative. Drop its `relative_to`."
             )
         if origin:  # A robot may list the joints of its commands and of its state differently.
-            origin = in_order_of(origin, spec.batch_names)
+            origin = in_order_of(dataclasses.replace(origin, order=spec.order), spec.batch_names)
             if is_misplaced(spec.batch_names, origin.batch_names):
                 raise TrackwayError(
                     f"'{name}' has {', '.join(spec.batch_names)}, and cannot be relative to "

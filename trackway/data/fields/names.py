@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from trackway.data.config import DataConfig
 from trackway.data.fields.field_spec import FieldSpec, Names
@@ -37,13 +37,26 @@ def misplaced_fields(layout: Layout, other: Layout) -> list[str]:
     ]
 
 
-def aligned(
+def aligned(config: DataConfig, layouts: Mapping[str, Layout]) -> dict[str, Layout]:
+    """With each field in the order of the first dataset that has its names.
+
+    Those with actions come first, so that they keep their order when they are loaded alone.
+    """
+    datasets = sorted(layouts, key=lambda name: not layouts[name].action)
+    states = _aligned_group(config, "state", {name: layouts[name].state for name in datasets})
+    actions = _aligned_group(config, "action", {name: layouts[name].action for name in datasets})
+    for name in layouts:
+        _report_left_behind(name, [*states[name].values(), *actions[name].values()])
+    return {
+        name: dataclasses.replace(layout, state=states[name], action=actions[name])
+        for name, layout in layouts.items()
+    }
+
+
+def _aligned_group(
     config: DataConfig, group: str, specs: Mapping[str, Mapping[str, FieldSpec]]
 ) -> dict[str, dict[str, FieldSpec]]:
-    """Each dataset's "state" or "action" fields, in the order of the first that has their names.
-
-    Columns that the config chose, or that a `transform` may have moved, stay as they are.
-    """
+    """Columns that the config chose, or that a `transform` may have moved, stay as they are."""
     result = {dataset: dict(fields) for dataset, fields in specs.items()}
     for field in sorted({name for fields in specs.values() for name in fields}):
         named = {d: fields[field] for d, fields in specs.items() if field in fields}
@@ -73,6 +86,17 @@ def _is_picked(spec: FieldSpec) -> bool:
 
 def _is_reordered(names: Names, expected: Names) -> bool:
     return sorted(names) == sorted(expected) and len(set(names)) == len(names)
+
+
+def _report_left_behind(dataset: str, specs: Sequence[FieldSpec]) -> None:
+    moved = {spec.stored_width: spec.key for spec in specs if spec.order}
+    for spec in specs:
+        if spec.stored_width in moved and not (spec.names or spec.is_rotation or _is_picked(spec)):
+            log.warning(
+                "Dataset '%s': %s is reordered by its joints' names, and %s has no names, so it is "
+                "not. If it lists the same joints, select its columns in the new order.",
+                *(dataset, moved[spec.stored_width], spec.key),
+            )
 
 
 def _report_disagreement(field: str, specs: Mapping[str, FieldSpec]) -> None:

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from trackway.data.config import DataConfig, Source
 from trackway.data.fields.structure import Layout
 from trackway.data.storage.description import Description
-from trackway.data.stride import Stride
+from trackway.data.stride import SAME_RATE, Stride
 from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
 
-_SAME_RATE = 0.01  # as a share of the rate
 _SUGGESTS_INCREMENTS = re.compile(r"delta|residual|increment|(^|[_/])rel(ative)?(_|$)")
 
 
@@ -65,7 +64,7 @@ def report_rates(
 
 
 def _is_same(rate: float, other: float) -> bool:
-    return math.isclose(rate, other, rel_tol=_SAME_RATE)
+    return math.isclose(rate, other, rel_tol=SAME_RATE)
 
 
 def _report_source_of_rate(config: DataConfig, name: str, description: Description) -> None:
@@ -89,7 +88,7 @@ def _report_spacing(name: str, layout: Layout) -> None:
     if stride.repeats_steps:
         log.warning(
             "Dataset '%s' has %g Hz, which is slower than the `fps` of %g. Its steps repeat in "
-            "histories and chunks, and none is made up.",
+            "histories and chunks, and a delta within one of them is masked.",
             *rates,
         )
     elif stride.model > 1:

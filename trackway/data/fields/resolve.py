@@ -36,12 +36,11 @@ def resolve(
         in_use, description = (saved_statistics or {}).get(name, {}), descriptions.get(name)
         with _naming(name):
             layouts[name] = find_layout(config, name, schema, in_use, description or Description())
-    states = aligned(config, "state", {name: lay.state for name, lay in layouts.items()})
-    actions = aligned(config, "action", {name: lay.action for name, lay in layouts.items()})
+    layouts = aligned(config, layouts)
     for name, layout in layouts.items():
         with _naming(name):
-            anchored_state = anchored(states[name], config.state or {}, states[name])
-            anchored_action = anchored(actions[name], config.action or {}, anchored_state)
+            anchored_state = anchored(layout.state, config.state or {}, layout.state)
+            anchored_action = anchored(layout.action, config.action or {}, anchored_state)
         layouts[name] = dataclasses.replace(layout, state=anchored_state, action=anchored_action)
     state = _widths(config, "state", {name: layout.state for name, layout in layouts.items()})
     action = _widths(config, "action", {name: layout.action for name, layout in layouts.items()})

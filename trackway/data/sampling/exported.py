@@ -78,6 +78,11 @@ def _entry(
         parts = joined_parts(structure, dataset, group, padded=True)
         if not any(part.key in statistics for part in parts):
             continue
+        for part in (part for part in parts if part.spec.order):
+            log.warning(
+                "Dataset '%s': %s is written in the batch's order (%s), and not as it is stored.",
+                *(dataset, part.key, ", ".join(part.spec.batch_names)),
+            )
         fields = [
             _neutral(part.spec.width, form)
             if needs_neutral and part.spec.mode == "none"

@@ -112,7 +112,10 @@ class Deltas:
 
     def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
         last = goal_ahead(rows, rows.last, xp) if self.stops_at_goal else rows.last
-        steps, mask = windows.ahead(rows.step, rows.stride.offset(np.array(self.scales)), last, xp)
+        offsets = rows.stride.offset(np.array(self.scales))
+        steps, mask = windows.ahead(rows.step, offsets, last, xp)
+        if rows.stride.repeats_steps:  # What happens within a stored step is unknown.
+            mask &= offsets > 0
         batch = {"delta_mask": mask, "delta": codec.delta(rows.read, steps, rows.step[:, None], xp)}
         if codec.structure.is_padded:
             batch["delta_state_mask"] = _for_each(rows, codec.delta_mask)

@@ -165,6 +165,11 @@ def _split(saved: ForeignStatistics, structure: BatchSpec, dataset: str, group: 
     parts = max(fitting, key=lambda parts: parts[-1].columns.stop == len(is_used))
     statistics = {}
     for part in parts:
+        if part.spec.order and part.spec.mode != "none":
+            raise TrackwayError(
+                f"it does not name its joints, and the mixture reorders those of {part.key}. Select "
+                f"the dataset's columns in the file's order, or {_MEASURE}."
+            )
         columns = {quantity: values[part.columns] for quantity, values in vectors.items()}
         statistics[part.key] = as_entry(columns) | {"epsilon": saved.format.epsilon}
         if "mask" in columns:
