@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,15 @@ def _compile_once(_session_cache):
     from train.common.cli import cache_compiled_code
 
     cache_compiled_code()
+
+
+@pytest.fixture(autouse=True)
+def _release_compiled_code(request):
+    """Each compiled kernel holds memory mappings, and Linux ends a process that has 65,530."""
+    yield
+    if request.node.get_closest_marker("long") and (jax := sys.modules.get("jax")):
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
