@@ -11,6 +11,7 @@ import pydantic
 
 from pipelines.sources import BadSource
 from trackway.files import AnyPath, read_json
+from trackway.text import first_few
 
 from . import files
 
@@ -163,9 +164,8 @@ class Meta:
 
 def some(numbers: Iterable[int]) -> str:
     """Episodes, for a message."""
-    ordered = sorted(numbers)
-    more = f" and {len(ordered) - 5} more" * (len(ordered) > 5)
-    return f"episode{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:5]))}{more}"
+    ordered = [str(number) for number in sorted(numbers)]
+    return f"episode{'s' * (len(ordered) > 1)} {first_few(ordered, 5)}"
 
 
 def _checked(model: type[pydantic.BaseModel], values: dict[str, Any], file: str) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from pipelines.sources import BadSource
 from pipelines.sources.reader import Request
+from trackway.text import first_few
 
 from .layouts import TRAJECTORY
 from .options import BagOptions
@@ -256,9 +257,7 @@ def _describe_parts(stream: Numbers) -> str:
 
 
 def _some(names: Iterable[str]) -> str:
-    unique: Sequence[str] = list(dict.fromkeys(names))
-    more = len(unique) - _TOPICS_SHOWN
-    return ", ".join(unique[:_TOPICS_SHOWN]) + f" and {more} more" * (more > 0)
+    return first_few(list(dict.fromkeys(names)), _TOPICS_SHOWN)
 
 
 def _nodes(path: str) -> Iterator[str]:

@@ -36,9 +36,7 @@ class ConversionConfig(tfds.core.BuilderConfig):
         self.workers, self.skip_bad = workers, skip_bad
         # TFDS reuses whatever it has under a name, so the name must follow the settings.
         values = to_json_data(self.settings)
-        if (
-            self.settings.fps is None
-        ):  # Datasets that were built before this setting keep their names.
+        if self.settings.fps is None:  # Datasets that predate this setting keep their names.
             del values["fps"]
         super().__init__(name=name or f"settings_{fingerprint(values)[:8]}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from pipelines.sources.reader import BadSource
+from trackway.data.fields.names import is_misplaced, reordering
 
 
 def joined(parts: Mapping[str, Sequence[str] | None], widths: Mapping[str, int]) -> list[str]:
@@ -27,15 +28,14 @@ def alignment(names: Sequence[str], expected: Sequence[str], field: str) -> list
     """Where each expected column lies. None if the names are others altogether, and tell nothing."""
     if list(names) == list(expected):
         return list(range(len(names)))
-    if sorted(names) == sorted(expected) and len(set(names)) == len(names):
-        return [names.index(name) for name in expected]
-    if any(name != other and name in expected for name, other in zip(names, expected, strict=True)):
+    order = reordering(names, expected)
+    if order is None and is_misplaced(names, expected):
         raise BadSource(
             f"{disagreement(names, expected)}, so one column would hold different joints. "
             "Convert it into a dataset of its own",
             field,
         )
-    return None
+    return order
 
 
 def disagreement(names: Sequence[str], expected: Sequence[str]) -> str:

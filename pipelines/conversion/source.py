@@ -127,7 +127,7 @@ class Source:
 
 def _left_to_apply(settings: Settings, reader: Reader) -> Settings:
     """A reader that `selects_fields` has followed its `request`, and gives only what is to be stored."""
-    if not getattr(reader, "selects_fields", False):
+    if not reader.selects_fields:
         return settings
     exclude = tuple(key for key in settings.exclude if key in (TIMESTAMP, LANGUAGE))
     keep = (LANGUAGE,) * settings.always_has_language

@@ -94,7 +94,7 @@ def common_rate(rates: Iterable[float | None]) -> tuple[float | None, str | None
     if not known:
         return None, None
     usual = statistics.median_low(known)
-    if all(abs(rate / usual - 1) <= RATE_TOLERANCE for rate in known):
+    if not any(_differ(rate, usual) for rate in known):
         return usual, None
     return None, (
         f"Its episodes were recorded at {min(known):g} to {max(known):g} fps, so the dataset has no "

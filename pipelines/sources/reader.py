@@ -99,6 +99,7 @@ class Reader:
     field_folders: ClassVar[tuple[str, ...]] = ()  # part of such a folder, whatever they hold
     generic: ClassVar[bool] = False  # detected only when no other format fits
     keeps_extra: ClassVar[bool] = False  # store `Episode.extra` without being asked
+    selects_fields: ClassVar[bool] = False  # it follows `request`, and gives only what to store
     request: Request = Request()  # set once the reader is made, before `entries` or `read`
 
     @dataclass(frozen=True)

@@ -8,9 +8,8 @@ import numpy as np
 
 from pipelines.sources.reader import BadSource
 from trackway.data.storage.records import refuse_lfs_pointer
+from trackway.data.stride import SAME_RATE
 from trackway.files import AnyPath
-
-_SAME_RATE = 0.01  # as a share, which takes in 29.97 for 30
 
 
 class Video:
@@ -27,7 +26,7 @@ class Video:
         self._start, self._tick = stream.start_time or 0, float(stream.time_base)
         # A dropped frame lowers the average, and jitter raises the base rate.
         rates = [float(rate) for rate in (stream.average_rate, stream.base_rate) if rate]
-        is_alike = fps and any(abs(rate / fps - 1) < _SAME_RATE for rate in rates)
+        is_alike = fps and any(abs(rate / fps - 1) < SAME_RATE for rate in rates)
         self.rate = fps if fps and (is_alike or not rates) else rates[0]
         self._fps = fps or self.rate
 

@@ -81,10 +81,10 @@ class Source(Config):
     @property
     def is_increment(self) -> bool:
         """A difference that was `reached` is one, unless it is said not to be."""
-        is_reached = "reached" in self.ops or (
-            bool(self.join) and all(p.is_increment or p.constant == 0 for p in self.join)
-        )
-        return is_reached and self.uses("reached") if self.increment is None else self.increment
+        if self.increment is not None:
+            return self.increment
+        parts_are = all(part.is_increment or part.constant == 0 for part in self.join)
+        return "reached" in self.ops or (self.uses("reached") and parts_are)
 
     @property
     def is_derived(self) -> bool:

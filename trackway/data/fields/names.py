@@ -14,14 +14,19 @@ log = logging.getLogger(__name__)
 
 def in_order_of(spec: FieldSpec, expected: Names) -> FieldSpec:
     """With its columns in the `expected` order, if they have just those names."""
-    names = spec.names
-    if not _is_reordered(names, expected) or spec.is_rotation:
+    if spec.is_rotation or (order := reordering(spec.names, expected)) is None:
         return spec
-    order = tuple(map(names.index, expected))
-    return dataclasses.replace(spec, order=None if list(order) == sorted(order) else order)
+    return dataclasses.replace(spec, order=None if order == sorted(order) else tuple(order))
 
 
-def is_misplaced(names: Names, other: Names) -> bool:
+def reordering(names: Sequence[str], expected: Sequence[str]) -> list[int] | None:
+    """Where each expected name lies, if `names` are just those, each once."""
+    if sorted(names) != sorted(expected) or len(set(names)) < len(names):
+        return None
+    return [names.index(name) for name in expected]
+
+
+def is_misplaced(names: Sequence[str], other: Sequence[str]) -> bool:
     """Whether a name that both have stands in different columns."""
     pairs = itertools.zip_longest(names, other)
     return any(name != counterpart and name in other for name, counterpart in pairs)
@@ -82,10 +87,6 @@ def _is_picked(spec: FieldSpec) -> bool:
     columns = (spec.derivation or spec).columns or ()
     is_joined = bool(spec.derivation and spec.derivation.parts)
     return is_joined or any(after != before + 1 for before, after in itertools.pairwise(columns))
-
-
-def _is_reordered(names: Names, expected: Names) -> bool:
-    return sorted(names) == sorted(expected) and len(set(names)) == len(names)
 
 
 def _report_left_behind(dataset: str, specs: Sequence[FieldSpec]) -> None:

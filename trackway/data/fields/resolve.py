@@ -17,6 +17,7 @@ from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.description import Description, shared_delta_fields
 from trackway.data.storage.schema import Schema, default_delta_fields
 from trackway.errors import TrackwayError
+from trackway.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -152,8 +153,7 @@ def _report_gaps(
     for lacked, names in lacking.items():
         subject = f"Dataset {names[0]} lacks"
         if len(names) > 1:
-            more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-            subject = f"Datasets {', '.join(names[:_NAMES_SHOWN])}{more} lack"
+            subject = f"Datasets {first_few(names, _NAMES_SHOWN)} lack"
         log.warning("%s %s: padded with zeros and masked.", subject, lacked)
 
 
