@@ -21,7 +21,10 @@ def add_flags(parser: flags.Parser) -> None:
         "--out", metavar="DIR", help="a folder or a bucket to write into (default: the dataset's)"
     )
     parser.add_argument(
-        "--workers", metavar="N", type=flags.positive_int, help="default: all cores"
+        "--workers",
+        metavar="N",
+        type=flags.positive_int,
+        help="default: all cores; on Dataflow, the most machines",
     )
 
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipelines.conversion.dataflow_record import JobRecord
 from pipelines.conversion.run import quiet_root_logger
 from pipelines.indexing.claim import Claim, locate_out
 from pipelines.indexing.dataset import Dataset, Task, address_of
@@ -58,12 +59,14 @@ def index(
 ) -> Indexed | None:
     """Index every split of an RLDS dataset, and measure its `train` split.
 
-    Calling it again resumes, follows changed or added shards, and replaces damaged files.
+    Calling it again resumes, follows changed or added shards, and replaces damaged files. It
+    first waits for any Dataflow job that an earlier call left running.
 
     Args:
         dataset: The dataset's folder, on a disk or in a bucket.
         out: The folder for `index-<split>.zip` and `statistics.json`. By default the dataset's own.
         workers: How many shards the default runner reads at once. By default one for each core.
+            On Dataflow, the most machines to use. Other runners refuse it.
         beam_options: A `PipelineOptions`, or a list of Beam's flags.
         beam_runner: A runner, in place of the one that the options name.
 
@@ -80,14 +83,17 @@ def index(
     tasks = [task for split in source.tasks.values() for task in split]
 
     # Beam takes seconds to import, so without options to check it waits until there is work.
-    launch = _launch(job, beam_options, beam_runner) if beam_options or beam_runner else None
+    make_launch = functools.partial(_launch, job, beam_options, beam_runner, workers)
+    launch = make_launch() if beam_options or beam_runner else None
     if launch and launch.is_dry_run:
-        _execute(launch, job, tasks, workers)
+        _execute(launch, job, work, tasks, workers)
         log.info(
             "Dry run: built a job graph for %s, and ran nothing.", counted(len(tasks), "shard")
         )
         return None
 
+    if JobRecord(work.job_file).read():
+        (launch or make_launch()).await_earlier_job(work.job_file)
     claim = Claim(source, work)
     with claim.taken():
         if read_statistics(work.out / STATISTICS_FILE) is None:
@@ -99,7 +105,7 @@ def index(
         stale = [split for split in source.tasks if _is_stale(source, work, claim.record, split)]
         pending = _unfinished(work, [task for split in stale for task in source.tasks[split]])
         if pending:
-            _read_shards(launch or _launch(job, None, None), job, work, pending, workers)
+            _read_shards(launch or make_launch(), job, work, pending, workers)
         claim.confirm()
         for split in stale:
             claim.record.splits[split] = publish(source, work, split)
@@ -115,21 +121,24 @@ def index(
     return Indexed(config, totals, len(tasks), len(pending))
 
 
-def _launch(job: Job, options: Any, runner: Any) -> "Launch":
+def _launch(job: Job, options: Any, runner: Any, workers: int | None) -> "Launch":
     with quiet_root_logger():
         from pipelines.conversion.pipeline import Launch
 
-    launch = Launch(options, runner)
+    launch = Launch(options, runner, workers)
     launch.check_reach(job.dataset, job.out)
     return launch
 
 
-def _execute(launch: "Launch", job: Job, tasks: list[Task], workers: int | None) -> None:
+def _execute(
+    launch: "Launch", job: Job, work: Work, tasks: list[Task], workers: int | None
+) -> None:
     from pipelines.indexing.pipeline import build
 
     workers = min(workers or usable_cores(), len(tasks))
     size = sum(task.stamp.size for task in tasks)
-    launch.execute(functools.partial(build, job), workers, size, job.dataset, job.out)
+    steps = functools.partial(build, job)
+    launch.execute(steps, workers, size, job.dataset, job.out, record=work.job_file)
 
 
 def _is_stale(dataset: Dataset, work: Work, record: Record, split: str) -> bool:
@@ -164,7 +173,7 @@ def _read_shards(
     with watched_progress(
         "Indexing", len(keys), lambda: len(keys & work.finished()), "shard", interval
     ):
-        _execute(launch, job, tasks, workers)
+        _execute(launch, job, work, tasks, workers)
     if missing := keys - work.finished():
         raise TrackwayError(
             work.stop_reason()

@@ -53,6 +53,7 @@ class Work:
         self._record, self._plan, self._stop = (
             self.folder / f"{name}.json" for name in ("record", "plan", "stop")
         )
+        self.job_file = self.folder / "job.json"  # exists while a Dataflow job may be running
 
     def read_record(self) -> Record:
         """Empty if it is missing or damaged."""

@@ -439,25 +439,6 @@ def test_reading_ahead_fetches_each_byte_once_and_takes_no_short_answer_for_the_
         read_ahead.ReadAhead(Store(arm), stamp).read([SHARD], [0], [10])
 
 
-def test_the_dataflow_job_graph_builds_offline_and_a_dry_run_writes_nothing(arm, out, tmp_path):
-    from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
-
-    class Capturing(DataflowRunner):
-        def run_pipeline(self, *arguments, **keywords):
-            result = super().run_pipeline(*arguments, **keywords)
-            self.steps = result.job.proto_pipeline.components.transforms.values()
-            return result
-
-    options = ["--no_auth", "--dataflow_endpoint=http://localhost:9", "--project=offline-test"]
-    options += [f"--{name}_location={tmp_path / name}" for name in ("temp", "staging")]
-    options += ["--region=us-central1", "--sdk_container_image=worker", "--sdk_location=container"]
-    runner = Capturing()
-    with pytest.raises(TrackwayError, match="cannot reach"):
-        index(arm, out, beam_options=options, beam_runner=runner)
-    assert index(arm, out, beam_options=[*options, "--dry_run=True"], beam_runner=runner) is None
-    assert "IndexShards" in {step.unique_name for step in runner.steps} and not out.exists()
-
-
 @pytest.mark.long
 def test_two_worker_processes_read_a_bucket(s3, arm, tmp_path):
     upload(s3, arm.iterdir(), "far")

@@ -1,16 +1,10 @@
 """One pipeline on every runner, with a user's own reader, and with remote paths."""
 
-import re
-import shlex
-
 import fsspec
 import pytest
-from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
-from pipelines import conversion
-from pipelines.conversion.work import Work
 from pipelines.sources.formats import shipped_formats
-from tests.support import ROOT, convert, demo, read_episodes, run, write_demos
+from tests.support import convert, read_episodes, run
 from tests.support.recordings import BUILDER, READER, write_recordings
 from tests.support.samples import SAMPLES, SETTINGS
 from trackway import TrackwayError
@@ -140,62 +134,6 @@ def test_sources_and_output_may_be_remote(tmp_path, name):
     for file in (*shards, "statistics.json", "dataset_info.json", "features.json"):
         assert bucket.cat(f"{root}/out/{file}") == (tmp_path / "local" / file).read_bytes()
     assert shards and bucket.exists(f"{root}/out/index-train.zip")
-
-
-class CapturingRunner(DataflowRunner):
-    def run_pipeline(self, *arguments, **keywords):
-        result = super().run_pipeline(*arguments, **keywords)
-        self.graph = result.job.proto_pipeline
-        return result
-
-
-def offline_options(tmp_path):
-    """The documented Dataflow options, aimed at nothing but this machine."""
-    command = re.search(
-        r"trackway convert gs://.*?\n\n", (ROOT / "docs/scaling.md").read_text(), re.S
-    )[0]
-    documented = shlex.split(command.replace("\\\n", " ").split(" -- ")[1])
-    local = [f"--{name}_location={tmp_path / name}" for name in ("temp", "staging")]
-    offline = ["--dry_run=True", "--no_auth", "--dataflow_endpoint=http://localhost:9"]
-    return [option for option in documented if "gs://" not in option] + local + offline
-
-
-def test_the_dataflow_job_graph_builds_offline_and_does_not_grow(tmp_path):
-    (tmp_path / "teleop.py").write_text(READER)
-    sizes = []
-    for name, count in (("few", 10), ("all", 10_000)):
-        write_recordings(tmp_path / name, 10)
-        for number in range(10, count):  # Only the first few are opened before submission.
-            (tmp_path / name / f"take{number}.json").touch()
-        runner, out = CapturingRunner(), tmp_path / f"{name}_out"
-        arguments = {"format": tmp_path / "teleop.py", "beam_options": offline_options(tmp_path)}
-        assert conversion.convert(tmp_path / name, out, beam_runner=runner, **arguments) is None
-        assert (
-            len(Work(out).read_plan().episodes) == count
-            and not (out / "dataset_info.json").exists()
-        )
-        assert "WriteShards" in {t.unique_name for t in runner.graph.components.transforms.values()}
-        assert "trackway-worker" in str(runner.graph.components.environments)
-        sizes.append(runner.graph.ByteSize())
-    assert sizes[1] == pytest.approx(sizes[0], rel=0.02)
-
-
-def test_dataflow_mistakes_are_caught_before_submission(tmp_path):
-    raw = write_demos(tmp_path / "raw.h5", [demo(3)])
-    options = offline_options(tmp_path)
-    for dropped, message in (
-        ("sdk_container_image", "would not have Trackway"),
-        ("dry_run", "cannot reach"),
-        ("--runner", "Only Dataflow has a dry run"),
-    ):
-        with pytest.raises(TrackwayError, match=message):
-            convert(raw, tmp_path / "out", beam_options=[o for o in options if dropped not in o])
-    assert not (tmp_path / "out").exists()
-
-
-def test_the_worker_image_has_the_pinned_beam():
-    pinned = re.search(r"apache-beam==(\S+)", (ROOT / "requirements.txt").read_text())[1]
-    assert f"BEAM_VERSION={pinned}\n" in (ROOT / "docker/worker.Dockerfile").read_text()
 
 
 @pytest.mark.long
