@@ -68,6 +68,7 @@ interop: $(READY) $(LEGACY)/.ready
 
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.conversion
+	$(BIN)/python -m benchmarks.bucket_conversion
 	$(BIN)/python -m benchmarks.bags
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.images

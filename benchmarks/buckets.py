@@ -53,15 +53,16 @@ def bucket(server: Path, root: Path, latency: float) -> Iterator[int]:
             port = int(process.stdout.readline())
             os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "dummy")
             os.environ["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{port}"
+            os.environ |= {"AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
             yield port
         finally:
             process.kill()
 
 
-def served(port: int) -> list[int]:
-    """The requests and the bytes since the last call."""
+def served(port: int, name: str = "") -> list[int]:
+    """The requests and the bytes since the last call, for every bucket or for one."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/_count")
+        connection.request("GET", f"/_count/{name}".rstrip("/"))
         return json.load(connection.getresponse())
 
 

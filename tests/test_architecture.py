@@ -27,6 +27,7 @@ BASE = {
     "deflate",
     "google_crc32c",
     "pydantic",
+    "tenacity",
     "upath",  # named for types alone
     "tqdm",
 }

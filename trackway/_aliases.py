@@ -158,6 +158,16 @@ NAMES = {
     "PolicySpec": "trackway.policies.spec:PolicySpec",
     "HEADS": "trackway.registry:HEADS",
     "nest": "trackway.trees:nest",
+    "convert": "pipelines.conversion.run:convert",
+    "planning": "pipelines.conversion.planning",
+    "check_same_settings": "pipelines.conversion.resuming:check_same_settings",
+    "FREE_TO_CHANGE": "pipelines.conversion.settings:FREE_TO_CHANGE",
+    "WORK_FOLDER": "pipelines.conversion.work:WORK_FOLDER",
+    "differences": "trackway.config:differences",
+    "encode_example": "trackway.data.storage.examples:encode_example",
+    "INFO_FILE": "trackway.data.storage.schema:INFO_FILE",
+    "PARTIAL_SUFFIX": "trackway.files:PARTIAL_SUFFIX",
+    "exclusive": "trackway.files:exclusive",
     "DERIVED_KEYS": "pipelines.conversion.columns:DERIVED_KEYS",
     "TrainConfig": "train.common.config:TrainConfig",
 }
@@ -165,14 +175,18 @@ NAMES = {
 # The modules, by their present paths, that had some of those names.
 OFFERED_BY = {
     "pipelines.commands.convert": "require",
-    "pipelines.conversion.builder": "plain read_manifest",
+    "pipelines.conversion.builder": "plain read_manifest convert",
     "pipelines.conversion.frames": "images",
     "pipelines.conversion.pipeline": "plain",
     "pipelines.conversion.publish": "plain",
-    "pipelines.conversion.run": "plain progress_bar",
+    "pipelines.conversion.run": (
+        "plain progress_bar planning FREE_TO_CHANGE WORK_FOLDER differences INFO_FILE "
+        "PARTIAL_SUFFIX exclusive fingerprint check_same_settings"
+    ),
     "pipelines.conversion.source": "Config refuse_lfs_pointer",
     "pipelines.conversion.steps": "EPISODE_ID HAS_FILLER DERIVED_KEYS",
-    "pipelines.conversion.work": "plain",
+    "pipelines.conversion.work": "plain read_json",
+    "pipelines.conversion.worker": "encode_example",
     "pipelines.feeds": "nest",
     "pipelines.mix": "Mixture nest",
     "pipelines.stream.data": (

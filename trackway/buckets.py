@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from trackway.errors import TrackwayError
 from trackway.extras import require
-from trackway.files import AnyPath, remove_file, rename_file
+from trackway.files import AnyPath, make_folder, remove_file, rename_file
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -32,7 +32,8 @@ def as_path(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
 def as_upath(path: str | os.PathLike[str] | AnyPath) -> "UPath":
     upath = require("upath", "train")
     try:
-        remote = upath.UPath(path)
+        # TFDS's paths hold `s3://lab` as `/s3/lab`, and only their text says what they mean.
+        remote = upath.UPath(path if isinstance(path, upath.UPath) else str(path))
         remote.fs.invalidate_cache()  # Another process may have written there since.
     except (ImportError, ValueError) as error:
         raise TrackwayError(
@@ -61,7 +62,7 @@ def files_under(folder: AnyPath) -> list[str]:
 
 
 def copy_file(source: AnyPath, target: AnyPath) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     with source.open("rb") as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 8 << 20)
 
@@ -88,7 +89,7 @@ def remove(folder: AnyPath, first: str) -> None:
 def move(folder: AnyPath, to: AnyPath, first: str) -> None:
     """As `remove`, but the files are kept under `to`."""
     for name in sorted(files_under(folder), key=lambda name: name != first):
-        (to / name).parent.mkdir(parents=True, exist_ok=True)
+        make_folder((to / name).parent)
         rename_file(folder / name, to / name)
     _remove_empty(folder)
 

@@ -10,6 +10,10 @@ class TrackwayError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class MachineFailure(TrackwayError, OSError):
+    """The disk, the memory, the network or a store has failed. It says nothing about the data."""
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # It writes above any progress bar.

@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import google_crc32c
 
+from trackway import transfers
 from trackway.errors import TrackwayError
 
 if TYPE_CHECKING:
@@ -35,8 +37,17 @@ def remove_file(path: AnyPath) -> None:
     """Remove it if it exists. A `UPath`'s own `unlink` takes brackets for a pattern."""
     if isinstance(path, Path):
         path.unlink(missing_ok=True)
+    elif transfers.is_object_store(path.fs):  # `is_file` would take a failed request for "no".
+        with contextlib.suppress(FileNotFoundError):
+            path.fs.rm_file(path.path)
     elif path.is_file():
         path.fs.rm_file(path.path)
+
+
+def make_folder(path: AnyPath) -> None:
+    """An object store has no folders, and its client would try to create the bucket."""
+    if isinstance(path, Path) or not transfers.is_object_store(path.fs):
+        path.mkdir(parents=True, exist_ok=True)
 
 
 def rename_file(path: AnyPath, to: AnyPath) -> None:
@@ -72,8 +83,23 @@ def atomic_path(path: P) -> Iterator[P]:
 
 @contextlib.contextmanager
 def atomic_file(path: AnyPath) -> Iterator[IO[bytes]]:
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        yield file
+    """Yield a file that becomes `path` if the block succeeds. A remote one is written locally first."""
+    if isinstance(path, Path):
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            yield file
+        return
+
+    def copy_and_rename() -> None:
+        with atomic_path(path) as partial:
+            path.fs.put_file(local.name, partial.path)
+
+    with tempfile.NamedTemporaryFile(prefix="trackway-upload-") as local:
+        yield local.file
+        local.flush()
+        if transfers.is_object_store(path.fs):
+            transfers.put(local.name, path)
+        else:
+            transfers.retried(copy_and_rename, path)
 
 
 def write_json(path: AnyPath, content: Mapping[str, Any], version: int | None = None) -> None:
@@ -89,11 +115,17 @@ def write_json(path: AnyPath, content: Mapping[str, Any], version: int | None = 
 def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
     """Read a JSON object. `version` is the newest format that the caller understands."""
     try:
-        content = json.loads(path.read_bytes())
+        return parse_json(path.read_bytes(), path, version)
     except FileNotFoundError:
         raise TrackwayError(f"{path} is missing. Restore it from a complete copy.") from None
+
+
+def parse_json(text: bytes, path: AnyPath, version: int | None = None) -> dict[str, Any]:
+    """As `read_json`, for the bytes that were read from `path`."""
+    try:
+        content = json.loads(text)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        if path.read_bytes().startswith(b"version https://git-lfs"):
+        if text.startswith(b"version https://git-lfs"):
             message = f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`."
             raise TrackwayError(message) from None
         raise TrackwayError(f"{path} is not valid JSON ({error}). Repair or restore it.") from None

@@ -7,6 +7,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def in_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
 def first_few(names: Sequence[str], shown: int) -> str:
     more = len(names) - shown
     return ", ".join(names[:shown]) + f" and {more} more" * (more > 0)

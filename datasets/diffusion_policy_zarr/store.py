@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from pipelines.sources import BadSource
 from trackway.buckets import copy_file
@@ -30,6 +31,9 @@ class Store:
         self._store: Any = str(path)
         self._prefix = ""
         if path.is_dir():
+            if not isinstance(path, Path):  # By its address, Zarr would start a client of its own.
+                fs = AsyncFileSystemWrapper(path.fs, asynchronous=True)
+                self._store = zarr.storage.FsspecStore(fs, read_only=True, path=path.path)
             return
         refuse_lfs_pointer(path)
         if not isinstance(path, Path):  # Zarr opens a zip file by its local name alone.

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -35,8 +34,8 @@ def parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
         try:
             yield pq.ParquetFile(file)
         except (pa.ArrowInvalid, OSError) as error:
-            # Arrow reports a damaged page as an OSError with no number, and so may a bucket.
-            if isinstance(error, OSError) and (error.errno or not isinstance(path, Path)):
+            # Arrow reports a damaged page as an OSError with no number.
+            if isinstance(error, OSError) and error.errno:
                 raise
             raise BadSource(
                 f"{path} is cut short or damaged ({str(error).strip()}). Copy or download it again. "

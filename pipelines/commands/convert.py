@@ -58,6 +58,11 @@ def add_flags(parser: flags.Parser) -> None:
         "--workers", metavar="N", type=flags.positive_int, help="default: all cores"
     )
     parser.add_argument("--skip-bad", action="store_true", help="set bad episodes aside and go on")
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="write nothing: convert a few episodes, and estimate the whole job from them",
+    )
 
 
 def run(parsed: argparse.Namespace) -> None:
@@ -68,13 +73,17 @@ def run(parsed: argparse.Namespace) -> None:
     }
     settings = {key: value for key, value in settings.items() if value is not None}
     with needs_extra("convert"):
-        from pipelines.conversion import convert
+        from pipelines.conversion import convert, rehearse
         from pipelines.sources.outcomes import IncompleteRequest
+    settings = flags.override(flags.read_config(parsed.config), settings | _typed_overrides(parsed))
+    places = parsed.source, parsed.out
     try:
+        if parsed.rehearse:
+            print(rehearse(*places, settings, format=parsed.format, skip_bad=parsed.skip_bad))
+            return
         manifest = convert(
-            parsed.source,
-            parsed.out,
-            flags.override(flags.read_config(parsed.config), settings | _typed_overrides(parsed)),
+            *places,
+            settings,
             format=parsed.format,
             workers=parsed.workers,
             skip_bad=parsed.skip_bad,
@@ -96,7 +105,7 @@ def _completed(parsed: argparse.Namespace, more: Sequence[str]) -> str:
     for name in ("format", "config", *_SETTING_FLAGS, *_IMAGE_FLAGS, "workers"):
         flag, value = f"--{name.replace('_', '-')}", getattr(parsed, name)
         words += [flag, str(value)] * (value is not None and flag not in more)
-    words += ["--skip-bad"] * parsed.skip_bad
+    words += ["--skip-bad"] * parsed.skip_bad + ["--rehearse"] * parsed.rehearse
     words += [f"--config.{k}={text}" for k, text in getattr(parsed.overrides, "texts", {}).items()]
     return shlex.join(words + ["--", *parsed.beam_options] * bool(parsed.beam_options))
 

@@ -1,17 +1,19 @@
 """Decides what is left to do: lists the source, keeps what is done, and cuts the rest into tasks."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import logging
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from pipelines.conversion.build_flags import BuildFlags
 from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.conversion.source import Rejected, Source, refusal
@@ -31,6 +33,10 @@ _PREVIEW_ATTEMPTS = 200
 # Enough tasks for a workstation's cores, in shards that are neither tiny nor huge.
 _TASKS_WANTED = 32
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 2 << 20, 128 << 20
+# Errors that a file, a store or a missing package gives. Release 0.1.0 blamed them all on the data.
+_DOUBTFUL = re.compile(
+    r"\(\w*(OS|IO|Http|Client\w*|Connect\w*|Timeout|NotFound|Import|Operational|Process)Error: "
+)
 
 
 class Survey(NamedTuple):
@@ -140,6 +146,22 @@ def check_same_records(source: Source, old: Plan, checksums: Mapping[int, int]) 
             )
 
 
+def cleared_of_blame(
+    source: Source, old: Plan, listed: Survey, receipts: Mapping[int, Receipt]
+) -> set[int]:
+    """Episodes that were set aside for what may have been the machine's failure, and now read well."""
+    faults = {n: fault for receipt in receipts.values() for n, fault in receipt.rejected.items()}
+    written = {entry.id for receipt in receipts.values() for entry in receipt.written}
+    doubtful = {n for n in faults.keys() - written if _DOUBTFUL.search(faults[n].reason)}
+    cleared = set()
+    for episode in listed.episodes:
+        if episode.id in doubtful:
+            with contextlib.suppress(Rejected):
+                source.steps(episode.file, episode.name, old.contents)
+                cleared.add(episode.id)
+    return cleared
+
+
 def preview_contents(source: Source, episodes: Sequence[Planned]) -> Contents:
     """Learn the fields from the first few episodes. The majority wins, should one of them be odd."""
     previews: list[Steps] = []
@@ -219,8 +241,13 @@ def schedule(
     settings: Settings,
     old: Plan | None,
     receipts: Mapping[int, Receipt],
+    flags: BuildFlags | None = None,
+    cleared: Collection[int] = (),
 ) -> list[Task]:
-    """Keep the old tasks, whose shard numbers are taken, and add tasks for what they lack."""
+    """Keep the old tasks, whose shard numbers are taken, and add tasks for what they lack.
+
+    `cleared` are rejected episodes that have since been read without a fault.
+    """
     episodes = {episode.id: episode for episode in listed.episodes}
     tasks, covered = [], set()
     for task in old.tasks if old else ():
@@ -228,18 +255,19 @@ def schedule(
         ids = [number for number in task.episodes if number in episodes]
         if receipt := receipts.get(task.number):
             # A rejected episode gets another try once its file or the limits have changed.
-            ids = [
+            again = {
                 number
-                for number in ids
-                if number not in receipt.rejected
-                or (old.sources[episodes[number].file], old.settings.limits)
-                == (listed.sources[episodes[number].file], settings.limits)
-            ]
+                for number in receipt.rejected.keys() & ids
+                if number in cleared
+                or old.settings.limits != settings.limits
+                or old.sources[episodes[number].file] != listed.sources[episodes[number].file]
+            }
+            ids = [number for number in ids if number not in again]
         covered.update(ids)
         tasks.append(dataclasses.replace(task, episodes=ids))
     shards = collections.Counter(split for task in tasks for split in task.shards)
     left = [episode for episode in listed.episodes if episode.id not in covered]
-    for batch in _cut(left, contents, settings):
+    for batch in _cut(left, contents, settings, flags or BuildFlags()):
         splits = sorted({episode.split for episode in batch})
         tasks.append(Task(len(tasks), {s: shards[s] for s in splits}, [e.id for e in batch]))
         shards.update(splits)
@@ -247,7 +275,7 @@ def schedule(
 
 
 def _cut(
-    episodes: Sequence[Planned], contents: Contents, settings: Settings
+    episodes: Sequence[Planned], contents: Contents, settings: Settings, flags: BuildFlags
 ) -> Iterator[list[Planned]]:
     """Runs of neighbours, so that a task reads its file front to back. Workers play no part."""
     sizes = [contents.estimate_bytes(episode) for episode in episodes]
@@ -255,6 +283,11 @@ def _cut(
     target = settings.shard_bytes or min(
         max(total / _TASKS_WANTED, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES
     )
+    if episodes and flags.cuts_shards:
+        yield from flags.cut(
+            episodes, dict(zip((e.id for e in episodes), sizes, strict=True)), target
+        )
+        return
     # Cut at multiples of one size, so that no short task is left over to idle a worker.
     share = total / max(1, round(total / target))
     middles = np.cumsum(sizes) - np.array(sizes) / 2

@@ -42,10 +42,11 @@ log = logging.getLogger("trackway.convert")
 DESCRIPTION = "RLDS episodes converted by Trackway. manifest.json lists their sources and settings."
 
 
-def publish(work: Work, plan: Plan) -> dict[str, Any]:
+def publish(work: Work, plan: Plan, flags: Mapping[str, int] | None = None) -> dict[str, Any]:
     """Return the manifest. TFDS opens a folder by `dataset_info.json`, so that comes last."""
-    receipts = {task.number: work.read_receipt(task.number) for task in plan.tasks}
-    manifest = _manifest(plan, receipts)
+    receipts = work.read_receipts([task.number for task in plan.tasks])
+    manifest: dict[str, Any] = {"build_flags": dict(flags)} if flags else {}
+    manifest |= _manifest(plan, receipts)
     if not manifest["episodes"]:
         raise TrackwayError(
             f"Every episode was rejected. The first: {Fault(**manifest['rejected'][0])}"

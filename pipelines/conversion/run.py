@@ -3,27 +3,34 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipelines.conversion import planning
+from pipelines.conversion.build_flags import BuildFlags
+from pipelines.conversion.claim import claim, look_at
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.idle_settings import idle_settings
-from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
+from pipelines.conversion.output import Snapshot
+from pipelines.conversion.resuming import make_plan
+from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
-from pipelines.conversion.work import WORK_FOLDER, Contents, Plan, Work
+from pipelines.conversion.work import JOB_FILE, Contents, Plan, Task, Work
 from pipelines.conversion.worker import Job
-from pipelines.sources.doubles import distinct_sources, report_unread
+from pipelines.sources.doubles import report_unread
 from pipelines.sources.formats import Format, detect
 from pipelines.sources.listing import Listing, absolute
-from trackway.config import differences, parse, to_json_data
-from trackway.data.storage.schema import INFO_FILE
+from pipelines.sources.range_cache import range_cache
+from trackway.buckets import is_remote
+from trackway.config import parse
 from trackway.errors import TrackwayError
-from trackway.files import PARTIAL_SUFFIX, exclusive, fingerprint
+from trackway.files import AnyPath
 from trackway.machine import usable_cores
 from trackway.progress import watched_progress
 from trackway.text import counted
+
+if TYPE_CHECKING:
+    from pipelines.conversion.pipeline import Launch
 
 log = logging.getLogger("trackway.convert")
 
@@ -42,48 +49,132 @@ def convert(
     beam_runner: Any = None,
 ) -> dict[str, Any] | None:
     """Convert, resume or append. Return the manifest, or None after a Dataflow dry run."""
-    settings = parse(Settings, settings or {})
-    work = Work(absolute(out))
-    listing = Listing(absolute(source), leave_out=work.out)
-    source_format = Format.find(format) if format else detect(listing)
-    source_format.options(settings.options)
-    stamps = find_sources(listing, source_format)
-    if source_format.is_shipped:  # A user's reader may open whatever lies beside its files.
-        report_unread(listing, source_format.reader, source_format.name)
+    conversion = Conversion(source, out, settings, format, skip_bad)
+    return conversion.run(open_launch(beam_options, beam_runner, workers), workers)
 
-    # Imported only now, so that bad input is refused at once.
-    with quiet_root_logger():
-        from pipelines.conversion.pipeline import Launch
-        from pipelines.conversion.publish import link_version, publish
 
-    launch = Launch(beam_options, beam_runner)
-    launch.check_reach(str(listing.root), str(work.out))
-    with _claim(work):
-        plan = _plan(work, listing, stamps, source_format, settings, skip_bad)
-        finished = work.finished()
-        pending = [task for task in plan.tasks if task.number not in finished]
-        if pending:
-            contents = _with_first_names(plan, listing, source_format)
-            job = Job(str(listing.root), str(work.out), source_format, settings, contents, skip_bad)
-            ids = {number for task in pending for number in task.episodes}
-            size = sum(plan.contents.estimate_bytes(e) for e in plan.episodes if e.id in ids)
-            with _progress(work, plan):
-                launch.run(job, min(workers or usable_cores(), len(pending)), size)
-            if launch.is_dry_run:
-                log.info(
-                    "Dry run: built a job graph of %s, and ran nothing.",
-                    counted(len(pending), "task"),
-                )
-                return None
-            _check_finished(work, plan)
-        elif launch.is_dry_run:
-            log.info("Dry run: every episode is converted already, so there is no job to build.")
-        manifest = publish(work, plan)
-        link_version(work.out)
-        for warning in idle_settings(settings, plan.contents.schema, manifest["splits"]):
+class Conversion:
+    """A source whose format is known, and where it is to go."""
+
+    def __init__(
+        self,
+        source: Any,
+        out: Any,
+        settings: Settings | Mapping[str, Any] | None,
+        format: str | Path | None,
+        skip_bad: bool,
+        flags: BuildFlags | None = None,
+    ) -> None:
+        self.settings, self.out = parse(Settings, settings or {}), absolute(out)
+        self._skip_bad, self._flags = skip_bad, flags or BuildFlags()
+        self.listing = Listing(absolute(source), leave_out=self.out)
+        self._format = Format.find(format) if format else detect(self.listing)
+        self._format.options(self.settings.options)
+        self._stamps = find_sources(self.listing, self._format)
+        if self._format.is_shipped:  # A user's reader may open whatever lies beside its files.
+            report_unread(self.listing, self._format.reader, self._format.name)
+
+    def run(
+        self, launch: "Launch", workers: int | None, record: AnyPath | None = None
+    ) -> dict[str, Any] | None:
+        """`record` is where a Dataflow job is noted, if not in OUT."""
+        with quiet_root_logger():
+            from pipelines.conversion.publish import link_version, publish
+
+        launch.check_reach(str(self.listing.root), str(self.out))
+        if launch.is_dry_run:
+            self._build_graph(launch, workers)
+            return None
+        work = Work(self.out)
+        with claim(work, launch.await_earlier_job) as seen, self._cache_cleared():
+            plan, pending = self._plan(work, seen)
+            self._execute(launch, work, plan, pending, workers, record)
+            if recut := self._flags.split_large_shards(work, plan):
+                work.write_plan(plan := recut)
+                self._execute(launch, work, plan, _left(plan, work.finished()), workers, record)
+            manifest = publish(work, plan, self._flags.as_dict())
+            link_version(work.out)
+        for warning in idle_settings(self.settings, plan.contents.schema, manifest["splits"]):
             log.warning("%s", warning)
         _warn(list(_episode_warnings(manifest)))
         return manifest
+
+    def plan_only(self) -> tuple[Plan, list[Task]]:
+        """The plan that `run` would make, and its unfinished tasks. OUT is read, and left as it is."""
+        work = Work(self.out, is_read_only=True)
+        with self._cache_cleared():
+            return self._plan(work, look_at(work))
+
+    def job(self, plan: Plan) -> Job:
+        """What each worker is told."""
+        root, contents = self.listing.root, self._with_first_names(plan)
+        cache = range_cache().folder if is_remote(root) else ""
+        return Job(
+            str(root), str(self.out), self._format, self.settings, contents, self._skip_bad, cache
+        )
+
+    def _with_first_names(self, plan: Plan) -> Contents:
+        """A dataset from before names were stored has the order of its first episode."""
+        if not plan.contents.predates_timing:
+            return plan.contents
+        source = Source(str(self.listing.root), self._format, plan.settings)
+        with contextlib.closing(source):
+            for episode in plan.episodes:
+                with contextlib.suppress(Rejected):
+                    steps = source.steps(episode.file, episode.name, plan.contents, preview=True)
+                    return dataclasses.replace(plan.contents, first_names=steps.names)
+        return plan.contents
+
+    def _plan(self, work: Work, seen: Snapshot) -> tuple[Plan, list[Task]]:
+        source = self.listing, self._stamps, self._format
+        plan, finished = make_plan(work, seen, *source, self.settings, self._skip_bad, self._flags)
+        files = ((self.listing.locate(name).name, file) for name, file in plan.sources.items())
+        _warn([f"{name}: {warning}" for name, file in files for warning in file.warnings])
+        return plan, _left(plan, finished)
+
+    def _build_graph(self, launch: "Launch", workers: int | None) -> None:
+        plan, pending = self.plan_only()
+        if not pending:
+            log.info("Dry run: every episode is converted already, so there is no job to build.")
+            return
+        launch.run(self.job(plan), workers or 1, 0)
+        log.info(
+            "Dry run: built a job graph of %s, and ran nothing.", counted(len(pending), "task")
+        )
+
+    def _execute(
+        self,
+        launch: "Launch",
+        work: Work,
+        plan: Plan,
+        pending: list[Task],
+        workers: int | None,
+        record: AnyPath | None,
+    ) -> None:
+        if not pending:
+            return
+        ids = {number for task in pending for number in task.episodes}
+        size = sum(plan.contents.estimate_bytes(e) for e in plan.episodes if e.id in ids)
+        workers = min(workers or usable_cores(), len(pending))
+        with _progress(work, plan):
+            launch.run(self.job(plan), workers, size, record or work.folder / JOB_FILE)
+        _check_finished(work, plan)
+
+    @contextlib.contextmanager
+    def _cache_cleared(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if is_remote(self.listing.root) or is_remote(self.out):
+                range_cache().clear()
+
+
+def open_launch(options: Any, runner: Any, workers: int | None) -> "Launch":
+    """Beam is imported only now, so that bad input is refused at once."""
+    with quiet_root_logger():
+        from pipelines.conversion.pipeline import Launch
+
+    return Launch(options, runner, workers)
 
 
 def find_sources(listing: Listing, source_format: Format) -> dict[str, str]:
@@ -94,20 +185,6 @@ def find_sources(listing: Listing, source_format: Format) -> dict[str, str]:
         f"{listing.source} holds nothing in the format {source_format.name}, which looks for "
         f"{' or '.join([*reader.patterns, *reader.markers])}. Check the path and the format."
     )
-
-
-def reader_fingerprint(source_format: Format) -> str:
-    return "" if source_format.is_shipped else fingerprint(source_format.modules)
-
-
-def check_same_settings(out: Any, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    for key, before, now in differences(old, new):
-        supplies_a_rate = key == "fps" and before is None
-        if key.split(".")[0] not in FREE_TO_CHANGE and not supplies_a_rate:
-            raise TrackwayError(
-                f"{out} was converted with {key}={before}, and this asks for {key}={now}. "
-                + planning.FRESH_START
-            )
 
 
 @contextlib.contextmanager
@@ -121,114 +198,8 @@ def quiet_root_logger() -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
-@contextlib.contextmanager
-def _claim(work: Work) -> Iterator[None]:
-    """Take OUT for this run. If nothing gets finished, leave nothing behind."""
-    out = work.out
-    existed = out.exists()
-    if existed and not out.is_dir():
-        raise TrackwayError(f"{out} is a file. Give a folder to convert into.")
-    if (
-        existed
-        and not work.plan_file.exists()
-        and (
-            work.finished()
-            or any(p.suffix != PARTIAL_SUFFIX and p != work.folder for p in out.iterdir())
-        )
-    ):
-        raise TrackwayError(
-            f"{out} holds files, but no {WORK_FOLDER}/plan.json to resume from. Convert into a new folder."
-        )
-    out.mkdir(parents=True, exist_ok=True)
-    with exclusive(out) if isinstance(out, Path) else contextlib.nullcontext():
-        work.tidy()
-        try:
-            yield
-        except (TrackwayError, OSError):
-            work.tidy()
-            if not work.finished() and not (out / INFO_FILE).exists():
-                work.discard()
-                if not existed and out.exists() and not any(out.iterdir()):
-                    out.rmdir()
-            raise
-
-
-def _plan(
-    work: Work,
-    listing: Listing,
-    stamps: Mapping[str, str],
-    source_format: Format,
-    settings: Settings,
-    skip_bad: bool,
-) -> Plan:
-    reader = reader_fingerprint(source_format)
-    old, receipts = work.read_plan(), work.sound_receipts()
-    written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
-    if old and not written and not (work.out / INFO_FILE).exists():
-        work.discard()  # With nothing worth keeping, the settings are free to change.
-        old, receipts = None, {}
-    stamps = distinct_sources(listing, stamps, old.sources if old else ())
-    versions = listing.versions(stamps)
-    if old:
-        check_same_settings(
-            work.out,
-            {"format": old.format, **to_json_data(old.settings)},
-            {"format": source_format.name, **to_json_data(settings)},
-        )
-        stale = [
-            name
-            for name in old.sources
-            if old.reader != reader or old.versions.get(name) != versions.get(name)
-        ]
-        old = _to_read_again(old, stale)
-
-    with contextlib.closing(Source(str(listing.root), source_format, settings)) as source:
-        source.read_for(old.contents if old else None)
-        listed = planning.survey(source, stamps, settings, old)
-        if old and (neighbours := planning.beside_changed_parts(old, listed)):
-            old = _to_read_again(old, neighbours)
-            listed = planning.survey(source, stamps, settings, old)
-        if old:
-            planning.check_unchanged(source, old, listed, written)
-            if old.reader != reader and written:
-                first = next(number for number, receipt in receipts.items() if receipt.written)
-                planning.check_same_records(source, old, work.checksums(first))
-        planning.refuse_bad_files(listed, skip_bad)
-        contents = old.contents if old else planning.preview_contents(source, listed.episodes)
-    tasks = planning.schedule(listed, contents, settings, old, receipts)
-    plan = Plan(
-        source_format.name,
-        reader,
-        settings,
-        contents,
-        listed.sources,
-        listed.episodes,
-        tasks,
-        listed.next_id,
-        versions,
-    )
-    work.write_plan(plan)
-
-    _warn([f"{listing.locate(n).name}: {w}" for n, f in listed.sources.items() for w in f.warnings])
-    return plan
-
-
-def _with_first_names(plan: Plan, listing: Listing, source_format: Format) -> Contents:
-    """A dataset from before names were stored has the order of its first episode."""
-    if not plan.contents.predates_timing:
-        return plan.contents
-    with contextlib.closing(Source(str(listing.root), source_format, plan.settings)) as source:
-        for episode in plan.episodes:
-            with contextlib.suppress(Rejected):
-                steps = source.steps(episode.file, episode.name, plan.contents, preview=True)
-                return dataclasses.replace(plan.contents, first_names=steps.names)
-    return plan.contents
-
-
-def _to_read_again(old: Plan, names: Iterable[str]) -> Plan:
-    """These files must still give the episodes that they gave."""
-    stale = {name: dataclasses.replace(old.sources[name], stamp="") for name in names}
-    return dataclasses.replace(old, sources=old.sources | stale)
+def _left(plan: Plan, finished: Collection[int]) -> list[Task]:
+    return [task for task in plan.tasks if task.number not in finished]
 
 
 def _episode_warnings(manifest: Mapping[str, Any]) -> Iterator[str]:
@@ -250,13 +221,14 @@ def _warn(warnings: list[str]) -> None:
 
 
 def _check_finished(work: Work, plan: Plan) -> None:
-    stops = work.stops()
+    stops = work.stops(seen := work.look())
     if faults := [Fault(**fault) for stop in stops for fault in stop["faults"]]:
         raise refusal(faults)
-    if missing := {task.number for task in plan.tasks} - work.finished():
+    if missing := _left(plan, work.finished(seen)):
         cause = stops[0]["error"] if stops else "the runner gave no reason"
+        advice = "" if "repeat the command" in cause.lower() else " Repeat the command to resume."
         raise TrackwayError(
-            f"{len(missing)} tasks did not finish ({cause}). Repeat the command to resume."
+            f"{counted(len(missing), 'task')} did not finish: {cause.rstrip('.')}.{advice}"
         )
 
 

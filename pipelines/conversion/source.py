@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
+import socket
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from pipelines.conversion.fault import Fault
@@ -12,18 +15,19 @@ from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents
 from pipelines.sources.absent import absent_data
+from pipelines.sources.failures import machine_cause, raise_if_the_machines
 from pipelines.sources.formats import READER_FILE, Format
 from pipelines.sources.listing import absolute
 from pipelines.sources.outcomes import IncompleteRequest, PartOfAnother
 from pipelines.sources.reader import BadSource, Entry, Reader
+from pipelines.sources.remote import as_source, trusted
 from trackway.data.storage.schema import TIMESTAMP
-from trackway.errors import TrackwayError
+from trackway.errors import MachineFailure, TrackwayError
 from trackway.files import AnyPath
+from trackway.transfers import StoreFailure
 
 T = TypeVar("T")
 
-# The machine's trouble, not the data's: these must never set an episode aside.
-_NOT_THE_DATA = (ConnectionError, TimeoutError, MemoryError, PermissionError)
 _FAULTS_SHOWN = 5
 
 
@@ -42,8 +46,11 @@ def refusal(faults: list[Fault]) -> TrackwayError:
 class Source:
     """Reads episodes by (file, name), keeping the last file open."""
 
-    def __init__(self, root: str, source_format: Format, settings: Settings) -> None:
-        self._root, self._format, self._settings = absolute(root), source_format, settings
+    def __init__(
+        self, root: str, source_format: Format, settings: Settings, launchers_cache: str = ""
+    ) -> None:
+        self.root = as_source(absolute(root), launchers_cache)
+        self._format, self._settings = source_format, settings
         self._open = contextlib.ExitStack()
         self._current: tuple[str, Reader] | None = None
         self._request = settings.request
@@ -100,29 +107,43 @@ class Source:
         self._open.close()
 
     def _guarded(self, file: str, episode: str | None, call: Callable[[Reader], T]) -> T:
-        path = self._root if file == "." else self._root / file
+        path = self.root if file == "." else self.root / file
         is_retry = False
         while True:
             try:
-                if self._current is None or self._current[0] != file:
-                    self.close()
-                    opened = self._format.open(path, self._settings.options, self._request)
-                    self._current = file, self._open.enter_context(opened)
-                return call(self._current[1])
-            except (*_NOT_THE_DATA, IncompleteRequest):
+                with trusted(path):
+                    if self._current is None or self._current[0] != file:
+                        self.close()
+                        opened = self._format.open(path, self._settings.options, self._request)
+                        self._current = file, self._open.enter_context(opened)
+                    return call(self._current[1])
+            except (StoreFailure, IncompleteRequest):
                 self.close()
                 raise
             except Exception as error:
-                # An error that no check of ours raised may be passing, so reopen and try again.
-                if not isinstance(error, TrackwayError) and not is_retry:
-                    is_retry = True
+                is_checked = isinstance(error, TrackwayError) and not machine_cause(error)
+                if not is_checked:
                     self.close()
-                    continue
-                name = self._root.name if file == "." else file
-                field = getattr(error, "field", None)
-                raise Rejected(
-                    Fault(name, episode, field, _reason(path, error, self._format)), error
-                ) from error
+                    # An error that no check of ours raised may be passing, so reopen and try again.
+                    if not is_retry:
+                        is_retry = True
+                        continue
+                raise_if_the_machines(error, path)
+                with trusted(path):
+                    _check_reach(path)
+                    reason = _reason(path, error, self._format)
+                name = self.root.name if file == "." else file
+                fault = Fault(name, episode, getattr(error, "field", None), reason)
+                raise Rejected(fault, error) from error
+
+
+def _check_reach(path: AnyPath) -> None:
+    """Only what the launcher has listed is read, so this machine ought to find it."""
+    if not (os.path.lexists(path) if isinstance(path, Path) else path.exists()):
+        raise MachineFailure(
+            f"{path} was listed, but {socket.gethostname()} cannot find it now. Check that every "
+            "worker can reach the source, and repeat the command."
+        )
 
 
 def _left_to_apply(settings: Settings, reader: Reader) -> Settings:

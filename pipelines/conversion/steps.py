@@ -15,6 +15,7 @@ from pipelines.conversion.cameras import settle
 from pipelines.conversion.columns import SECONDS, Columns, describe
 from pipelines.conversion.selection import Chosen, SettingMismatch, as_column, check_length, select
 from pipelines.conversion.settings import LANGUAGE, Settings
+from pipelines.sources.columns import BLOCK_BYTES
 from pipelines.sources.reader import BadSource, Episode, Numbers
 from trackway.data import windows
 from trackway.data.storage.examples import Column
@@ -99,8 +100,8 @@ class Steps(Columns):
         digest = 0
         for key, values in self._as_read.items():
             if key in self.fields:
-                data = values.tobytes() if isinstance(values, np.ndarray) else b"\0".join(values)
-                digest = google_crc32c.extend(digest, data)
+                for data in _as_bytes(values):
+                    digest = google_crc32c.extend(digest, data)
         return digest
 
     def forget_values(self) -> None:
@@ -205,7 +206,7 @@ class Steps(Columns):
                 if values.ndim == 1 and all(isinstance(v, str | bytes) for v in values):
                     return [v.encode() if isinstance(v, str) else bytes(v) for v in values]
                 raise BadSource(f"It holds {dtype}, neither numbers nor text. Exclude it")
-            if dtype.kind == "f" and not np.isfinite(values).all():
+            if dtype.kind == "f" and not all(np.isfinite(b).all() for b in _blocks(values)):
                 step = np.flatnonzero(~np.isfinite(values.reshape(len(values), -1)).all(axis=1))[0]
                 raise BadSource(
                     f"Step {step} is not finite (NaN or infinity). "
@@ -344,6 +345,18 @@ class Steps(Columns):
                 f"The episode would take more than the {limit:,} bytes that one record may hold. "
                 "Resize its images, lower their quality, exclude a field, or split the episode"
             )
+
+
+def _blocks(values: np.ndarray) -> Iterator[np.ndarray]:
+    """A few rows at a time, so that nothing as large as the column is made."""
+    rows = max(1, BLOCK_BYTES * len(values) // max(1, values.nbytes))
+    return (values[start : start + rows] for start in range(0, len(values), rows))
+
+
+def _as_bytes(values: Column) -> Iterator[bytes]:
+    if isinstance(values, np.ndarray):
+        return (block.tobytes() for block in _blocks(values))
+    return iter([b"\0".join(values)])
 
 
 def _metadata_key(name: str, names: Collection[str]) -> str:

@@ -5,28 +5,38 @@ index, their statistics, and what became of each episode. A task is done once it
 """
 
 import contextlib
-import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from pipelines.conversion.fault import Fault
+from pipelines.conversion.output import (
+    LocalCopies,
+    Snapshot,
+    is_present,
+    read_if_present,
+    remove_all,
+    remove_if_empty,
+)
 from pipelines.conversion.settings import Settings
+from pipelines.sources.remote import as_source, trusted
+from trackway.buckets import is_remote
 from trackway.config import Config, parse, to_json_data
 from trackway.data.storage import records
 from trackway.data.storage.indexer import ShardStamp
 from trackway.data.storage.schema import Schema
-from trackway.errors import TrackwayError
-from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, read_json, remove_file, write_json
+from trackway.errors import MachineFailure, TrackwayError
+from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, make_folder, parse_json, write_json
 
-WORK_FOLDER = "receipts"
+WORK_FOLDER, PLAN_FILE, JOB_FILE = "receipts", "plan.json", "job.json"
 WORK_VERSION = 1
 _ANY_STOP = "any.stop"
+_RECEIPT = re.compile(r"\d+\.npz")
 SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 
 
@@ -121,79 +131,98 @@ def shard_name(format_name: str, split: str, index: int) -> str:
 
 
 class Work:
-    def __init__(self, out: AnyPath) -> None:
-        self.out = out
+    """The launcher and the workers share nothing but these files.
+
+    In a bucket each request costs time and money, so one listing answers many questions.
+    """
+
+    def __init__(self, out: AnyPath, is_read_only: bool = False) -> None:
+        """With `is_read_only`, as in a dry run, nothing is written or removed."""
+        self.out, self._is_read_only = out, is_read_only
         self.folder = out / WORK_FOLDER
-        self.plan_file = self.folder / "plan.json"
+        self.plan_file = self.folder / PLAN_FILE
+        self._copies = LocalCopies()
 
     def read_plan(self) -> Plan | None:
-        path = self.plan_file
-        return parse(Plan, read_json(path, WORK_VERSION)) if path.exists() else None
+        text = read_if_present(self.plan_file)
+        return None if text is None else parse(Plan, parse_json(text, self.plan_file, WORK_VERSION))
 
     def write_plan(self, plan: Plan) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.plan_file, to_json_data(plan), WORK_VERSION)
+        if not self._is_read_only:
+            make_folder(self.folder)
+            write_json(self.plan_file, to_json_data(plan), WORK_VERSION)
 
-    def finished(self) -> set[int]:
-        return {
-            int(path.stem)
-            for path in self._list(self.folder)
-            if re.fullmatch(r"\d+\.npz", path.name)
-        }
+    def look(self) -> Snapshot:
+        """What OUT holds now."""
+        return Snapshot(self.out, WORK_FOLDER)
+
+    def finished(self, seen: Snapshot | None = None) -> set[int]:
+        """The tasks that have a receipt, now or when OUT was `seen`."""
+        names = seen.names_in(WORK_FOLDER) if seen else Snapshot(self.folder).names_in()
+        return {int(name.removesuffix(".npz")) for name in names if _RECEIPT.fullmatch(name)}
 
     def is_finished(self, number: int) -> bool:
-        return self._receipt(number).exists()
+        return is_present(self._receipt(number))
 
     def write_receipt(
         self, number: int, receipt: Receipt, arrays: Mapping[str, np.ndarray]
     ) -> None:
         header = np.frombuffer(json.dumps(to_json_data(receipt)).encode(), np.uint8)
-        buffer = io.BytesIO()  # A zip file seeks as it is written, and a bucket cannot.
-        np.savez(buffer, allow_pickle=False, header=header, **arrays)
+        self._copies.forget(self._receipt(number))
         with atomic_file(self._receipt(number)) as file:
-            file.write(buffer.getbuffer())
+            np.savez(file, allow_pickle=False, header=header, **arrays)
+
+    def read_receipts(self, numbers: Collection[int]) -> dict[int, Receipt]:
+        """Remote ones are fetched together, and not again for their arrays."""
+        self._copies.fetch(map(self._receipt, numbers))
+        return {number: self.read_receipt(number) for number in numbers}
 
     def read_receipt(self, number: int) -> Receipt:
         header = self.read_arrays(number, "header")[""]
         return parse(Receipt, json.loads(header.tobytes()))
 
     def read_arrays(self, number: int, prefix: str) -> dict[str, np.ndarray]:
-        with self._receipt(number).open("rb") as file, np.load(file) as arrays:
+        with self._copies.of(self._receipt(number)).open("rb") as file, np.load(file) as arrays:
             return {n.removeprefix(prefix): arrays[n] for n in arrays if n.startswith(prefix)}
+
+    def record_sizes(self, number: int) -> dict[int, int]:
+        """The bytes that each episode of a task takes in its shard, by episode id."""
+        framing = records.HEADER_BYTES + records.FOOTER_BYTES
+        return {key: size + framing for key, size in self._by_episode(number, "sizes").items()}
 
     def checksums(self, number: int) -> dict[int, int]:
         """Of each record that a task wrote, by episode id."""
-        by_episode: dict[int, int] = {}
-        for split in self.read_receipt(number).shards:
-            index = self.read_arrays(number, f"index/{split}/")
-            by_episode |= zip(
-                index["episode_ids"].tolist(), index["checksums"].tolist(), strict=True
-            )
-        return by_episode
+        return self._by_episode(number, "checksums")
 
-    def sound_receipts(self) -> dict[int, Receipt]:
+    def sound_receipts(self, seen: Snapshot | None = None) -> dict[int, Receipt]:
         """Receipts whose shards are still whole. The rest are removed, so their tasks run again."""
-        receipts = {}
-        for number in sorted(self.finished()):
+        seen = seen or self.look()
+        numbers, receipts = sorted(self.finished(seen)), {}
+        self._copies.fetch(map(self._receipt, numbers))
+        for number in numbers:
             with contextlib.suppress(FileNotFoundError, EOFError, zipfile.BadZipFile):
                 receipt = self.read_receipt(number)
-                if all(_is_intact(self.out / s.name, s) for s in receipt.shards.values()):
+                if all(self._is_intact(stamp, number, seen) for stamp in receipt.shards.values()):
                     receipts[number] = receipt
-            if number not in receipts:
-                remove_file(self._receipt(number))
+        self.remove_receipts(set(numbers) - set(receipts))
         return receipts
+
+    def remove_receipts(self, numbers: Iterable[int]) -> None:
+        """Their tasks will run again."""
+        self._remove([self._receipt(number) for number in numbers])
 
     def discard(self) -> None:
         """Remove the plan, its receipts and its shards, and nothing else."""
-        plan = self.read_plan()
-        for task in plan.tasks if plan else ():
-            assert plan is not None
-            for split, index in task.shards.items():
-                remove_file(self.out / shard_name(plan.format, split, index))
-            remove_file(self._receipt(task.number))
-        remove_file(self.plan_file)
-        if self.folder.exists() and not self._list(self.folder):
-            self.folder.rmdir()
+        plan, seen = self.read_plan(), self.look()
+        if plan:
+            self.remove_receipts(self.finished(seen) & {task.number for task in plan.tasks})
+            names = {
+                shard_name(plan.format, *s) for task in plan.tasks for s in task.shards.items()
+            }
+            self._remove([self.out / name for name in names.intersection(seen.names_in())])
+            self._remove([self.plan_file])
+        if not self._is_read_only:
+            remove_if_empty(self.folder)
 
     def stop(self, number: int, faults: Iterable[Fault] = (), error: str | None = None) -> None:
         """Ask the other tasks not to start, and leave the reason for the launcher."""
@@ -206,41 +235,50 @@ class Work:
 
     def is_stopped(self) -> bool:
         """Every task asks, so this looks for one file where `stops` lists every receipt."""
-        _forget_listings(self.folder)
-        return (self.folder / _ANY_STOP).exists()
+        return is_present(self.folder / _ANY_STOP)
 
-    def stops(self) -> list[dict[str, Any]]:
-        paths = (path for path in self._list(self.folder) if path.name != _ANY_STOP)
-        return [read_json(path) for path in paths if path.suffix == ".stop"]
+    def stops(self, seen: Snapshot | None = None) -> list[dict[str, Any]]:
+        names = (seen or self.look()).names_in(WORK_FOLDER)
+        paths = [self.folder / n for n in names if n.endswith(".stop") and n != _ANY_STOP]
+        return [parse_json(text, path) for path in paths if (text := read_if_present(path))]
 
-    def tidy(self) -> None:
+    def tidy(self, seen: Snapshot | None = None) -> None:
         """Remove what a killed or stopped run left."""
-        for path in [*self._list(self.out), *self._list(self.folder)]:
-            if path.suffix in (PARTIAL_SUFFIX, ".stop"):
-                remove_file(path)
+        names = (seen or self.look()).files
+        self._remove([self.out / n for n in names if n.endswith((PARTIAL_SUFFIX, ".stop"))])
 
     def _receipt(self, number: int) -> AnyPath:
         return self.folder / f"{number:05}.npz"
 
-    @staticmethod
-    def _list(folder: AnyPath) -> list[AnyPath]:
-        _forget_listings(folder)
-        return sorted(folder.iterdir()) if folder.exists() else []
+    def _by_episode(self, number: int, name: str) -> dict[int, int]:
+        by_episode: dict[int, int] = {}
+        for split in self.read_receipt(number).shards:
+            index = self.read_arrays(number, f"index/{split}/")
+            by_episode |= zip(index["episode_ids"].tolist(), index[name].tolist(), strict=True)
+        return by_episode
 
+    def _remove(self, paths: list[AnyPath]) -> None:
+        if not self._is_read_only:
+            for path in paths:
+                self._copies.forget(path)
+            remove_all(paths)
 
-def _forget_listings(folder: AnyPath) -> None:
-    if hasattr(folder, "fs"):  # Other machines write here, so a cached listing is stale.
-        folder.fs.invalidate_cache()
-
-
-def _is_intact(path: AnyPath, stamp: ShardStamp) -> bool:
-    now = ShardStamp.of(path, stamp.episodes)
-    if now == stamp or now.size != stamp.size:
-        return now == stamp
-    try:  # Copied or touched: only its checksums can tell.
-        with path.open("rb") as file:
-            for offset, length in records.find_records(file, path):
-                records.read_record(file, path, offset, length)
-    except TrackwayError:
-        return False
-    return True
+    def _is_intact(self, stamp: ShardStamp, number: int, seen: Snapshot) -> bool:
+        if (shard := seen.files.get(stamp.name)) is None or shard.size != stamp.size:
+            return False
+        # A worker is not told when a store took its shard, but the receipt came after that.
+        receipt = seen.files[f"{WORK_FOLDER}/{self._receipt(number).name}"]
+        if shard.modified == stamp.modified or (
+            not stamp.modified and is_remote(self.out) and shard.modified <= receipt.modified
+        ):
+            return True
+        path = as_source(self.out / stamp.name)
+        try:  # Copied or touched: only its checksums can tell.
+            with trusted(path), path.open("rb") as file:
+                for offset, length in records.find_records(file, path):
+                    records.read_record(file, path, offset, length)
+        except MachineFailure:
+            raise
+        except TrackwayError:
+            return False
+        return True

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 
@@ -14,12 +15,16 @@ from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Written, shard_name
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import absolute
+from trackway.buckets import is_remote
 from trackway.data.stats.statistics import Accumulator
 from trackway.data.storage import records
-from trackway.data.storage.examples import Column, encode_example
+from trackway.data.storage.examples import Column, encode_record
 from trackway.data.storage.indexer import ShardIndexer, ShardStamp
+from trackway.data.storage.pieces import Record
 from trackway.data.storage.schema import OBSERVATION, OWN_METADATA
-from trackway.files import atomic_file
+from trackway.errors import MachineFailure
+from trackway.files import AnyPath, atomic_file
+from trackway.transfers import StoreFailure
 
 _RETRY_DELAYS = (0.1, 2.0)
 
@@ -34,6 +39,7 @@ class Job:
     settings: Settings
     contents: Contents
     skip_bad: bool
+    cache: str = ""  # the launcher's folder of fetched ranges, which workers on its machine share
 
 
 Assignment = tuple[Task, list[Planned]]
@@ -59,26 +65,34 @@ class Worker:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._work = Work(absolute(job.out))
-        self._source = Source(job.root, job.format, job.settings)
+        self.source = Source(job.root, job.format, job.settings, job.cache)
 
     def run(self, task: Task, episodes: list[Planned]) -> None:
         """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
-        if self._work.is_stopped() or self._work.is_finished(task.number):
-            return
         for delay in (*_RETRY_DELAYS, None):
             try:
-                self._write(task, episodes)
+                if not self._work.is_stopped() and not self._work.is_finished(task.number):
+                    self._write(task, episodes)
             except _BadEpisodes as bad:
                 self._work.stop(task.number, bad.faults)
             except (OSError, MemoryError) as error:
-                if delay is not None:
+                if delay is not None and not isinstance(
+                    error, StoreFailure
+                ):  # It has had its tries.
                     time.sleep(delay)
                     continue
-                self._work.stop(task.number, error=f"{type(error).__name__}: {error}")
+                self._report(task, error)
             break
 
     def close(self) -> None:
-        self._source.close()
+        self.source.close()
+
+    def _report(self, task: Task, error: Exception) -> None:
+        kind = "" if isinstance(error, MachineFailure) else f"{type(error).__name__}: "
+        try:
+            self._work.stop(task.number, error=f"{kind}{error}")
+        except OSError:  # OUT itself is full or out of reach, so only the runner can pass it on.
+            raise error from None
 
     def _write(self, task: Task, episodes: list[Planned]) -> None:
         job, schema = self._job, self._job.contents.schema
@@ -92,35 +106,38 @@ class Worker:
         with contextlib.ExitStack() as stack:
             files = {split: stack.enter_context(atomic_file(path)) for split, path in paths.items()}
             for episode in episodes:
-                # Once the build must stop, a quick look at the rest names their faults too.
-                stopping = bool(rejected) and not job.skip_bad
                 try:
-                    steps = self._source.steps(
-                        episode.file, episode.name, job.contents, preview=stopping
-                    )
+                    if rejected and not job.skip_bad:
+                        # The build must stop, and a quick look at the rest names their faults too.
+                        self.source.steps(episode.file, episode.name, job.contents, preview=True)
+                    else:
+                        shard = files[episode.split], indexers[episode.split]
+                        written.append(self._append(episode, *shard, statistics))
                 except Rejected as rejection:
                     rejected[episode.id] = rejection.fault
-                    continue
-                if stopping:
-                    continue
-                record, file = serialize(episode, steps), files[episode.split]
-                offset = file.tell() + records.HEADER_BYTES
-                indexers[episode.split].add(
-                    record, offset, records.write_record(file, record), episode.id
-                )
-                if episode.split == "train":
-                    self._measure(statistics, steps)
-                ending = steps.length, steps.has_filler, steps.terminated
-                also_unused = [n for n in steps.unused if n not in job.contents.unused_fields]
-                remarks = steps.warnings, steps.conventions, also_unused
-                written.append(Written(episode.id, *ending, steps.digest, steps.fps, *remarks))
             if rejected and not job.skip_bad:
                 raise _BadEpisodes(list(rejected.values()))
+            sizes = {split: file.tell() for split, file in files.items()}
         arrays = {f"statistics/{name}": array for name, array in statistics.export().items()}
         for split, indexer in indexers.items():
             arrays |= {f"index/{split}/{name}": array for name, array in indexer.arrays().items()}
-        stamps = {split: ShardStamp.of(path, len(indexers[split])) for split, path in paths.items()}
+        stamps = {s: _stamp(path, len(indexers[s]), sizes[s]) for s, path in paths.items()}
         self._work.write_receipt(task.number, Receipt(stamps, written, rejected), arrays)
+
+    def _append(
+        self, episode: Planned, file: IO[bytes], indexer: ShardIndexer, statistics: Accumulator
+    ) -> Written:
+        """In a frame of its own, so that the episode is freed before the next is read."""
+        contents = self._job.contents
+        steps = self.source.steps(episode.file, episode.name, contents)
+        record, offset = _record(episode, steps), file.tell() + records.HEADER_BYTES
+        indexer.add(record, offset, records.write_record(file, record), episode.id)
+        if episode.split == "train":
+            self._measure(statistics, steps)
+        ending = steps.length, steps.has_filler, steps.terminated
+        also_unused = [name for name in steps.unused if name not in contents.unused_fields]
+        remarks = steps.warnings, steps.conventions, also_unused
+        return Written(episode.id, *ending, steps.digest, steps.fps, *remarks)
 
     def _measure(self, statistics: Accumulator, steps: Steps) -> None:
         numbers = steps.numbers
@@ -129,7 +146,20 @@ class Worker:
             statistics.add_deltas(name, numbers[OBSERVATION + name], self._job.settings.scales)
 
 
+def _stamp(path: AnyPath, episodes: int, size: int) -> ShardStamp:
+    """Asking a store for the time would take another request."""
+    return (
+        ShardStamp(path.name, episodes, size, 0)
+        if is_remote(path)
+        else ShardStamp.of(path, episodes)
+    )
+
+
 def serialize(episode: Planned, steps: Steps) -> bytes:
+    return _record(episode, steps)[:]
+
+
+def _record(episode: Planned, steps: Steps) -> Record:
     metadata: tuple[Column, ...] = (
         np.array([episode.id]),
         np.array([steps.has_filler]),
@@ -141,4 +171,4 @@ def serialize(episode: Planned, steps: Steps) -> bytes:
     columns |= {
         key: (f, value) for (key, f), value in zip(OWN_METADATA.items(), metadata, strict=True)
     }
-    return encode_example(columns)
+    return encode_record(columns)

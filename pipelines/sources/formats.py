@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.sources.absent import absent_data
+from pipelines.sources.failures import raise_if_the_machines
 from pipelines.sources.listing import Listing
 from pipelines.sources.reader import Reader, Request
+from pipelines.sources.remote import trusted
 from trackway.config import parse
 from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
 from trackway.errors import TrackwayError
@@ -145,12 +147,11 @@ def _fits(candidate: Format, listing: Listing, failures: list[tuple[str, Excepti
     for name in names[:: max(1, len(names) // _FILES_PROBED)]:
         path = listing.locate(name)
         try:
-            with candidate.open(path, {}) as reader:
+            with trusted(path), candidate.open(path, {}) as reader:
                 if reader.recognises():
                     return True
-        except (ConnectionError, TimeoutError, MemoryError, PermissionError):
-            raise  # These are not the data's fault.
         except Exception as error:  # A damaged file must not hide the format of the sound ones.
+            raise_if_the_machines(error, path)
             failures.append((name, error))
     return False
 

@@ -13,13 +13,12 @@ from typing import Any
 from upath import UPath
 
 from pipelines.sources.reader import Reader, natural_order
+from pipelines.sources.remote import TIME_KEYS, as_source
 from trackway import buckets
 from trackway.data.storage.schema import DATASET_VERSION
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint
 
-# Where each file system puts the time of the last change.
-_TIME_KEYS = ("mtime", "updated", "LastModified", "last_modified", "created")
 _PLAN = "receipts/plan.json"
 
 
@@ -33,6 +32,7 @@ class Listing:
     """Names are relative to `root`, so they do not change when the source is moved."""
 
     def __init__(self, source: AnyPath, leave_out: AnyPath | None = None) -> None:
+        source = as_source(source)
         if not source.exists():
             raise TrackwayError(f"{source} does not exist. Give the path of a raw file or folder.")
         self.source = source
@@ -63,13 +63,18 @@ class Listing:
             return [name]
         return _starting_with("" if name == "." else f"{name}/", self.names)
 
+    def size_of(self, name: str) -> int:
+        """The bytes of one source's files."""
+        stamps = (self._files.get(n) or _stamp(_info(self.locate(n))) for n in self.files_of(name))
+        return sum(int(size) for stamp in stamps if (size := stamp.split()[0]).isdigit())
+
     def sources(self, reader: type[Reader]) -> dict[str, str]:
         """The files or folders that `reader` takes, in order, each with a stamp of its state."""
         if not self._is_folder:
             if not self._matches(self.source.name, reader):
                 return {}
             paths = [self.source, *(p for p in reader.companions(self.source) if p.exists())]
-            return {path.name: _stamp(UPath(path).fs.info(UPath(path).path)) for path in paths}
+            return {path.name: _stamp(_info(path)) for path in paths}
         folders = {
             posixpath.normpath(name.removesuffix(marker))
             for name in self._files
@@ -153,5 +158,10 @@ def _local_stamps(folder: Path, unreachable: dict[str, str]) -> dict[str, str]:
     return stamps
 
 
+def _info(path: AnyPath) -> dict[str, Any]:
+    located = UPath(path) if isinstance(path, Path) else path
+    return located.fs.info(located.path)
+
+
 def _stamp(info: dict[str, Any]) -> str:
-    return f"{info['size']} {next((info[key] for key in _TIME_KEYS if key in info), '')}"
+    return f"{info['size']} {next((info[key] for key in TIME_KEYS if key in info), '')}"

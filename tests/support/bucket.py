@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import datetime
+import html
 import itertools
 import math
 import os
+import re
 import socket
 import threading
 from pathlib import Path
@@ -13,7 +15,9 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import pytest
+import s3fs
 
+from trackway import transfers
 from trackway.data.storage import bucket as client
 
 NAME = "lab"
@@ -31,6 +35,7 @@ class Request(NamedTuple):
     key: str  # or "?" for a listing
     size: int  # of the answer
     fault: int | str | None
+    method: str = "GET"
 
 
 @dataclasses.dataclass
@@ -39,6 +44,7 @@ class _Rule:
     part: str
     times: float
     every: int
+    method: str | None
     seen: int = 0
 
 
@@ -71,6 +77,7 @@ class Bucket:
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
             "AWS_REGION": "us-east-1",
+            "AWS_MAX_ATTEMPTS": "1",  # botocore's own retries only add waiting.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
             "NO_PROXY": "127.0.0.1",
@@ -90,9 +97,22 @@ class Bucket:
     def delete(self, url):
         assert self._call("DELETE", _key(url)).status_code == 204
 
-    def fail(self, fault, part="", times=math.inf, every=1):
+    def download(self, url, folder):
+        """Copy what lies under `url` into a folder, and return that."""
+        for key in self.keys(url):
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            (folder / key).write_bytes(self._call("GET", f"{_key(url)}/{key}").get_data())
+        return folder
+
+    def keys(self, url):
+        """Of the first thousand objects under `url`, relative to it."""
+        query = {"list-type": 2, "prefix": f"{_key(url)}/"}
+        keys = re.findall("<Key>(.*?)</Key>", self._call("GET", "", query_string=query).text)
+        return [html.unescape(key).removeprefix(query["prefix"]) for key in keys]
+
+    def fail(self, fault, part="", times=math.inf, every=1, method=None):
         """Answer requests whose key holds `part` with a status, `DROP` or `DROP_IN_BODY`."""
-        self._rules.append(_Rule(fault, part, times, every))
+        self._rules.append(_Rule(fault, part, times, every, method))
 
     def mend(self):
         self._rules = []
@@ -114,10 +134,10 @@ class Bucket:
             path = f"/{NAME}/{quote(key)}".removesuffix("/")
             return self._moto.open(path, method=method, headers=headers, **options)
 
-    def _fault(self, key):
+    def _fault(self, key, method):
         with self._lock:
             for rule in self._rules:
-                if rule.part in key and rule.times:
+                if rule.part in key and rule.times and rule.method in (None, method):
                     rule.seen += 1
                     if rule.seen % rule.every == 0:
                         rule.times -= 1
@@ -126,20 +146,23 @@ class Bucket:
 
     def _answer(self, environ, start_response):
         from werkzeug import Response
+        from werkzeug.datastructures import EnvironHeaders
+        from werkzeug.wsgi import get_input_stream
 
         path, _, query = environ["RAW_URI"].partition("?")
         name, _, key = unquote(path)[1:].partition("/")
-        fault = self._fault(key or LISTINGS)
+        method, content = environ["REQUEST_METHOD"], get_input_stream(environ).read()
+        fault = self._fault(key or LISTINGS, method)
         if name != NAME:
             response = Response("<Error><Code>NoSuchBucket</Code></Error>", 404)
         elif fault in _CODES:
             response = Response(f"<Error><Code>{_CODES[fault]}</Code></Error>", fault)
         else:
-            names = {"Range": "HTTP_RANGE", "If-Match": "HTTP_IF_MATCH"}
-            headers = {header: environ[own] for header, own in names.items() if own in environ}
-            response = self._call(environ["REQUEST_METHOD"], key, headers, query_string=query)
+            names = ("Range", "If-Match", "x-amz-copy-source")
+            headers = {name: sent for name in names if (sent := EnvironHeaders(environ).get(name))}
+            response = self._call(method, key, headers, query_string=query, data=content)
         body = response.get_data()
-        self._requests.append(Request(key or LISTINGS, len(body), fault))
+        self._requests.append(Request(key or LISTINGS, len(body), fault, method))
         start_response(response.status, response.headers.to_wsgi_list())
         if fault == DROP_IN_BODY:
             yield body[: len(body) // 2]
@@ -169,7 +192,17 @@ def serve():
         waits = {"init_backoff": 1, "max_backoff": 5}
         backoff = {key: datetime.timedelta(milliseconds=ms) for key, ms in waits.items()}
         patch.setitem(client._RETRIES, "backoff", backoff | {"base": 2})
+        patch.setattr(transfers, "_FIRST_WAIT", 0.001)
+        patch.setattr(s3fs.S3FileSystem, "retries", 1)
+        _forget_clients()
         yield bucket
+        _forget_clients()
+
+
+def _forget_clients():
+    """Each remembers the endpoint that it first used."""
+    s3fs.S3FileSystem.clear_instance_cache()
+    transfers._without_retries.cache_clear()
 
 
 @contextlib.contextmanager

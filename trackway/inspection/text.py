@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trackway.inspection.findings import KINDS, Finding, name_episodes
 from trackway.inspection.overview import Overview
-from trackway.text import counted, printable, table
+from trackway.text import counted, in_bytes, printable, table
 
 if TYPE_CHECKING:
     from trackway.inspection.examine import Report
@@ -67,14 +67,6 @@ def describe_report(report: Report) -> str:
         of_indexes = f", and {indexes} {'index' if indexes == 1 else 'indexes'}" * (indexes > 0)
         parts.append(f"Every checksum holds: {counted(records, 'record')}{of_indexes}.")
     return "\n\n".join(parts)
-
-
-def in_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
 
 
 def _statistics(report: Report) -> Iterator[tuple[str, ...]]:

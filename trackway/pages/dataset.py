@@ -17,8 +17,9 @@ from trackway.inspection.examine import Report, sample_episodes
 from trackway.inspection.findings import name_episodes
 from trackway.inspection.reading import Episode, EpisodeReader, spread
 from trackway.inspection.signals import WIDEST
-from trackway.inspection.text import in_bytes, rate_of
+from trackway.inspection.text import rate_of
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
+from trackway.text import in_bytes
 
 USUAL_SCALES = (1, 4, 16)
 _FINDINGS, _CASES, _FIELDS = 60, 6, 200

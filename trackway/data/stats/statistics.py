@@ -90,10 +90,15 @@ class _FieldAccumulator:
 
     def add(self, values: np.ndarray) -> None:
         rows = values.reshape(len(values), -1)
-        self._pending.append(rows)
-        self._pending_rows += len(rows)
         least = POINTS if rows.shape[1] <= MAX_QUANTILE_WIDTH else 1
-        if self._pending_rows >= max(least, _BLOCK_VALUES // rows.shape[1]):
+        block = max(least, _BLOCK_VALUES // rows.shape[1])
+        # A block is copied and widened, so a long episode goes in a block at a time.
+        for start in range(0, len(rows), block):
+            self._pending.append(rows[start : start + block])
+            self._pending_rows += len(self._pending[-1])
+            if self._pending_rows >= block:
+                self.flush()
+        if len(rows) > block:  # What is left over would keep the whole episode alive.
             self.flush()
 
     def flush(self) -> None:

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from trackway.data.storage.pieces import Record, compact, parts_of
 from trackway.data.storage.schema import SEQUENCE_VALUES, Field
 from trackway.errors import TrackwayError
 
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
 _FIRST_FIELD = 0x0A  # the tag of a length-delimited field number 1
+_LEAST_PIECE_BYTES = 1024  # Smaller strings take less memory joined than as objects of their own.
 
 # Numbers are arrays [T, ...]. Images and text are one byte string per step.
 Column = np.ndarray | Sequence[bytes]
@@ -51,6 +53,11 @@ def field_header(number: int, length: int) -> bytes:
 
 
 def encode_example(columns: Mapping[str, tuple[Field, Column]]) -> bytes:
+    return encode_record(columns)[:]
+
+
+def encode_record(columns: Mapping[str, tuple[Field, Column]]) -> Record:
+    """As `encode_example`. A large record shares its frames and its arrays with `columns`."""
     pieces: list[bytes | memoryview] = []
     for name, (field, column) in sorted(columns.items()):
         kind = list_kind(field)
@@ -62,10 +69,10 @@ def encode_example(columns: Mapping[str, tuple[Field, Column]]) -> bytes:
         key = name.encode()
         head = field_header(1, len(key)) + key + head
         pieces += [field_header(1, len(head) + size) + head, *values]
-    return b"".join([field_header(1, sum(map(len, pieces))), *pieces])
+    return compact([field_header(1, sum(map(len, pieces))), *pieces])
 
 
-def locate_lists(record: bytes) -> dict[str, Span]:
+def locate_lists(record: Record) -> dict[str, Span]:
     """Find every list in an Example without decoding its values."""
     spans = {}
     for _, start, stop in _submessages(record, 0, len(record), (1,)):
@@ -84,18 +91,30 @@ def locate_lists(record: bytes) -> dict[str, Span]:
     return spans
 
 
-def locate_strings(record: bytes, span: Span) -> np.ndarray:
+def locate_strings(record: Record, span: Span) -> np.ndarray:
     """Return [n, 2]: the offset in the record and the length of each byte string in a list."""
-    data = np.frombuffer(record, np.uint8)
-    count = _walk_strings(data, span.start, span.stop, np.empty((0, 2), np.uint32))
+    if len(parts_of(record, span.start, span.stop)) > 1:  # A few large strings, each a piece.
+        strings = _submessages(record, span.start, span.stop, (1,))
+        return np.array([(start, stop - start) for _, start, stop in strings], np.uint32)
+    data = list_bytes(record, span)
+    count = _walk_strings(data, 0, len(data), np.empty((0, 2), np.uint32))
     if count < 0:
         raise MalformedRecord("a list of byte strings overruns its end")
     places = np.empty((count, 2), np.uint32)
-    _walk_strings(data, span.start, span.stop, places)
+    _walk_strings(data, 0, len(data), places)
+    places[:, 0] += span.start
     return places
 
 
-def count_rows(record: bytes, span: Span, field: Field) -> int:
+def list_bytes(record: Record, span: Span) -> np.ndarray:
+    """A list as read-only uint8, without a copy if it lies in one piece."""
+    parts = parts_of(record, span.start, span.stop)
+    return np.frombuffer(
+        memoryview(parts[0]).toreadonly() if len(parts) == 1 else b"".join(parts), np.uint8
+    )
+
+
+def count_rows(record: Record, span: Span, field: Field) -> int:
     """Count a list's values of `field`, checking what reading them by offset relies on."""
     size = span.stop - span.start
     if size == 0:
@@ -105,7 +124,7 @@ def count_rows(record: bytes, span: Span, field: Field) -> int:
     if field.varies_in_size:
         return len(locate_strings(record, span))
     if span.kind == INT64_LIST:
-        data = np.frombuffer(record, np.uint8)[span.start : span.stop]
+        data = list_bytes(record, span)
         values = int(np.count_nonzero(data < 0x80))
         rows, rest = divmod(size if values == size else len(_decode_integers(data)), field.size)
     else:
@@ -127,7 +146,7 @@ def row_layout(field: Field) -> tuple[int, int]:
     return len(field_header(1, width)), width
 
 
-def decode_column(record: bytes, span: Span, field: Field) -> Column:
+def decode_column(record: Record, span: Span, field: Field) -> Column:
     """Decode one whole list: numbers to an array [T, ...], images and text to byte strings."""
     if span.start < span.stop and span.kind != list_kind(field):
         raise MalformedRecord(f"a list is of the wrong kind for {field}")
@@ -135,7 +154,7 @@ def decode_column(record: bytes, span: Span, field: Field) -> Column:
         if list_kind(field) == BYTES_LIST:
             strings = [record[at : at + size] for at, size in locate_strings(record, span).tolist()]
             return decode_tensors(strings, field) if field.is_numeric else strings
-        data = np.frombuffer(record, np.uint8)[span.start : span.stop]
+        data = list_bytes(record, span)
         values = data.view("<f4") if list_kind(field) == FLOAT_LIST else _decode_integers(data)
         return values.astype(field.dtype).reshape(-1, *field.shape)
     except (ValueError, zlib.error) as error:
@@ -154,9 +173,14 @@ def decode_tensors(strings: Sequence[bytes], field: Field) -> np.ndarray:
 
 def _encode_values(field: Field, column: Column) -> list[bytes | memoryview]:
     if not isinstance(column, np.ndarray):
-        return [piece for value in column for piece in (field_header(1, len(value)), value)]
+        pieces = [piece for value in column for piece in (field_header(1, len(value)), value)]
+        is_small = sum(map(len, column)) < _LEAST_PIECE_BYTES * len(column)
+        return [b"".join(pieces)] if is_small else [*pieces]
     if field.encoding == "bytes":
         rows = np.ascontiguousarray(column, field.dtype).reshape(len(column), -1).view(np.uint8)
+        if rows.shape[1] >= _LEAST_PIECE_BYTES:
+            head = field_header(1, rows.shape[1])
+            return [piece for row in rows for piece in (head, row.data)]
         header = np.frombuffer(field_header(1, rows.shape[1]), np.uint8)
         encoded = np.hstack([np.broadcast_to(header, (len(rows), len(header))), rows])
     elif list_kind(field) == FLOAT_LIST:
@@ -169,7 +193,7 @@ def _encode_values(field: Field, column: Column) -> list[bytes | memoryview]:
 
 
 def _submessages(
-    record: bytes, position: int, stop: int, expected: tuple[int, ...]
+    record: Record, position: int, stop: int, expected: tuple[int, ...]
 ) -> Iterator[tuple[int, int, int]]:
     """Yield (field number, start, stop) for a message made of length-delimited fields."""
     while position < stop:
@@ -191,7 +215,7 @@ def _submessages(
         yield tag >> 3, start, position
 
 
-def _locate_values(record: bytes, start: int, stop: int) -> Span:
+def _locate_values(record: Record, start: int, stop: int) -> Span:
     kind = 0
     if start < stop:
         kind, start, stop = _only_submessage(record, start, stop, (1, 2, 3))
@@ -201,7 +225,7 @@ def _locate_values(record: bytes, start: int, stop: int) -> Span:
 
 
 def _only_submessage(
-    record: bytes, start: int, stop: int, expected: tuple[int, ...]
+    record: Record, start: int, stop: int, expected: tuple[int, ...]
 ) -> tuple[int, int, int]:
     submessage = next(_submessages(record, start, stop, expected))
     if submessage[2] != stop:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trackway.data.storage import examples
 from trackway.data.storage.examples import MalformedRecord, Span
+from trackway.data.storage.pieces import Record, windows
 from trackway.data.storage.schema import EPISODE_ID, HAS_FILLER, Field, Schema
 from trackway.files import AnyPath
 
@@ -90,7 +91,7 @@ class EpisodeLocator:
         self._cut_off_names = [f"steps/{key}" for key in cut_off_keys(schema)]
         self._string_names = [f"steps/{key}" for key in string_keys(schema)]
 
-    def locate(self, record: bytes, fallback_id: int) -> Located:
+    def locate(self, record: Record, fallback_id: int) -> Located:
         spans = examples.locate_lists(record)
         if missing := self._lists.keys() - spans.keys():
             raise MalformedRecord(f"an episode lacks {min(missing)}")
@@ -112,14 +113,14 @@ class EpisodeLocator:
                 has_filler = not any(np.asarray(column)[-1:].any() for column in columns)
         return Located(spans, strings, length, episode_id, bool(has_filler))
 
-    def numbers(self, record: bytes, spans: Mapping[str, Span], name: str) -> np.ndarray | None:
+    def numbers(self, record: Record, spans: Mapping[str, Span], name: str) -> np.ndarray | None:
         """The whole of one list, if the schema has it and it is numeric."""
         field = self._lists.get(name)
         if field is None or not field.is_numeric:
             return None
         return np.asarray(examples.decode_column(record, spans[name], field))
 
-    def _length(self, record: bytes, spans: Mapping[str, Span]) -> int:
+    def _length(self, record: Record, spans: Mapping[str, Span]) -> int:
         length = None
         for name, field in self._lists.items():
             rows = examples.count_rows(record, spans[name], field)
@@ -146,7 +147,7 @@ class ShardIndexer:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def add(self, record: bytes, offset: int, checksum: int, fallback_id: int) -> None:
+    def add(self, record: Record, offset: int, checksum: int, fallback_id: int) -> None:
         self.latest = self._locator.locate(record, fallback_id)
         spans, strings, *episode_info = self.latest
         flags = self._locator.numbers(record, spans, "steps/is_terminal")
@@ -173,15 +174,19 @@ class ShardIndexer:
         return arrays | {name: np.concatenate(parts) for name, parts in ragged.items()}
 
 
-def _block_checksums(record: bytes, offset: int) -> np.ndarray:
+def _block_checksums(record: Record, offset: int) -> np.ndarray:
     size = 1 << BLOCK_BITS
-    starts = range(-(offset % size), max(len(record), 1), size)
-    return np.array([google_crc32c.value(record[max(s, 0) : s + size]) for s in starts], np.uint32)
+    checksums: list[int] = []
+    for window in windows(record, skew := offset % size):
+        starts = range(-skew, max(len(window), 1), size)
+        checksums += [google_crc32c.value(window[max(s, 0) : s + size]) for s in starts]
+        skew = 0  # Every later window starts a block.
+    return np.array(checksums, np.uint32)
 
 
-def _seeks(record: bytes, span: Span, values: int) -> np.ndarray:
+def _seeks(record: Record, span: Span, values: int) -> np.ndarray:
     """The offset in the record of every so many values of a list of varints."""
-    data = np.frombuffer(record, np.uint8)[span.start : span.stop]
+    data = examples.list_bytes(record, span)
     if not len(data) or data.max() < 0x80:
         return np.arange(span.start, span.stop, values, dtype=np.uint32)
     ends = np.flatnonzero(data < 0x80)[values - 1 : -1 : values]

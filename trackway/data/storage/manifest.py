@@ -16,7 +16,7 @@ from trackway.files import AnyPath, check_version
 
 _VERSION_KEY, _LONGEST_KEY = "format_version", "episodes"
 # Earlier versions lack these. Each is written before `sources`, the first list that grows.
-_ADDED_KEYS = ("reader", "fps", "names", "id_ranges", "train_lengths")
+_ADDED_KEYS = ("build_flags", "reader", "fps", "names", "id_ranges", "train_lengths")
 _FIRST_READ_BYTES, _BLOCK_BYTES = 8 << 10, 4 << 20
 _KEY = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
 _END_OF_VALUE = re.compile(r"\s*[,}]")

@@ -7,6 +7,7 @@ from typing import IO
 import google_crc32c
 import numpy as np
 
+from trackway.data.storage.pieces import Record, windows
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
@@ -18,7 +19,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def checksum(data: bytes) -> int:
     """CRC32C, masked as TFRecord stores it."""
-    crc = google_crc32c.value(data)
+    return _masked(google_crc32c.value(data))
+
+
+def _masked(crc: int) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -28,14 +32,15 @@ def unmasked(checksums: np.ndarray) -> np.ndarray:
     return (rotated << 15) | (rotated >> 17)
 
 
-def write_record(file: IO[bytes], record: bytes) -> int:
+def write_record(file: IO[bytes], record: Record) -> int:
     """Append one record and return its checksum."""
-    length = struct.pack("<Q", len(record))
-    crc = checksum(record)
+    length, crc = struct.pack("<Q", len(record)), 0
     file.write(length + struct.pack("<I", checksum(length)))
-    file.write(record)
-    file.write(struct.pack("<I", crc))
-    return crc
+    for window in windows(record):
+        file.write(window)
+        crc = google_crc32c.extend(crc, window)
+    file.write(struct.pack("<I", _masked(crc)))
+    return _masked(crc)
 
 
 def find_records(file: IO[bytes], path: AnyPath, position: int = 0) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,180 @@
+"""The byte ranges of remote files that have been fetched, kept in a temporary folder.
+
+The launcher and the workers on its machine share one folder, with no lock. A range is a file named
+`<start>-<stop>`, which appears whole, and each process removes the oldest of those that it wrote.
+"""
+
+import collections
+import contextlib
+import errno
+import functools
+import io
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from trackway.files import PARTIAL_SUFFIX, atomic_path
+from trackway.machine import usable_cores
+
+_LEAST_BYTES = 32 << 10  # HDF5 scatters small headers between its arrays.
+_REGION_BYTES = 8 << 20  # No request crosses a multiple of this, and each region has a folder.
+_READ_AHEAD = 0.5  # of the bytes that lead up to a read without a gap
+_MOST_HELD_BYTES = 1 << 30
+
+
+class Range(NamedTuple):
+    """Bytes `start` to `stop` of a remote file, and an open local file that holds just those."""
+
+    start: int
+    stop: int
+    file: IO[bytes]
+
+
+class RangeCache:
+    """One process's part in the folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        # Were every core's worker to fill its share, the disk would still be three quarters free.
+        share = shutil.disk_usage(folder).free // (4 * usable_cores())
+        self._room = min(_MOST_HELD_BYTES, share)
+        self._written: collections.deque[tuple[Path, int]] = collections.deque()
+        self._held, self._lock = 0, threading.Lock()
+
+    def find(self, key: str, position: int) -> Range | tuple[int, int]:
+        """The range that holds a position, or else the gap in its region that it lies in."""
+        first = position - position % _REGION_BYTES
+        last, region = first + _REGION_BYTES, self._region(key, position)
+        with contextlib.suppress(FileNotFoundError):  # Another process may remove it meanwhile.
+            for name in os.listdir(region):
+                if name.endswith(PARTIAL_SUFFIX):
+                    continue
+                start, stop = map(int, name.split("-"))
+                if start <= position < stop:
+                    return Range(start, stop, (region / name).open("rb", buffering=0))
+                first = max(first, stop) if stop <= position else first
+                last = min(last, start) if start > position else last
+        return first, last
+
+    def add(self, key: str, start: int, content: bytes) -> Range:
+        """Keep a range, which must lie in one region."""
+        path = self._region(key, start) / f"{start}-{start + len(content)}"
+        while True:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_path(path) as partial:
+                    partial.write_bytes(content)
+                    file = partial.open("rb", buffering=0)
+                break
+            except FileNotFoundError:  # Another process has just removed the empty region.
+                continue
+        with self._lock:
+            self._written.append((path, len(content)))
+            self._held += len(content)
+            while self._held > self._room:
+                oldest, size = self._written.popleft()
+                self._held -= size
+                with contextlib.suppress(OSError):
+                    oldest.unlink()
+                    oldest.parent.rmdir()
+        return Range(start, start + len(content), file)
+
+    def clear(self) -> None:
+        """Remove every range, whichever process wrote it."""
+        with self._lock:
+            self._written.clear()
+            self._held = 0
+            for region in Path(self.folder).glob("*"):
+                shutil.rmtree(region, ignore_errors=True)
+
+    def _region(self, key: str, position: int) -> Path:
+        return Path(self.folder, f"{key}-{position // _REGION_BYTES}")
+
+
+def range_cache(launchers_folder: str = "") -> RangeCache:
+    """The launcher's cache if this machine has it, and otherwise one that ends with the process."""
+    return _cache_in(launchers_folder if os.path.isdir(launchers_folder) else _temporary().name)
+
+
+@functools.cache
+def _temporary() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="trackway-ranges-", ignore_cleanup_errors=True)
+
+
+_cache_in = functools.cache(RangeCache)
+
+
+class CachedFile(io.RawIOBase):
+    """A remote file. Its requests are small where reads jump about, and grow where they run on."""
+
+    def __init__(
+        self, cache: RangeCache, key: str, size: int, fetch: Callable[[int, int], bytes]
+    ) -> None:
+        """`key` names the file's content, and `fetch(start, stop)` gives a range of it."""
+        self._cache, self._key, self.size, self._fetch = cache, key, size, fetch
+        self._position = 0
+        self.on_failure: Callable[[OSError], object] = lambda error: None
+        self._range: Range | None = None
+        self._run_starts: dict[int, int] = {}  # by where each run of adjacent ranges stops
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))  # as a local file does
+        self._position = position
+        return position
+
+    def close(self) -> None:
+        if self._range:
+            self._range.file.close()
+        super().close()
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self.size - self._position))
+
+    def readinto(self, buffer: Any) -> int:
+        """It fills the buffer unless the file ends, since h5py takes a short read for zeros."""
+        try:
+            return self._fill(memoryview(buffer).cast("B"))
+        except OSError as error:
+            self.on_failure(error)
+            raise
+
+    def _fill(self, view: memoryview) -> int:
+        first = self._position
+        stop = min(first + len(view), self.size)
+        while self._position < stop:
+            held = self._holding(self._position, stop)
+            held.file.seek(self._position - held.start)
+            part = view[self._position - first : min(stop, held.stop) - first]
+            if not (count := held.file.readinto(part)):  # type: ignore[attr-defined]
+                raise OSError(errno.EIO, f"A file in {self._cache.folder} has been cut short")
+            self._position += count
+        return self._position - first
+
+    def _holding(self, position: int, needed: int) -> Range:
+        if self._range and self._range.start <= position < self._range.stop:
+            return self._range
+        held = self._cache.find(self._key, position)
+        if not isinstance(held, Range):
+            start = max(held[0], position - position % _LEAST_BYTES)
+            ahead = int(_READ_AHEAD * (start - self._run_starts.get(start, start)))
+            stop = -(-max(needed, start + ahead) // _LEAST_BYTES) * _LEAST_BYTES
+            content = self._fetch(start, min(stop, held[1], self.size))
+            held = self._cache.add(self._key, start, content)
+        if held.stop not in self._run_starts:
+            self._run_starts[held.stop] = self._run_starts.get(held.start, held.start)
+        if self._range:
+            self._range.file.close()
+        self._range = held
+        return held
