@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import os
 import tempfile
 import uuid
@@ -25,7 +26,7 @@ from pipelines.sources.range_cache import range_cache
 from trackway.text import in_bytes
 
 TASK_COUNTS = (8, 60, 480)
-BAG = {"fps": 30, "action": ["/arm/command"], "observation": ["/joint_states", "/camera*"]}
+BAG = {"fps": 30, "action": ["/command"], "observation": bags.STATES + bags.CAMERAS}
 
 
 class MachinePerTask(Launch):
@@ -79,7 +80,7 @@ def sources() -> dict[str, tuple[Callable[[Path], object], dict[str, Any]]]:
         "D4RL, a million steps": (lambda to: workload.write_states(to / "a.hdf5", 10**6), {}),
         "robomimic, 500 state episodes": (lambda to: write_demos(to / "a.hdf5", 500, 200), {}),
         "MCAP, one minute in 6 episodes": (
-            lambda to: bags.write_recording(to, "mcap", 60),
+            lambda to: bags.write_recording(to / "bag", "mcap", 60),
             BAG | {"options": {"max_seconds": 10}},
         ),
     }
@@ -179,7 +180,7 @@ def memory_rows(root: Path) -> Iterator[tuple[Any, ...]]:
         name: (lambda to, n, more=more: write_demos(to / "a.hdf5", 2, n, **more), steps, {})
         for name, (steps, more) in kinds.items()
     }
-    writers["A bag's JPEGs"] = (lambda to, n: bags.write_recording(to, "mcap", n), 150, BAG)
+    writers["A bag's JPEGs"] = (lambda to, n: bags.write_recording(to / "bag", "mcap", n), 150, BAG)
     for number, (name, (write, length, settings)) in enumerate(writers.items()):
         folders = [root / f"raw/memory-{number}-{size}" for size in (2, length)]
         for folder, size in zip(folders, (2, length), strict=True):
@@ -201,6 +202,7 @@ def main() -> None:
     parts = ("tasks", "sources", "memory", "rehearsal")
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
+    logging.getLogger("trackway.convert").setLevel(logging.ERROR)  # The episodes repeat.
     print_machine()
     server = Path(__file__).with_name("slow_bucket.py")
     with tempfile.TemporaryDirectory() as folder, bucket(server, root := Path(folder), 0) as port:
