@@ -43,7 +43,7 @@ test-long: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m long
 
 test-install: $(READY)
-	$(BIN)/pytest tests/install/test_install.py
+	$(BIN)/pytest tests/install/test_install.py tests/install/test_worker_package.py
 
 # This environment holds PyTorch alone, and sees the other's packages through a .pth file.
 # pip installs it, so that pip's own index settings can choose the CPU build over the one for CUDA.

@@ -9,7 +9,7 @@ FROM apache/beam_python${PYTHON_VERSION}_sdk:${BEAM_VERSION} AS beam
 FROM python:${PYTHON_VERSION}-slim
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY . /opt/trackway
-# Packages that your own reader imports.
+# Packages that your own reader imports, and s3fs if SOURCE or OUT is in S3.
 ARG EXTRA_PACKAGES=""
 RUN pip install --no-cache-dir --constraint /opt/trackway/requirements.txt \
     "/opt/trackway[dataflow]" ${EXTRA_PACKAGES}

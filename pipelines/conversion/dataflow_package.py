@@ -7,7 +7,7 @@ import contextlib
 import importlib.metadata
 import tempfile
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,15 @@ from packaging.specifiers import SpecifierSet
 
 
 @contextlib.contextmanager
-def staged_requirements(options: PipelineOptions) -> Iterator[None]:
+def staged_requirements(options: PipelineOptions, locations: Sequence[str]) -> Iterator[None]:
     """Within the block, `options` name a requirements file that holds the `dataflow` extra.
 
     Its versions are this machine's. Nothing changes unless `--setup_file` is Trackway's own, and
     the user has given neither an image nor a requirements file.
+
+    Args:
+        options: The launch's own copy.
+        locations: The folders that the workers open. One in S3 adds `s3fs`.
     """
     setup, pool = options.view_as(SetupOptions), options.view_as(WorkerOptions)
     is_provided = pool.sdk_container_image or setup.requirements_file
@@ -30,6 +34,8 @@ def staged_requirements(options: PipelineOptions) -> Iterator[None]:
         yield
         return
     lines = {*map(_pinned, project["dependencies"]), *_requirements_of(project, "dataflow")}
+    if any(location.startswith("s3://") for location in locations):
+        lines.add(_pinned("s3fs"))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "requirements.txt")
         path.write_text("".join(f"{line}\n" for line in sorted(lines)))

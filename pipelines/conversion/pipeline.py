@@ -198,7 +198,8 @@ class Launch:
             return pipeline.run()
 
         if self._is_dataflow:
-            self._run_on_dataflow(start, record)
+            with staged_requirements(self.options, locations):
+                self._run_on_dataflow(start, record)
             return
         if self._runs_on("FnApiRunner"):
             self._choose_local_workers(workers, size, locations)
@@ -229,14 +230,13 @@ class Launch:
     def _run_on_dataflow(self, start: Callable[[], Any], record: AnyPath | None) -> None:
         from pipelines.conversion.dataflow import run_job
 
-        with staged_requirements(self.options):
-            if not self.is_dry_run:
-                run_job(start, self.runner, self.options, JobRecord(record))
-                return
-            try:
-                start()
-            except Exception as error:  # Beam builds `--setup_file`, and opens every file to stage.
-                raise TrackwayError(
-                    f"Beam cannot build the job ({one_line(error)}). Correct that, and repeat "
-                    "the command."
-                ) from error
+        if not self.is_dry_run:
+            run_job(start, self.runner, self.options, JobRecord(record))
+            return
+        try:
+            start()
+        except Exception as error:  # Beam builds `--setup_file`, and opens every file to stage.
+            raise TrackwayError(
+                f"Beam cannot build the job ({one_line(error)}). Correct that, and repeat "
+                "the command."
+            ) from error

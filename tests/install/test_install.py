@@ -4,15 +4,14 @@
 """
 
 import json
-import os
 import shlex
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from tests.support import BIN, ROOT, assert_one_line_error, demo, write_demos
+from tests.support import ROOT, assert_one_line_error, demo, write_demos
+from tests.support.installing import Environment, copy_project
 
 STORED = ROOT / "tests/stored/v1"
 BOTH_IMPORT = """
@@ -22,44 +21,11 @@ assert "site-packages" in trackway.__file__
 """
 
 
-class Environment:
-    """A new virtual environment, and an empty folder to work in."""
-
-    def __init__(self, root):
-        self.folder, prefix = root / "empty", root / "venv"
-        self.folder.mkdir()
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
-        self._env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-        self._env |= {
-            "VIRTUAL_ENV": str(prefix),
-            "HF_HUB_OFFLINE": "1",
-            "HF_HOME": str(root / "hf"),
-        }
-        self._env |= {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-        self._env.pop("TF_CPP_MIN_LOG_LEVEL")  # A user has not set it.
-        (prefix / "bin/uv").symlink_to(BIN / "uv")
-
-    def run(self, *command, check=True):
-        result = subprocess.run(
-            list(map(str, command)),
-            cwd=self.folder,
-            env=self._env,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        assert not check or result.returncode == 0, result.stdout + result.stderr
-        return result
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as a git repository of its own."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("trackway", "pipelines", "train", "datasets", "configs"):
-        shutil.copytree(ROOT / name, folder / name)
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
+    copy_project(folder)
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "A copy"]):
         subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
