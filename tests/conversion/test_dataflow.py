@@ -17,10 +17,12 @@ import apache_beam as beam
 import fsspec
 import grpc
 import pytest
+from apache_beam.internal.gcp import auth
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from apache_beam.runners.runner import PipelineRunner
 from apache_beam.utils import retry
+from google.oauth2.credentials import Credentials
 
 from pipelines import conversion
 from pipelines.conversion import dataflow, dataflow_service, pipeline
@@ -242,6 +244,21 @@ def test_a_repeat_refuses_if_the_state_cannot_be_learnt(service, earlier, record
         record.write_text(damage)
         with fails_with(f"{record} is damaged", "Delete it once"):
             Launch([]).await_earlier_job(record)
+
+
+def test_credentials_go_to_the_users_endpoint_and_never_to_a_records(
+    service, earlier, record, monkeypatch
+):
+    monkeypatch.setattr("google.auth.default", lambda **_: (Credentials("dummy"), None))
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda _: None)
+    for name in ("_credentials", "_credentials_init"):  # Beam keeps them for the whole process.
+        monkeypatch.setattr(auth._Credentials, name, None)
+    options = service.options(without=["no_auth"])
+    Launch(options).await_earlier_job(record)
+    assert service.tokens == {None}
+    service.tokens.clear()
+    execute(options, record)
+    assert service.tokens == {"Bearer dummy"} and service.jobs[1].states == ["DONE"]
 
 
 def test_no_second_job_starts_though_the_record_was_deleted(service, earlier, record):

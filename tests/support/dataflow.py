@@ -57,6 +57,7 @@ class FakeDataflow:
         errors: The messages in every job's log.
         before, after: For a kind of request, a function to call once around the next one.
         requests: The kind of each so far, as in `_ROUTES`.
+        tokens: The `Authorization` headers that they had, with None for none.
     """
 
     def __init__(self):
@@ -64,7 +65,8 @@ class FakeDataflow:
         self.jobs, self.staged, self.requests = [], {}, []
         self.before, self.after, self._faults = {}, {}, {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.answer = self._answer
+        self.tokens = set()
+        self._server.answer, self._server.tokens = self._answer, self.tokens
         self.port = self._server.server_port
         # Beam takes only this spelling for a service on this machine.
         self.endpoint = f"http://localhost:{self.port}"
@@ -74,7 +76,7 @@ class FakeDataflow:
         """The documented options, aimed at this service. `pip freeze` would take a second."""
         ours = [f"--dataflow_endpoint={self.endpoint}", "--no_auth"]
         ours += ["--experiments=disable_logging_submission_environment"]
-        return documented_options(without) + ours
+        return [o for o in documented_options() + ours if not any(part in o for part in without)]
 
     def fail(self, kind, status, times=math.inf, is_done=False):
         """Answer with `status`, or `DROP` the line. With `is_done`, the request takes effect all the same."""
@@ -160,6 +162,7 @@ class FakeDataflow:
 class _Handler(BaseHTTPRequestHandler):
     def _handle(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.tokens.add(self.headers.get("Authorization"))
         status, content, *headers = self.server.answer(self.command, self.path, body)
         if status == DROP:
             return
