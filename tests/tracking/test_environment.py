@@ -1,5 +1,7 @@
 """The tracking environment, against hand-worked values and plain MuJoCo."""
 
+import re
+
 import jax
 import mujoco
 import numpy as np
@@ -107,6 +109,27 @@ def trot(tmp_path_factory):
     gaits.record(RecordConfig("quadruped", episodes=1), path)
     with h5py.File(path) as file:
         return file["observations/qpos"][:]
+
+
+@pytest.mark.parametrize("body", ["arm", pytest.param("quadruped", marks=pytest.mark.long)])
+def test_physics_multiplies_in_full_precision_and_a_network_beside_it_does_not(
+    body, tmp_path, request
+):
+    if body == "arm":
+        env, clips = environment(write_arm(tmp_path), [RAMP])
+    else:
+        env, clips = environment(body, [request.getfixturevalue("trot")])
+
+    def act_and_step(key):
+        episode = env.reset(clips, key, {})
+        seen = env.observe(clips, episode)["reference"]
+        action = (seen @ np.ones((len(seen), 137), np.float32))[: env.body.model.nu]
+        return env.step_and_restart(clips, episode, action, key)
+
+    text = jax.jit(jax.vmap(act_and_step)).lower(jax.random.split(jax.random.key(0))).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    (network,) = (line for line in products if "precision = [HIGHEST, HIGHEST]" not in line)
+    assert len(products) > 10 and "x137xf32" in network
 
 
 def test_the_recorded_quadruped_walks_upright(trot):

@@ -1,8 +1,10 @@
 """A body that tracks clips in MJX. Every method handles one episode, and is meant for `jax.vmap`."""
 
 import contextlib
+import functools
 import io
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,9 @@ from train.tracking.config import TrackingConfig
 with contextlib.redirect_stdout(io.StringIO()):
     from mujoco import mjx
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _RANDOMIZED = {
     "mass": ("body_mass", "body_inertia"),
     "friction": ("geom_friction",),
@@ -26,6 +31,17 @@ _RANDOMIZED = {
     "strength": ("actuator_gainprm", "actuator_biasprm"),
 }
 _ROOT_ERROR_SCALE = np.array([1, 1, 0.2], np.float32)
+
+
+def _in_full_precision(method: Callable[P, T]) -> Callable[P, T]:
+    """On recent GPUs, JAX's default keeps 10 bits of each factor of a matrix product."""
+
+    @functools.wraps(method)
+    def traced(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return method(*arguments, **keywords)
+
+    return traced
 
 
 class Episode(NamedTuple):
@@ -99,6 +115,7 @@ class TrackingEnv:
         passed = (episode.steps * self._frames_per_step + 1e-3).astype(jnp.int32)
         return jnp.minimum(episode.start + passed, clips.last[episode.clip])
 
+    @_in_full_precision
     def observe(self, clips: Clips, episode: Episode) -> dict[str, jax.Array]:
         """Differences are reference minus actual. With a free base, they are in the base's frame."""
         body, qpos = self.body, episode.physics["qpos"]
@@ -152,6 +169,7 @@ class TrackingEnv:
         ended = outcome.terminated | outcome.truncated
         return jax.tree.map(lambda new, old: jnp.where(ended, new, old), fresh, episode), outcome
 
+    @_in_full_precision
     def simulate(self, episode: Episode, action: jax.Array) -> dict[str, jax.Array]:
         """One control step of bare physics."""
         model, (low, high) = self._randomized(episode.factors), self.body.control_range.T
@@ -163,6 +181,7 @@ class TrackingEnv:
 
         return jax.lax.scan(substep, episode.physics, length=self.config.physics.substeps)[0]
 
+    @_in_full_precision
     def reward_and_done(self, clips: Clips, episode: Episode, action: jax.Array) -> Outcome:
         """Score the state that `action` led to. `episode.action` is still the one before it."""
         body, config, limits = self.body, self.config, self.config.termination
