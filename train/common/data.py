@@ -107,4 +107,6 @@ def _make_if_missing(recording: RecordConfig, path: str) -> None:
     settings = {"val_fraction": recording.val_fraction}
     with needs_extra("convert"):
         from pipelines.conversion import convert
+        from pipelines.tensorflow_setup import import_tensorflow
+    import_tensorflow()  # Converting runs TensorFlow, which would take the GPU's memory from JAX.
     convert(raw, path, settings)

@@ -20,6 +20,7 @@ def joined(coordinator: str | None, count: int | None, index: int | None) -> Ite
     """Join the other processes. The coordinator "auto" lets JAX detect a cluster."""
     is_set = [value is not None for value in (coordinator, count, index)]
     if not any(is_set):
+        _start_backend()
         yield
         return
     if coordinator != "auto" and not (all(is_set) and 0 <= (index or 0) < (count or 0)):
@@ -27,6 +28,7 @@ def joined(coordinator: str | None, count: int | None, index: int | None) -> Ite
             "Give --coordinator HOST:PORT, --process-count N, and a --process-index from 0 to N-1."
         )
     _initialize(coordinator or "auto", count, index)
+    _start_backend()
     if not is_first():
         logging.getLogger("trackway").setLevel(logging.WARNING)
     try:
@@ -62,6 +64,16 @@ def first_goes_first() -> Iterator[None]:
     yield
     if is_first():
         gather(0)
+
+
+def _start_backend() -> None:
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        raise TrackwayError(
+            f"JAX cannot start its devices: {error} Check the driver with `nvidia-smi`, and that the "
+            "extra cuda12 or cuda13 fits it. To train on the CPU, set JAX_PLATFORMS=cpu."
+        ) from None
 
 
 def _initialize(coordinator: str, count: int | None, index: int | None) -> None:

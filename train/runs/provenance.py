@@ -1,4 +1,4 @@
-"""How a run was started: its command, and the revision of the code."""
+"""How a run was started: its command, its devices, and the revision of the code."""
 
 import datetime
 import subprocess
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import trackway
 from trackway.files import read_log, write_json
+from train.distributed.devices import list_devices
 
 STARTS_FILE = "starts.json"
 
@@ -20,6 +21,7 @@ def record_start(folder: Path, step: int) -> None:
         "git_revision": _revision(Path.cwd()),
         "trackway_git_revision": _revision(Path(trackway.__file__).parent),
         "trackway_version": trackway.__version__,
+        "devices": list_devices(),
     }
     write_json(path, {"starts": [*read_log(path).get("starts", ()), start]})
 
