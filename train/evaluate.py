@@ -2,9 +2,7 @@
 
 import fnmatch
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from trackway import buckets, checkpoints, flags
@@ -14,6 +12,8 @@ from trackway.files import AnyPath
 from train.envs import evaluation
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.imports import check_may_import
+from train.runs.remote import open_checkpoint
+from train.runs.results import writing_to
 
 # The last two tell a tracking run where its files have moved.
 _MAY_CHANGE = ("eval.*", "execution.*", "env.model", "data.datasets.*.path")
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
 def evaluate(run: AnyPath, options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     from trackway.policies import checkpoint  # JAX is slow to import, and --help does not need it.
 
-    with checkpoints.open_checkpoint(run) as folder, tempfile.TemporaryDirectory() as scratch:
+    with open_checkpoint(run) as folder:
         with checkpoints.naming_earlier(run):
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
             saved = checkpoints.read_config(folder)
@@ -70,14 +70,12 @@ def evaluate(run: AnyPath, options: dict[str, Any], overrides: dict[str, Any]) -
             return checkpoint.load_policy(folder, dataset, saved.get("execution"))
 
         evaluator.check_fits(make_policy)
-        out = run if isinstance(run, Path) else Path(scratch)
         step = int(folder.name) if folder.name.isdigit() else None
-        result = evaluation.write_result(out, step, evaluator.evaluate(make_policy, out))
-        for path in Path(scratch).iterdir():
-            buckets.copy_file(path, run / path.name)
+        with writing_to(run) as out:
+            result = evaluation.write_result(out, step, evaluator.evaluate(make_policy, out))
+            print(evaluation.summary(result))
     parts = result.get("datasets", {"": result}).values()
     files = [evaluation.EVAL_FILE, *(name for part in parts for name in part["files"])]
-    print(evaluation.summary(result))
     print(f"Wrote {', '.join(files)} in {run}")
     return result
 

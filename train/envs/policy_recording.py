@@ -1,14 +1,12 @@
 """Records a policy's episodes as an HDF5 file in robomimic's layout, which `trackway convert` reads."""
 
 import dataclasses
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from trackway import buckets
+from trackway import buckets, checkpoints
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, atomic_path
 from trackway.policies.checkpoint import load_policy
@@ -17,6 +15,8 @@ from trackway.trees import flatten
 from train.envs.config import EvalConfig, RolloutConfig
 from train.envs.recording import check_new_hdf5
 from train.envs.rollouts import Rollout, Simulator
+from train.runs.remote import open_checkpoint
+from train.runs.results import writing_to
 
 
 def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) -> None:
@@ -24,14 +24,16 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
     check_new_hdf5(path)
     if not env.env:
         raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
-    policy = load_policy(run, env.dataset)
+    with open_checkpoint(run) as checkpoint, checkpoints.naming_earlier(run):
+        policy = load_policy(checkpoint, env.dataset)
     settings = dataclasses.replace(
         env, episodes=config.episodes, seed=config.seed, videos=config.images
     )
     simulator = Simulator(env, settings, policy.observation_fields)
     simulator.check_fits(policy)
-    with tempfile.TemporaryDirectory() as scratch:  # HDF5 seeks as it writes, and a bucket cannot.
-        written, outcomes = Path(scratch) / "rollouts.hdf5", []
+    # HDF5 seeks as it writes, and a bucket cannot.
+    with writing_to(path.parent) as folder, atomic_path(folder / path.name) as written:
+        outcomes = []
         with (
             h5py.File(written, "w") as file,
             progress_bar("Recording", config.episodes, unit="episode") as bar,
@@ -49,8 +51,6 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
             rate = f"'{env.env}' does not report success"
         if not kept:
             raise TrackwayError(f"{rate}, so there is nothing to keep. Train further, or keep all.")
-        with atomic_path(path) as partial:
-            buckets.copy_file(written, partial)
     print(f"{rate}. {path} holds {kept}.")
 
 

@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,7 +19,7 @@ from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, read_json, write_json
 from trackway.policies.weights import restore_tree, save_tree
-from train.distributed import hosts
+from train.distributed import devices, hosts
 from train.runs.curves import Curves
 from train.runs.dashboards import TensorBoard, WeightsAndBiases
 from train.runs.metrics import METRICS_FILE, Metrics
@@ -47,8 +48,9 @@ class Run(Generic[C]):
         if isinstance(place, Path) and not config.debug:
             self.folder = place  # always on the local disk
         else:
-            self._scratch = tempfile.TemporaryDirectory(prefix="trackway-run-")
-            self.folder = Path(self._scratch.name)
+            self.folder = Path(tempfile.mkdtemp(prefix="trackway-run-")) / (place.name or "run")
+            self.folder.mkdir()
+            self._cleanup = self._remove_when_done()
             self._mirror = None if config.debug else Mirror(place, self.folder)
         point = newest_whole(place, self._newest_first())
         self.latest, self._damaged = point.checkpoint, point.damaged
@@ -67,6 +69,7 @@ class Run(Generic[C]):
             raise TrackwayError(
                 f"{place} holds files, but no run. Choose another --name or --path."
             )
+        devices.warn_of_unused_gpus()
 
     def saved_statistics(self) -> dict[str, Statistics] | None:
         """A resumed run normalises as it always has."""
@@ -144,7 +147,26 @@ class Run(Generic[C]):
             self._mirror.copy_checkpoint(folder, keep)
             keep = 1
         for old in saved.list_checkpoints(self.folder)[:-keep] if keep else ():
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+            if not (self._mirror and self._mirror.is_waiting(old)):
+                shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+
+    def _remove_when_done(self) -> weakref.finalize:
+        return weakref.finalize(self, shutil.rmtree, self.folder.parent, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _mirrored(self, mirror: Mirror) -> Iterator[None]:
+        """However the run ends, its temporary folder stays unless the bucket has all of it."""
+        mirror.begin()
+        self._cleanup.detach()
+        is_failing = True
+        try:
+            mirror.copy_files()
+            yield
+            is_failing = False
+        finally:
+            mirror.finish(is_failing)
+            if mirror.has_everything:
+                self._cleanup = self._remove_when_done()
 
     def _newest_first(self) -> Iterator[Path]:
         yield from reversed(saved.list_checkpoints(self.folder))
@@ -171,8 +193,7 @@ class Run(Generic[C]):
         saved.write_statistics(folder, statistics)
         record_start(folder, self.start_step)
         if self._mirror:
-            self._mirror.copy_files()  # A bucket that refuses should do so before any training.
-            stack.callback(self._mirror.copy_files)
+            stack.enter_context(self._mirrored(self._mirror))
 
         def add(output: Any) -> None:
             self._outputs.append(stack.enter_context(contextlib.closing(output)))
@@ -184,10 +205,13 @@ class Run(Generic[C]):
         if config.project and not config.debug:
             identity = config.project, self.place.name, self._progress["id"]
             add(WeightsAndBiases(folder, *identity, describe(config)))
+        log.info("Devices: %s.", devices.describe_devices())
         if self.latest:
             log.info("Resuming %s from step %d.", self.place, self.start_step)
 
     def _holds_other_files(self) -> bool:
+        if self._mirror:
+            return self._mirror.holds_other_files
         if not self.folder.exists() or (self.folder / METRICS_FILE).exists():
             return False
         return not self.folder.is_dir() or any(self.folder.iterdir())

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trackway import checkpoints
 from trackway.config import to_json_data
 from trackway.data.fields.codec import state_key
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import load_policy
 from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
+from train.runs.remote import open_checkpoint
 from train.tracking.moments import Moments
 
 
@@ -21,7 +23,8 @@ def transferred(
 
     A frozen decoder needs only its own parts to fit. Whatever else fits is kept too.
     """
-    old = load_policy(place)
+    with open_checkpoint(place) as checkpoint, checkpoints.naming_earlier(place):
+        old = load_policy(checkpoint)
     if not isinstance(old.spec.network, IntentionConfig):
         raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
     shapes = [jax.tree.map(jnp.shape, params) for params in (old.params, fresh)]
