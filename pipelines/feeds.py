@@ -101,22 +101,19 @@ def batches(
     from trackway.data.indexed import IndexedData
 
     data = _opened(data)
-    if isinstance(data, IndexedData) and not is_installed("tensorflow"):
+    if not (isinstance(data, IndexedData) and is_installed("tensorflow")):
         yield from data.batches(start_step, process_index, process_count)
         return
     tf = import_tensorflow()
-    if isinstance(data, IndexedData):
-        dataset, count, calls = _indexed_feed(data, start_step, process_index, process_count)
-    else:
-        dataset, count, calls = data.dataset(start_step, process_index, process_count), 1, None
+    dataset, count, calls = _indexed_feed(data, start_step, process_index, process_count)
     iterator = dataset.as_numpy_iterator()
     try:
         for step in itertools.count(start_step):
             try:
                 batch = next(iterator)
             except tf.errors.OpError as error:
-                if isinstance(data, IndexedData):  # Raise the original, which tf.data has wrapped.
-                    data.consecutive(step, count, process_index, process_count)
+                # Raise the original, which tf.data has wrapped.
+                data.consecutive(step, count, process_index, process_count)
                 raise TrackwayError(f"tf.data failed at step {step}: {error.message}") from error
             yield batch
     finally:

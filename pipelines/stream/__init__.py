@@ -1,1 +1,1 @@
-"""The `stream` feed: pure-graph tf.data over whole episodes, read through `tf.io.gfile`."""
+"""The `stream` feed: tf.data over whole episodes, which need no index."""

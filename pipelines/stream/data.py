@@ -10,6 +10,7 @@ import numpy as np
 
 from pipelines.stream.arrays import tf, xp
 from pipelines.stream.images import decode_images, encoded_frames
+from pipelines.stream.records import RecordReader, original_error
 from pipelines.stream.rows import EpisodeSource, columns_by_key
 from pipelines.stream.trajectories import Trajectories
 from trackway.cache import cached
@@ -91,8 +92,14 @@ class StreamData(SavesProcessor):
         self, start_step: int = 0, process_index: int = 0, process_count: int = 1
     ) -> Iterator[Batch]:
         """`dataset`, as NumPy arrays."""
-        with _read_errors():
-            yield from self.dataset(start_step, process_index, process_count).as_numpy_iterator()
+        reader = RecordReader()
+        dataset = self._batches(start_step, process_index, process_count, None, reader)
+        iterator = dataset.as_numpy_iterator()  # Named, so that it closes after the reader.
+        try:
+            with _read_errors():
+                yield from iterator
+        finally:
+            reader.abandon()
 
     def episodes(self, dataset: str, validation: bool = False) -> Any:
         """Whole episodes in dlimp's layout and in stored order, with images still encoded."""
@@ -114,13 +121,24 @@ class StreamData(SavesProcessor):
         service: str | None = None,
     ) -> Any:
         """Endless batches. A different `start_step` gives a different order, not a later place."""
+        reader = RecordReader(is_exported=bool(service))
+        return self._batches(start_step, process_index, process_count, service, reader)
+
+    def _batches(
+        self,
+        start_step: int,
+        process_index: int,
+        process_count: int,
+        service: str | None,
+        reader: RecordReader,
+    ) -> Any:
         rows = self.process_rows(process_index, process_count)
         # Every service worker runs this same graph, so there each must seed itself.
         seed = (
             None if service else int(mixing.make_key(self.config.seed, start_step, process_index))
         )
         part = (0, 1) if service else (process_index, process_count)
-        streams = [self._shuffled_samples(name, seed, part) for name in self.names]
+        streams = [self._shuffled_samples(name, seed, part, reader) for name in self.names]
         mixed = (
             streams[0]
             if len(streams) == 1
@@ -158,13 +176,14 @@ class StreamData(SavesProcessor):
 
     def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
         """As `IndexedData.example`."""
-        batch = next(self.samples(dataset).batch(1).as_numpy_iterator())
-        pairs = self._sources[dataset].dataset("train").as_numpy_iterator()
-        flat = next(
-            columns_by_key(t)
-            for t, episode_info in pairs
-            if episode_info["id"] == batch["episode_id"][0]
-        )
+        with _read_errors():
+            batch = next(self.samples(dataset).batch(1).as_numpy_iterator())
+            pairs = self._sources[dataset].dataset("train").as_numpy_iterator()
+            flat = next(
+                columns_by_key(t)
+                for t, episode_info in pairs
+                if episode_info["id"] == batch["episode_id"][0]
+            )
         layout = self.structure.layouts[dataset]
         raw = {key: flat[key][0] for spec in layout.state.values() for key in spec.inputs}
         for camera in layout.cameras.values():
@@ -179,10 +198,13 @@ class StreamData(SavesProcessor):
         as_it_is = tf.autograph.experimental.do_not_convert
         return batches.map(as_it_is(lambda batch: arrange(self.config, batch, xp)))
 
-    def _shuffled_samples(self, name: str, seed: int | None, part: tuple[int, int]) -> Any:
+    def _shuffled_samples(
+        self, name: str, seed: int | None, part: tuple[int, int], reader: RecordReader
+    ) -> Any:
         source = self._sources[name]
         by_file = source.files_to_deal >= _SHARDS_PER_PROCESS * part[1]
-        pairs = source.dataset("train", seed, part if by_file else (0, 1), shuffled=True).repeat()
+        files = part if by_file else (0, 1)
+        pairs = source.dataset("train", seed, files, shuffled=True, reader=reader).repeat()
         windows = self._windows(name, pairs, seed, (0, 1) if by_file else part, is_training=True)
         budget = self.config.shuffle_bytes * self.shares[name]
         capacity = min(budget / self._sample_bytes(name), math.ceil(self.sizes[name] / part[1]))
@@ -322,4 +344,6 @@ def _read_errors() -> Iterator[None]:
     try:
         yield
     except failure as error:
+        if original := original_error(error.message):
+            raise original from None
         raise TrackwayError(f"The `stream` feed cannot read its data: {error.message}") from error

@@ -1,20 +1,35 @@
-"""Paths of streamed datasets. TensorFlow reads their shards, and fsspec their metadata."""
+"""Paths of streamed datasets. TensorFlow reads disks and its own file systems, and our stores the rest."""
 
+import datetime
 import os
 import posixpath
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import fsspec
+import numpy as np
 import upath.registry
 
 from pipelines.stream.arrays import tf
 from trackway import buckets
+from trackway.data.storage.bucket import BucketPath, NoCredentials, is_bucket
+from trackway.data.storage.scan import missing_shard
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
 
 def stream_path(text: str | os.PathLike[str]) -> AnyPath:
-    """Also for an address that only TensorFlow opens, such as `gs://` where gcsfs is not installed."""
+    """Also for an address that only TensorFlow opens, such as `ram://`."""
+    if is_bucket(text):
+        folder = BucketPath(text)
+        try:
+            folder.is_dir()
+            return cast(AnyPath, folder)
+        except NoCredentials:
+            if str(text).startswith("s3"):
+                raise
+        # TensorFlow has further ways to Google's credentials, and then tries with none.
+        text = for_tensorflow(cast(AnyPath, folder))
     scheme = str(text).partition("://")[0]
     try:
         return buckets.as_path(text)
@@ -28,6 +43,54 @@ def stream_path(text: str | os.PathLike[str]) -> AnyPath:
         # It remembers that it had none.
         upath.registry.get_upath_class.cache_clear()  # type: ignore[attr-defined]
     return buckets.as_path(text)
+
+
+def is_read_by_tensorflow(path: AnyPath) -> bool:
+    if isinstance(path, BucketPath):
+        return False
+    scheme = str(path).partition("://")[0]
+    return isinstance(path, Path) or scheme in tf.io.gfile.get_registered_schemes()
+
+
+def for_tensorflow(folder: AnyPath) -> str:
+    """Its address for TensorFlow's own client."""
+    scheme, _, rest = str(folder).partition("://")
+    if scheme in ("gs", "gcs"):
+        return f"gs://{rest}"
+    if not is_read_by_tensorflow(folder):
+        raise TrackwayError(
+            f"The workers of a tf.data service cannot read {folder}. Copy it to GCS or to a disk that "
+            "they share, or drop `service`."
+        )
+    return str(folder)
+
+
+def stamp(shard: AnyPath) -> list[Any]:
+    """Its name, its size, and its time or another sign of a change. Runs save these."""
+    try:
+        if isinstance(shard, BucketPath):
+            listed = shard.stat()
+            return [shard.name, listed.st_size, _nanoseconds(listed.modified)]
+        if not is_read_by_tensorflow(shard):
+            return [shard.name, shard.stat().st_size, version(shard)[1]]
+        status = tf.io.gfile.stat(str(shard))
+    except (FileNotFoundError, tf.errors.NotFoundError):
+        raise missing_shard(shard) from None
+    return [shard.name, status.length, status.mtime_nsec]
+
+
+def version(file: AnyPath) -> list[object]:
+    """As `buckets.file_version`."""
+    if isinstance(file, BucketPath):
+        return [str(file), file.stat().etag]
+    return buckets.file_version(file)
+
+
+def _nanoseconds(time: datetime.datetime) -> int:
+    """Rounded as by TensorFlow's GCS client, through which earlier runs got the times that they saved."""
+    fraction = np.float32(time.second + time.microsecond / 1e6) - np.float32(time.second)
+    whole = int(time.replace(microsecond=0).timestamp())
+    return whole * 10**9 + int(fraction * np.float32(1e9))
 
 
 class _GfileSystem(fsspec.AbstractFileSystem):

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.stream import declared
+from pipelines.stream import declared, paths
 from pipelines.stream.arrays import tf
-from pipelines.stream.paths import stream_path
-from trackway.buckets import file_version
+from pipelines.stream.records import RecordReader
 from trackway.cache import cached
 from trackway.data.config import DatasetConfig
 from trackway.data.opening import steps_left
@@ -25,7 +24,6 @@ from trackway.data.storage.scan import (
     find_index,
     indexed_content,
     indexed_digests,
-    missing_shard,
     stamp_shards,
 )
 from trackway.data.storage.schema import (
@@ -58,7 +56,7 @@ _LIST_DTYPES = {
 class Trajectories:
     def __init__(self, name: str, config: DatasetConfig, pin: Pin | None = None) -> None:
         self._name, self._config = name, config
-        self.folder, listed = find_splits(stream_path(config.path))
+        self.folder, listed = find_splits(paths.stream_path(config.path))
         self._stored = as_indexed(read_schema(self.folder), self.folder, listed)
         pin = pin or Pin()
         before = pin.streams.get(name) or pin.datasets.get(name)
@@ -79,7 +77,7 @@ class Trajectories:
             parts = selection.shard_parts("train")
             choices.append([[part.shard.name, part.start, part.stop] for part in parts])
         shards = [part.shard for part in parts] if is_sliced else selection.listed[config.split]
-        stamps = [self._stamp(shard.name) for shard in shards]
+        stamps = [paths.stamp(self.folder / shard.name) for shard in shards]
         if not is_sliced and (forms := pin.selections.get(name, "").split()):
             counts = range(len(stamps), 0, -1)
             began = (n for n in counts if fingerprint([stamps[:n], functions, choices]) in forms)
@@ -150,9 +148,10 @@ class Trajectories:
         seed: int | None = None,
         part: tuple[int, int] = (0, 1),
         shuffled: bool = False,
+        reader: RecordReader | None = None,
     ) -> Any:
         """Pairs of a trajectory and its episode's info, from every `part[1]`th shard of "train" or "val"."""
-        dataset = self._before_operations(role, seed, part, shuffled)
+        dataset = self._before_operations(role, seed, part, shuffled, reader)
         if not self._config.operations:
             return dataset
         dropped = sum(self._config.dropped_steps)
@@ -169,10 +168,11 @@ class Trajectories:
         seed: int | None = None,
         part: tuple[int, int] = (0, 1),
         shuffled: bool = False,
+        reader: RecordReader | None = None,
     ) -> Any:
         self._selection.refuse_empty(role)
         records = self._records(
-            self._selection.shard_parts(role)[part[0] :: part[1]], seed, shuffled
+            self._selection.shard_parts(role)[part[0] :: part[1]], seed, shuffled, reader
         )
         config = self._config
         dataset = records.map(self._parse, num_parallel_calls=2).filter(self._is_selected)
@@ -188,27 +188,29 @@ class Trajectories:
         return dataset
 
     def _records(
-        self, parts: list[ShardPart], seed: int | None = None, shuffled: bool = False
+        self,
+        parts: list[ShardPart],
+        seed: int | None = None,
+        shuffled: bool = False,
+        reader: RecordReader | None = None,
     ) -> Any:
         """Each with the id that it has if it carries none."""
-        paths = tf.constant([str(self.folder / part.shard.name) for part in parts], tf.string)
+        records_of = (reader or RecordReader()).opener(self.folder, [p.shard.name for p in parts])
         spans = [
             (p.first_id, p.start, p.stop - p.start if p.stop < p.shard.episodes else -1)
             for p in parts
         ]
         files = tf.data.Dataset.from_tensor_slices(
-            (paths, np.array(spans, np.int64).reshape(-1, 3))
+            (np.arange(len(parts)), np.array(spans, np.int64).reshape(-1, 3))
         )
         return (files.shuffle(len(parts), seed) if shuffled else files).interleave(
-            lambda path, span: (
-                tf.data.TFRecordDataset(path).enumerate(span[0]).skip(span[1]).take(span[2])
-            ),
+            lambda number, span: records_of(number).enumerate(span[0]).skip(span[1]).take(span[2]),
             cycle_length=_FILES_AT_ONCE if shuffled else 1,
         )
 
     def _version_of(self, shards: list[Shard]) -> str:
         files = [FEATURES_FILE, *(shard.name for shard in shards)]
-        return fingerprint([file_version(self.folder / name) for name in files])
+        return fingerprint([paths.version(self.folder / name) for name in files])
 
     def _sliced_content(self) -> str | None:
         parts = self._selection.shard_parts("train")
@@ -318,13 +320,6 @@ class Trajectories:
             {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")},
             self._stored.episode,
         )
-
-    def _stamp(self, name: str) -> list[Any]:
-        try:
-            status = tf.io.gfile.stat(str(self.folder / name))
-        except tf.errors.NotFoundError:
-            raise missing_shard(self.folder / name) from None
-        return [name, status.length, status.mtime_nsec]
 
     @contextlib.contextmanager
     def _explained(self, setting: str) -> Any:

@@ -174,9 +174,21 @@ def serve():
 
 @contextlib.contextmanager
 def for_one_test(bucket):
-    """No fault outlasts it, and the `stream` feed cannot open."""
+    """No fault outlasts it, and the `stream` feed cannot hand a bucket to TensorFlow."""
+
+    def guarded_stream(*arguments):  # Only now, since most tests need no TensorFlow.
+        from pipelines.stream import data, paths
+
+        def for_tensorflow(folder, unguarded=paths.for_tensorflow):
+            address = unguarded(folder)
+            return _no_stream() if client.is_bucket(address) else address
+
+        patch.setattr(paths, "for_tensorflow", for_tensorflow)
+        return data.StreamData(*arguments)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trackway.data.loader.STREAM_FEED", f"{__name__}:_no_stream")
+        patch.setitem(globals(), "_guarded_stream", guarded_stream)
+        patch.setattr("trackway.data.loader.STREAM_FEED", f"{__name__}:_guarded_stream")
         bucket.forget()
         try:
             yield bucket

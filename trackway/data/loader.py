@@ -197,16 +197,18 @@ def _report_idle(reasons: Mapping[str, str]) -> None:
 
 
 def _check_may_stream(config: DataConfig, error: TrackwayError, is_bound: bool) -> None:
-    """TensorFlow needs no index and has its own ways to Google's credentials, but cannot read S3."""
+    """`stream` needs no index, and has TensorFlow's further ways to Google's credentials."""
     paths = [dataset.path for dataset in config.active_datasets().values()]
     is_on_s3 = any(path.startswith("s3") and is_remote(path) for path in paths)
-    if not (is_on_s3 or is_bound or config.order or config.feed == "device"):
+    may_stream = not (is_bound or config.order or config.feed == "device")
+    # Unindexed data on GCS streams unasked only because it did in the first release.
+    if may_stream and not (is_on_s3 and isinstance(error, NoCredentials | NotIndexed)):
         return
     if isinstance(error, NoCredentials):
         raise error
     if isinstance(error, NotIndexed):
-        raise TrackwayError(f"{error}.") from None
-    remedy = "Copy it to a disk or to GCS, and use `stream`" if is_on_s3 else "Use `stream`"
+        other_way = ' Or read it in order, with `"feed": "stream"`.' * may_stream
+        raise TrackwayError(f"{error}.{other_way}") from None
     raise TrackwayError(
-        f"The `{config.feed}` feed needs an index, but {error}. {remedy}."
+        f"The `{config.feed}` feed needs an index, but {error}. Use `stream`."
     ) from None

@@ -50,7 +50,7 @@ class AccessDenied(BucketError, PermissionError):
 
 
 class _Listing(NamedTuple):
-    files: dict[str, Any]  # name -> its `size` and `e_tag`
+    files: dict[str, Any]  # name -> its `size`, `e_tag` and `last_modified`
     folders: set[str]
 
 
@@ -217,10 +217,12 @@ class BucketPath:
         return (self / name for name in sorted({*files, *folders}))
 
     def stat(self) -> SimpleNamespace:
-        """Its `st_size`, and its `etag`."""
+        """Its `st_size`, its `etag`, and the datetime at which it was `modified`."""
         if (entry := self._listed()) is None:
             raise NoSuchObject(f"{self} does not exist (404). Restore it.")
-        return SimpleNamespace(st_size=entry["size"], etag=entry["e_tag"])
+        return SimpleNamespace(
+            st_size=entry["size"], etag=entry["e_tag"], modified=entry["last_modified"]
+        )
 
     def read_bytes(self) -> bytes:
         return bytes(self._bucket.get(self._key))
