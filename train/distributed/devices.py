@@ -49,9 +49,9 @@ def warn_of_unused_gpus() -> None:
     """Every process calls this, and the first on each host speaks for it."""
     host, platform = socket.gethostname(), jax.local_devices()[0].platform
     offered = 0 if _asks_for_the_cpu() else _count_offered_gpus()
-    own = [zlib.crc32(host.encode()) >> 1, offered, len(jax.local_devices()) * (platform == "gpu")]
-    every = hosts.gather(own)
-    is_here = every[:, 0] == own[0]
+    row = [zlib.crc32(host.encode()) >> 1, offered, len(jax.local_devices()) * (platform == "gpu")]
+    every = hosts.gather(row)
+    is_here = every[:, 0] == row[0]
     # Processes that are each given their own GPUs all number them from 0, so offers do not add up.
     offered, used = every[is_here, 1].max(), every[is_here, 2].sum()
     if used >= offered or is_here.argmax() != jax.process_index():

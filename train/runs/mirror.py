@@ -140,9 +140,9 @@ class Mirror:
         errors, steps = self._backlog.unfinished(), sorted(self._waiting)
         pruning = errors.pop(_PRUNING, None)
         if self.has_everything:
-            return pruning and (
-                f"Old checkpoints of {self._remote} could not be removed ({store.cause_of(pruning)})."
-            )
+            if not pruning:
+                return None
+            return f"Old checkpoints of {self._remote} could not be removed ({store.cause_of(pruning)})."
         missing = [f"checkpoint {step}" for step in steps[-3:]]
         missing += [f"{len(steps) - 3} earlier ones"] * (len(steps) > 3)
         missing += self._changed_files()

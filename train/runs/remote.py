@@ -141,7 +141,8 @@ def open_checkpoint(path: str | AnyPath) -> Iterator[Path]:
     """As `checkpoints.open_checkpoint`, but a bucket's failures are retried, and named as such."""
     place = buckets.as_path(path)
     if isinstance(place, Path):
-        yield checkpoints.find_checkpoint(place)
+        with checkpoints.open_checkpoint(place) as folder:
+            yield folder
         return
     if not (checkpoint := patiently(place, "read", lambda: _find_checkpoint(place))):
         raise TrackwayError(
