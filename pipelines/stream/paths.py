@@ -13,7 +13,6 @@ import upath.registry
 from pipelines.stream.arrays import tf
 from trackway import buckets
 from trackway.data.storage.bucket import BucketPath, NoCredentials, is_bucket
-from trackway.data.storage.scan import missing_shard
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
@@ -67,15 +66,12 @@ def for_tensorflow(folder: AnyPath) -> str:
 
 def stamp(shard: AnyPath) -> list[Any]:
     """Its name, its size, and its time or another sign of a change. Runs save these."""
-    try:
-        if isinstance(shard, BucketPath):
-            listed = shard.stat()
-            return [shard.name, listed.st_size, _nanoseconds(listed.modified)]
-        if not is_read_by_tensorflow(shard):
-            return [shard.name, shard.stat().st_size, version(shard)[1]]
-        status = tf.io.gfile.stat(str(shard))
-    except (FileNotFoundError, tf.errors.NotFoundError):
-        raise missing_shard(shard) from None
+    if isinstance(shard, BucketPath):
+        listed = shard.stat()
+        return [shard.name, listed.st_size, _nanoseconds(listed.modified)]
+    if not is_read_by_tensorflow(shard):
+        return [shard.name, shard.stat().st_size, version(shard)[1]]
+    status = tf.io.gfile.stat(str(shard))
     return [shard.name, status.length, status.mtime_nsec]
 
 

@@ -14,6 +14,8 @@ from pipelines.stream import paths
 from pipelines.stream.arrays import tf
 from trackway.data.storage.bucket import BucketError
 from trackway.data.storage.records import FOOTER_BYTES, HEADER_BYTES, checksum, damaged
+from trackway.data.storage.scan import stamp_shards
+from trackway.data.storage.schema import Shard
 from trackway.data.storage.stores import default_store
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -36,18 +38,18 @@ class RecordReader:
         self._is_exported = is_exported
         self._calls: Abandonable | None = None
 
-    def opener(self, folder: AnyPath, names: Sequence[str]) -> Callable[[Any], Any]:
-        """A function for `interleave`, from a place in `names` to that shard's checked records."""
+    def opener(self, folder: AnyPath, shards: Sequence[Shard]) -> Callable[[Any], Any]:
+        """A function for `interleave`, from a place in `shards` to that shard's checked records."""
         if self._is_exported or paths.is_read_by_tensorflow(folder):
             root = paths.for_tensorflow(folder)
-            addresses = tf.constant([f"{root}/{name}" for name in names], tf.string)
+            addresses = tf.constant([f"{root}/{shard.name}" for shard in shards], tf.string)
             return lambda number: tf.data.TFRecordDataset(tf.gather(addresses, number))
         self._calls = calls = self._calls or Abandonable(operator.call)
-        shards = _Shards(folder, names)
-        sizes = tf.constant(shards.sizes, tf.int64)
+        files = _Shards(folder, shards)
+        sizes = tf.constant(files.sizes, tf.int64)
 
         def read(*state: Any) -> Any:
-            return calls(shards.read_or_describe, *state)
+            return calls(files.read_or_describe, *state)
 
         @tf.autograph.experimental.do_not_convert
         def records_of(number: Any) -> Any:
@@ -80,9 +82,10 @@ def original_error(message: str) -> Exception | None:
 class _Shards:
     """It keeps no position. That is in the graph, so an abandoned iterator leaves nothing here."""
 
-    def __init__(self, folder: AnyPath, names: Sequence[str]) -> None:
-        self._folder, self._names, self._store = folder, names, default_store(folder)
-        self.sizes = [paths.stamp(folder / name)[1] for name in names]
+    def __init__(self, folder: AnyPath, shards: Sequence[Shard]) -> None:
+        self._folder, self._store = folder, default_store(folder)
+        self._names = [shard.name for shard in shards]
+        self.sizes = [stamp.size for stamp in stamp_shards(folder, shards)]
 
     def read_or_describe(self, number: Any, position: Any, rest: Any) -> tuple[Any, ...]:
         """As `read`, and then the text of any failure. Raised here, it would print a traceback."""

@@ -24,6 +24,7 @@ from trackway.data.storage.scan import (
     find_index,
     indexed_content,
     indexed_digests,
+    missing_shard,
     stamp_shards,
 )
 from trackway.data.storage.schema import (
@@ -77,7 +78,7 @@ class Trajectories:
             parts = selection.shard_parts("train")
             choices.append([[part.shard.name, part.start, part.stop] for part in parts])
         shards = [part.shard for part in parts] if is_sliced else selection.listed[config.split]
-        stamps = [paths.stamp(self.folder / shard.name) for shard in shards]
+        stamps = [self._stamp(shard.name) for shard in shards]
         if not is_sliced and (forms := pin.selections.get(name, "").split()):
             counts = range(len(stamps), 0, -1)
             began = (n for n in counts if fingerprint([stamps[:n], functions, choices]) in forms)
@@ -195,7 +196,7 @@ class Trajectories:
         reader: RecordReader | None = None,
     ) -> Any:
         """Each with the id that it has if it carries none."""
-        records_of = (reader or RecordReader()).opener(self.folder, [p.shard.name for p in parts])
+        records_of = (reader or RecordReader()).opener(self.folder, [p.shard for p in parts])
         spans = [
             (p.first_id, p.start, p.stop - p.start if p.stop < p.shard.episodes else -1)
             for p in parts
@@ -320,6 +321,12 @@ class Trajectories:
             {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")},
             self._stored.episode,
         )
+
+    def _stamp(self, name: str) -> list[Any]:
+        try:
+            return paths.stamp(self.folder / name)
+        except (FileNotFoundError, tf.errors.NotFoundError):
+            raise missing_shard(self.folder / name) from None
 
     @contextlib.contextmanager
     def _explained(self, setting: str) -> Any:

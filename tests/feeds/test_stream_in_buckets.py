@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from tests.support.training import train
 from trackway import TrackwayError, buckets
 from trackway.data.storage.bucket import AccessDenied, BucketError, BucketPath, NoCredentials
 from trackway.data.storage.records import write_record
+from trackway.data.storage.schema import Shard
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def take(batches, count=8):
 
 
 def read_shard(url, name="a.tfrecord"):
-    records_of = records.RecordReader().opener(BucketPath(url), [name])
+    records_of = records.RecordReader().opener(BucketPath(url), [Shard(name, 0)])
     return tf.data.Dataset.range(1).flat_map(records_of).as_numpy_iterator()
 
 
@@ -129,6 +131,22 @@ def test_a_failing_store_is_named_and_not_taken_for_damage(bucket, folder):
     bucket.put(f"{url}/{shard.name}", shard.read_bytes()[::-1])
     with pytest.raises(BucketError, match="was replaced"):
         take(data.batches())
+
+
+@pytest.mark.long
+def test_batches_close_while_a_read_ahead_hangs(bucket, folder, monkeypatch):
+    batches = load(bucket.upload(folder)).batches()
+    next(batches)
+    hanging, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(records._Shards, "_fetch", lambda *_: (hanging.set(), released.wait()))
+    while not hanging.wait(0.2):
+        next(batches)
+    closing = threading.Thread(target=batches.close)
+    closing.start()
+    closing.join(60)
+    is_stuck = closing.is_alive()
+    released.set()
+    assert not is_stuck
 
 
 @pytest.mark.long
