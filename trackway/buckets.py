@@ -4,18 +4,27 @@ fsspec's `glob`, `rm` and `mv` take a path for a pattern, so a name such as `lr[
 Listing, removing and renaming go through this module and `trackway.files` instead.
 """
 
+import functools
 import os
 import posixpath
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trackway.errors import TrackwayError
 from trackway.extras import require
-from trackway.files import AnyPath, make_folder, remove_file, rename_file
+from trackway.files import AnyPath, atomic_path, make_folder, remove_file, rename_file
+from trackway.transfers import retried
 
 if TYPE_CHECKING:
     from upath import UPath
+
+
+class Listing(NamedTuple):
+    """What one remote folder holds."""
+
+    files: dict[str, int]  # name -> size
+    folders: set[str]
 
 
 def is_remote(path: object) -> bool:
@@ -61,6 +70,47 @@ def files_under(folder: AnyPath) -> list[str]:
     return sorted({posixpath.relpath(path, folder.path) for path in paths} - {"."})
 
 
+def list_folder(folder: Any) -> Listing:
+    """Empty if there is no such folder. Unlike `is_dir` and `find`, it never takes a failure for that."""
+    folder.fs.invalidate_cache(folder.path)
+    try:
+        entries = folder.fs.ls(folder.path, detail=True)
+    except FileNotFoundError:
+        entries = []
+    listing = Listing({}, set())
+    for entry in entries:
+        # Some tools mark a bucket's folder with an empty object of its name.
+        if (path := entry["name"].strip("/")) == folder.path.strip("/"):
+            continue
+        if entry["type"] == "directory":
+            listing.folders.add(posixpath.basename(path))
+        else:
+            listing.files[posixpath.basename(path)] = entry["size"]
+    return listing
+
+
+def sizes_under(folder: AnyPath, skip: str = "") -> dict[str, int]:
+    """Of each remote file at any depth, by its relative name. The subfolder `skip` is left out."""
+    files, folders = list_folder(folder)
+    for name in folders - {skip}:
+        files |= {f"{name}/{inner}": size for inner, size in sizes_under(folder / name).items()}
+    return files
+
+
+def fetch(folder: AnyPath, sizes: dict[str, int], to: Path) -> None:
+    """Download these files of a remote folder. Each is tried again until it arrives at its size."""
+
+    def request(remote: Any, local: Path, size: int) -> None:
+        with atomic_path(local) as partial:
+            remote.fs.get_file(remote.path, str(partial))
+            if (arrived := partial.stat().st_size) != size:
+                raise OSError(f"{arrived} of its {size} bytes arrived")
+
+    for name, size in sizes.items():
+        make_folder((to / name).parent)
+        retried(functools.partial(request, folder / name, to / name, size), folder / name)
+
+
 def copy_file(source: AnyPath, target: AnyPath) -> None:
     make_folder(target.parent)
     with source.open("rb") as reader, target.open("wb") as writer:
@@ -68,6 +118,10 @@ def copy_file(source: AnyPath, target: AnyPath) -> None:
 
 
 def download(folder: AnyPath, to: Path, skip: str = "") -> None:
+    """All but the subfolder `skip`. Failed requests are tried again."""
+    if not isinstance(folder, Path):
+        fetch(folder, retried(lambda: sizes_under(folder, skip), folder), to)
+        return
     for name in files_under(folder):
         if name.split("/")[0] != skip:
             copy_file(folder / name, to / name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trackway import buckets
-from trackway.errors import TrackwayError
+from trackway.errors import MachineFailure, TrackwayError
 from trackway.files import (
     AnyPath,
     NewerFormat,
@@ -20,6 +20,7 @@ from trackway.files import (
     read_json,
     write_json,
 )
+from trackway.transfers import retried
 
 log = logging.getLogger(__name__)
 
@@ -123,23 +124,34 @@ def list_checkpoints(run: P) -> list[P]:
 
     On a disk, one that is being written has another name. In a bucket, it lacks its policy file.
     """
+    if buckets.is_remote(run):
+        return retried(lambda: list(filter(is_uploaded, remote_checkpoints(run)))[::-1], run)
     folder: Any = run / CHECKPOINTS_FOLDER
     children = list(folder.iterdir()) if folder.is_dir() else []
     checkpoints = [path for path in children if path.name.isdecimal() and path.is_dir()]
-    if buckets.is_remote(run):
-        checkpoints = [path for path in checkpoints if (path / POLICY_FILE).exists()]
     return sorted(checkpoints, key=lambda path: int(path.name))
+
+
+def remote_checkpoints(run: Any) -> list[Any]:
+    """The checkpoint folders of a run in a bucket, newest first, whether or not they are whole."""
+    names = filter(str.isdecimal, buckets.list_folder(run / CHECKPOINTS_FOLDER).folders)
+    return [run / CHECKPOINTS_FOLDER / name for name in sorted(names, key=int, reverse=True)]
+
+
+def is_uploaded(checkpoint: AnyPath) -> bool:
+    """Whether a checkpoint in a bucket is whole."""
+    return POLICY_FILE in buckets.list_folder(checkpoint).files
 
 
 def find_checkpoint(path: str | os.PathLike[str] | AnyPath) -> AnyPath:
     """The checkpoint at `path`, or the latest of the run there."""
     folder = buckets.as_path(path)
-    if not folder.exists():
+    if not (names := _names_in(folder)) and not (isinstance(folder, Path) and folder.exists()):
         raise TrackwayError(f"{folder} does not exist. Give a run or a checkpoint folder.")
     # First, because a user may keep a `params` or a `policy.json` of their own in a run.
     if checkpoints := list_checkpoints(folder):
         return checkpoints[-1]
-    if (folder / POLICY_FILE).exists() or (folder / PARAMS_FOLDER).exists():
+    if names & {POLICY_FILE, PARAMS_FOLDER}:
         return folder
     raise TrackwayError(
         f"{folder} holds no checkpoint. Give a run that has saved one, or a checkpoint folder."
@@ -163,11 +175,20 @@ def naming_earlier(path: str | os.PathLike[str] | AnyPath) -> Iterator[None]:
     """A robot is never given an older policy unasked, but a failure to load says that there is one."""
     try:
         yield
+    except MachineFailure:
+        raise
     except TrackwayError as error:
         earlier = list_checkpoints(buckets.as_path(path))[-2:-1]
         if isinstance(error, NewerFormat) or not earlier:
             raise
         raise TrackwayError(f"{error} The checkpoint before it is {earlier[0]}.") from None
+
+
+def _names_in(folder: AnyPath) -> set[str]:
+    if isinstance(folder, Path):
+        return set(os.listdir(folder)) if folder.is_dir() else set()
+    files, folders = retried(lambda: buckets.list_folder(folder), folder)
+    return {*files, *folders}
 
 
 def _read_policy_file(checkpoint: AnyPath) -> dict[str, Any]:

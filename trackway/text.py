@@ -1,5 +1,6 @@
 """Plain text for a terminal."""
 
+import textwrap
 from collections.abc import Sequence
 
 
@@ -18,6 +19,16 @@ def in_bytes(size: float) -> str:
 def first_few(names: Sequence[str], shown: int) -> str:
     more = len(names) - shown
     return ", ".join(names[:shown]) + f" and {more} more" * (more > 0)
+
+
+def one_line(cause: str | BaseException) -> str:
+    """Another program's error in 500 characters at most, without a traceback or a final full stop."""
+    text = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
+    before, traceback, frames = text.rpartition("Traceback (most recent call last)")
+    if traceback:  # The exception is the first line that is not indented.
+        text = next((line for line in frames.splitlines()[1:] if line[:1].strip()), before)
+    words = textwrap.wrap(" ".join(text.split()), 500) or [""]
+    return words[0].rstrip(".: ") + " …" * (len(words) > 1)
 
 
 def printable(text: str) -> str:

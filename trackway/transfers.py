@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trackway.errors import MachineFailure
+from trackway.text import one_line
 
 T = TypeVar("T")
 
@@ -14,7 +15,7 @@ _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}
 _ANSWERS = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _LARGEST_S3_PUT = 5 << 30
 # On top of the client's own retries. Each wait is drawn from zero up to a limit that doubles.
-_ATTEMPTS, _FIRST_WAIT, _RETRY_SECONDS = 9, 0.25, 45.0
+_ATTEMPTS, _FIRST_WAIT, _RETRY_SECONDS = 10, 0.25, 45.0
 
 
 class StoreFailure(MachineFailure):
@@ -53,7 +54,7 @@ def retried(request: Callable[[], T], url: object) -> T:
     except (*_ANSWERS, MachineFailure):
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        cause = one_line(error)
         if _is_refusal(error):
             raise StoreRefusal(
                 f"The store refused access to {url} ({cause}). Check the credentials."

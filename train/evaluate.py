@@ -12,7 +12,6 @@ from trackway.files import AnyPath
 from train.envs import evaluation
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.imports import check_may_import
-from train.runs.remote import open_checkpoint
 from train.runs.results import writing_to
 
 # The last two tell a tracking run where its files have moved.
@@ -47,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
 def evaluate(run: AnyPath, options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     from trackway.policies import checkpoint  # JAX is slow to import, and --help does not need it.
 
-    with open_checkpoint(run) as folder:
+    with checkpoints.open_checkpoint(run) as folder:
         with checkpoints.naming_earlier(run):
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
             saved = checkpoints.read_config(folder)

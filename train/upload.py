@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trackway import buckets, checkpoints, flags
+from trackway import buckets, checkpoints, flags, transfers
 from trackway.errors import TrackwayError, run_command
-from trackway.files import AnyPath, exclusive, read_json
+from trackway.files import AnyPath, exclusive, parse_json, read_json
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,17 +29,14 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _upload(folder: Path, run: AnyPath) -> None:
-    from train.runs import remote
     from train.runs.mirror import Mirror  # JAX is slow to import, and --help does not need it.
 
     local = checkpoints.list_checkpoints(folder)
-    whole = remote.patiently(
-        run, "read", lambda: list(filter(remote.is_whole, remote.checkpoint_folders(run)))
-    )
+    whole = checkpoints.list_checkpoints(run)
     mirror = Mirror(run, folder, resume=False)
     if whole:
-        progress = whole[0] / checkpoints.PROGRESS_FILE
-        theirs = remote.patiently(run, "read", lambda: read_json(progress))
+        progress = whole[-1] / checkpoints.PROGRESS_FILE
+        theirs = parse_json(transfers.get(progress), progress)
         ours = read_json(local[-1] / checkpoints.PROGRESS_FILE) if local else {}
         if theirs["id"] != ours.get("id") or theirs["step"] > ours["step"]:
             raise TrackwayError(

@@ -3,13 +3,11 @@
 import dataclasses
 import inspect
 import logging
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
-from etils.epath import gpath
 from tensorflow_datasets.core.dataset_builder import FileReaderBuilder
 
 from pipelines.conversion.build_flags import BuildFlags
@@ -61,9 +59,10 @@ class TrajectoryBuilder(FileReaderBuilder, skip_registration=True):  # type: ign
 
     def __init__(self, **arguments: Any) -> None:
         if str(arguments.get("data_dir")).startswith("s3://"):
-            # TFDS's paths prefer TensorFlow's file system, which has no S3, to fsspec.
-            os.environ["EPATH_USE_TF"] = "0"
-            gpath._is_tf_installed.cache_clear()
+            raise TrackwayError(
+                "TFDS cannot write to S3. Give a local or a gs:// --data_dir, or run "
+                f"`trackway convert RAW {arguments['data_dir']}/{self.name}/{DATASET_VERSION}`."
+            )
         super().__init__(**arguments)
 
     # TFDS deletes a dataset before it builds the one that replaces it, so any refusal would lose

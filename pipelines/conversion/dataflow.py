@@ -22,9 +22,9 @@ from pipelines.conversion.dataflow_service import (
     is_name_taken,
     was_refused,
 )
-from pipelines.conversion.one_line import one_line
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
+from trackway.text import one_line
 
 log = logging.getLogger("trackway.dataflow")
 

@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
+from pipelines.conversion.output import read_if_present, remove_all
 from trackway.config import Config, parse
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, NewerFormat, check_version, remove_file, write_json
+from trackway.files import AnyPath, NewerFormat, check_version, make_folder, write_json
 
 _VERSION = 1
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs"
@@ -59,11 +59,7 @@ class JobRecord:
         if self.path is None:
             return None
         with self._failing("read"):
-            if not isinstance(self.path, Path):  # Another launcher may have written it.
-                self.path.fs.invalidate_cache()
-            try:
-                text = self.path.read_bytes()
-            except (FileNotFoundError, NotADirectoryError):
+            if (text := read_if_present(self.path)) is None:
                 return None
         try:
             content = dict(json.loads(text))
@@ -82,15 +78,14 @@ class JobRecord:
         if self.path is None:
             return
         with self._failing("written"):
-            if isinstance(self.path, Path):  # In a bucket this would try to create the bucket.
-                self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path.parent)
             write_json(self.path, dataclasses.asdict(job), _VERSION)
 
     def remove(self, job: DataflowJob) -> None:
         """Forget `job`, unless a later launch has put its own job there."""
         if self.path is not None and (now := self.read()) and now.launched == job.launched:
-            with self._failing("removed"), contextlib.suppress(FileNotFoundError):
-                remove_file(self.path)
+            with self._failing("removed"):
+                remove_all([self.path])
 
     @contextlib.contextmanager
     def _failing(self, action: str) -> Iterator[None]:

@@ -19,8 +19,8 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.cloud import dataflow
 
 from pipelines.conversion.dataflow_record import DataflowJob
-from pipelines.conversion.one_line import one_line
 from trackway.errors import TrackwayError
+from trackway.text import one_line
 
 ENDED = ("done", "failed", "cancelled", "updated", "drained")
 

@@ -7,6 +7,7 @@ Only task descriptions pass through the shuffle. Episode bytes go from the sourc
 
 import asyncio
 import json
+import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,7 +24,6 @@ from apache_beam.runners.runner import create_runner
 from pipelines.conversion.dataflow_options import prepare_options
 from pipelines.conversion.dataflow_package import staged_requirements
 from pipelines.conversion.dataflow_record import JobRecord
-from pipelines.conversion.one_line import one_line
 from pipelines.conversion.options import copy_options
 from pipelines.conversion.processes import run_with_worker_processes
 from pipelines.conversion.work import Planned, Task
@@ -33,6 +33,9 @@ from trackway.config import parse, to_json_data
 from trackway.errors import TrackwayError
 from trackway.extras import check_installed, install_command
 from trackway.files import AnyPath
+from trackway.text import one_line
+
+log = logging.getLogger("trackway.convert")
 
 # Worker processes take seconds to start. Threads start at once, but share the GIL and HDF5's lock.
 _BYTES_WORTH_A_PROCESS = 32 << 20
@@ -69,7 +72,7 @@ class Launch:
         workers: The user's own `--workers`, if any. On Dataflow it is the most machines to use.
 
     Raises:
-        TrackwayError: The runner cannot start, cannot honour `workers` or would refuse the options.
+        TrackwayError: The runner cannot start, or would refuse the options.
     """
 
     def __init__(self, options: Any, runner: Any = None, workers: int | None = None) -> None:
@@ -95,9 +98,9 @@ class Launch:
                 "Only Dataflow has a dry run. Add --runner=DataflowRunner, or drop --dry_run."
             )
         elif workers is not None and not self._runs_on("FnApiRunner"):
-            raise TrackwayError(
-                f"--workers has no effect on {type(self.runner).__name__}. Drop it, and size the "
-                "cluster with that runner's own options."
+            log.warning(
+                "--workers has no effect on %s. Size the cluster with that runner's own options.",
+                type(self.runner).__name__,
             )
 
     @property

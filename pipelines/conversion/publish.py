@@ -66,9 +66,9 @@ def publish(work: Work, plan: Plan, flags: Mapping[str, int] | None = None) -> d
     write_json(work.out / STATISTICS_FILE, content, STATISTICS_VERSION)
     write_json(work.out / MANIFEST_FILE, manifest, MANIFEST_VERSION)
 
-    write_json(
-        work.out / FEATURES_FILE, json_format.MessageToDict(tfds_features(schema).to_proto())
-    )
+    # Sorted, since protobuf orders its maps differently in each process.
+    features = json_format.MessageToJson(tfds_features(schema).to_proto(), sort_keys=True)
+    write_json(work.out / FEATURES_FILE, json.loads(features))
     info = tfds.core.DatasetInfo(
         builder=tfds.core.DatasetIdentity(
             name=dataset_name(plan.format),

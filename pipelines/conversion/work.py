@@ -24,6 +24,7 @@ from pipelines.conversion.output import (
     remove_if_empty,
 )
 from pipelines.conversion.settings import Settings
+from pipelines.sources.range_cache import range_cache
 from pipelines.sources.remote import as_source, trusted
 from trackway.buckets import is_remote
 from trackway.config import Config, parse, to_json_data
@@ -272,7 +273,7 @@ class Work:
             not stamp.modified and is_remote(self.out) and shard.modified <= receipt.modified
         ):
             return True
-        path = as_source(self.out / stamp.name)
+        path = as_source(self.out / stamp.name, range_cache().folder)
         try:  # Copied or touched: only its checksums can tell.
             with trusted(path), path.open("rb") as file:
                 for offset, length in records.find_records(file, path):

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 
 from trackway.errors import MachineFailure
+from trackway.text import one_line
 
 # What damaged data can cause: a name that leads nowhere, or a seek to a place that cannot be.
 _DATA_ERRNOS = {
@@ -39,10 +40,9 @@ def raise_if_the_machines(error: Exception, path: object) -> None:
     if isinstance(cause, _SELF_EXPLAINING):
         raise cause
     if cause:
-        text = " ".join(str(cause).split()).rstrip(".")
         raise MachineFailure(
             f"Reading {path} failed, which says nothing about its contents "
-            f"({type(cause).__name__}: {text}). Mend that, and repeat the command."
+            f"({one_line(cause)}). Mend that, and repeat the command."
         ) from error
 
 

@@ -22,8 +22,8 @@ from trackway.machine import usable_cores
 
 _LEAST_BYTES = 32 << 10  # HDF5 scatters small headers between its arrays.
 _REGION_BYTES = 8 << 20  # No request crosses a multiple of this, and each region has a folder.
-_READ_AHEAD = 0.5  # of the bytes that lead up to a read without a gap
-_MOST_HELD_BYTES = 1 << 30
+_READ_AHEAD = 0.4  # of what has been read just before
+_MOST_WORKER_BYTES = 1 << 30
 
 
 class Range(NamedTuple):
@@ -37,11 +37,9 @@ class Range(NamedTuple):
 class RangeCache:
     """One process's part in the folder."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        # Were every core's worker to fill its share, the disk would still be three quarters free.
-        share = shutil.disk_usage(folder).free // (4 * usable_cores())
-        self._room = min(_MOST_HELD_BYTES, share)
+    def __init__(self, folder: str, room: int) -> None:
+        """It keeps the last `room` bytes that it has added."""
+        self.folder, self._room = folder, room
         self._written: collections.deque[tuple[Path, int]] = collections.deque()
         self._held, self._lock = 0, threading.Lock()
 
@@ -96,16 +94,22 @@ class RangeCache:
 
 
 def range_cache(launchers_folder: str = "") -> RangeCache:
-    """The launcher's cache if this machine has it, and otherwise one that ends with the process."""
-    return _cache_in(launchers_folder if os.path.isdir(launchers_folder) else _temporary().name)
+    """The launcher's, or given its folder a worker's. On another machine that has a folder of its own."""
+    folder = launchers_folder if os.path.isdir(launchers_folder) else _temporary().name
+    return _cache_in(folder, is_launcher=not launchers_folder)
+
+
+@functools.cache
+def _cache_in(folder: str, is_launcher: bool) -> RangeCache:
+    """Workers will read again whatever the launcher has read, but seldom what one of them has."""
+    quarter = shutil.disk_usage(folder).free // 4
+    share = min(_MOST_WORKER_BYTES, quarter // usable_cores())
+    return RangeCache(folder, quarter if is_launcher else share)
 
 
 @functools.cache
 def _temporary() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="trackway-ranges-", ignore_cleanup_errors=True)
-
-
-_cache_in = functools.cache(RangeCache)
 
 
 class CachedFile(io.RawIOBase):
@@ -119,7 +123,7 @@ class CachedFile(io.RawIOBase):
         self._position = 0
         self.on_failure: Callable[[OSError], object] = lambda error: None
         self._range: Range | None = None
-        self._run_starts: dict[int, int] = {}  # by where each run of adjacent ranges stops
+        self._is_read = bytearray(size // _LEAST_BYTES + 1)  # for each block
 
     def readable(self) -> bool:
         return True
@@ -159,6 +163,10 @@ class CachedFile(io.RawIOBase):
             part = view[self._position - first : min(stop, held.stop) - first]
             if not (count := held.file.readinto(part)):  # type: ignore[attr-defined]
                 raise OSError(errno.EIO, f"A file in {self._cache.folder} has been cut short")
+            blocks = range(
+                self._position // _LEAST_BYTES, (self._position + count - 1) // _LEAST_BYTES + 1
+            )
+            self._is_read[blocks.start : blocks.stop] = b"\1" * len(blocks)
             self._position += count
         return self._position - first
 
@@ -168,13 +176,18 @@ class CachedFile(io.RawIOBase):
         held = self._cache.find(self._key, position)
         if not isinstance(held, Range):
             start = max(held[0], position - position % _LEAST_BYTES)
-            ahead = int(_READ_AHEAD * (start - self._run_starts.get(start, start)))
-            stop = -(-max(needed, start + ahead) // _LEAST_BYTES) * _LEAST_BYTES
+            stop = (
+                -(-needed // _LEAST_BYTES) + self._blocks_ahead(start // _LEAST_BYTES)
+            ) * _LEAST_BYTES
             content = self._fetch(start, min(stop, held[1], self.size))
             held = self._cache.add(self._key, start, content)
-        if held.stop not in self._run_starts:
-            self._run_starts[held.stop] = self._run_starts.get(held.start, held.start)
         if self._range:
             self._range.file.close()
         self._range = held
         return held
+
+    def _blocks_ahead(self, block: int) -> int:
+        """By the longest stretch before a block of which half has been read. HDF5 skips about."""
+        stretches = (2**power for power in range((4 * _REGION_BYTES // _LEAST_BYTES).bit_length()))
+        counts = ((n, self._is_read.count(1, max(0, block - n), block)) for n in stretches)
+        return int(_READ_AHEAD * max((read for n, read in counts if 2 * read >= n), default=0))

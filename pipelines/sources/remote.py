@@ -69,7 +69,10 @@ class SourceFileSystem(fsspec.AbstractFileSystem):
     ) -> Any:
         options = {"maxdepth": maxdepth, "withdirs": withdirs, "detail": detail}
         if is_object_store(self.inner):  # It lists every depth at once.
-            return self._request(lambda: self.inner.find(path, **options), path)
+            try:
+                return self._request(lambda: self.inner.find(path, **options), path)
+            except FileNotFoundError:  # There is no such bucket.
+                return {} if detail else []
         return super().find(path, **options, on_error=_unless_absent)
 
     # fsspec's own take any failure for "no".

@@ -137,13 +137,16 @@ def test_garbage_is_never_collected_on_the_io_thread_while_h5py_waits(bucket, tm
 
 @pytest.mark.parametrize("seed", range(3))
 def test_cached_files_give_the_right_bytes_in_bounded_room(tmp_path, monkeypatch, seed):
-    for name, size in {"_LEAST_BYTES": 16, "_REGION_BYTES": 256, "_MOST_HELD_BYTES": 700}.items():
+    for name, size in {"_LEAST_BYTES": 16, "_REGION_BYTES": 256}.items():
         monkeypatch.setattr(range_cache, name, size)
     rng = np.random.default_rng(seed)
     content = rng.bytes(3001)
     files = [  # as in two processes
         range_cache.CachedFile(
-            range_cache.RangeCache(str(tmp_path)), "key", len(content), lambda a, b: content[a:b]
+            range_cache.RangeCache(str(tmp_path), 700),
+            "key",
+            len(content),
+            lambda a, b: content[a:b],
         )
         for _ in range(2)
     ]
@@ -161,14 +164,14 @@ def test_requests_grow_while_reading_runs_on(tmp_path):
         asked.append(stop - start)
         return bytes(stop - start)
 
-    file = range_cache.CachedFile(range_cache.RangeCache(str(tmp_path)), "key", 1 << 30, fetch)
+    file = range_cache.CachedFile(range_cache.RangeCache(str(tmp_path), 0), "key", 1 << 30, fetch)
     for megabyte in (900, 500, 700):
         file.seek(megabyte << 20), file.read(100)
     assert asked == [32 << 10] * 3
     file.seek(0)
     for _ in range(4000):
         file.read(10_000)
-    assert len(asked) < 25 and sum(asked) < 1.1 * 40e6
+    assert len(asked) < 30 and sum(asked) < 1.1 * 40e6
 
 
 @pytest.mark.long
@@ -211,9 +214,7 @@ def test_dask_converts_between_buckets_despite_a_killed_worker_and_throttling(bu
     manifest = json.loads((copy / "manifest.json").read_text())
     assert manifest["episodes"] == expected["episodes"] and manifest["rejected"] == []
     assert len(Work(copy).finished()) == 12
-    assert_same(
-        *(
-            trackway.load({"datasets": {"d": {"path": p}}}).batch(0)
-            for p in (out, tmp_path / "local")
-        )
+    configs = (
+        {"datasets": {"d": {"path": p}}, "order": "global"} for p in (out, tmp_path / "local")
     )
+    assert_same(*(trackway.load(config).batch(0) for config in configs))

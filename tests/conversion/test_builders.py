@@ -97,18 +97,9 @@ def test_the_manual_dir_may_be_a_bucket(bucket, tmp_path):
         tfds_build(url, tmp_path / "tfds")
 
 
-@pytest.mark.long
-def test_the_data_dir_may_be_on_s3(bucket, tmp_path):
-    raw = write_demos(tmp_path / "raw/a.h5", [demo(5, seed) for seed in range(3)]).parent
-    url = bucket.upload(raw)
-    command = "tfds", "build", "datasets/robomimic_hdf5", "--manual_dir", url
-    run(*command, "--data_dir", f"{url}-tfds", "--max_examples_per_split", 1)
-    run(*command, "--data_dir", f"{url}-tfds", "--overwrite")
-    assert not [
-        key for key in bucket.keys(f"{url}-tfds") if "incomplete" in key or "receipt" in key
-    ]
-    built = f"{url}-tfds/robomimic_hdf5/default/1.0.0"
-    assert trackway.load({"datasets": {"d": {"path": built}}}).sizes == {"d": 15}
+def test_a_data_dir_on_s3_is_refused_with_the_other_way(bucket, tmp_path):
+    with pytest.raises(TrackwayError, match=r"trackway convert RAW s3://lab/tfds/robomimic_hdf5/1"):
+        tfds_build(tmp_path, "s3://lab/tfds")
 
 
 def test_num_shards_is_the_number_in_each_split(tmp_path, caplog):

@@ -475,11 +475,9 @@ def test_a_job_that_workers_could_not_run_is_refused_before_anything_is_written(
     assert not (tmp_path / "out").exists()
 
 
-def test_workers_is_refused_on_a_runner_that_it_cannot_reach(tmp_path):
-    arm = make_dataset(tmp_path / "arm", [demo(3)])
-    with fails_with("--workers has no effect on DaskRunner"):
-        index(arm, tmp_path / "out", workers=2, beam_options=[DASK])
-    assert not (tmp_path / "out").exists()
+def test_workers_gives_a_warning_on_a_runner_that_it_cannot_reach(caplog):
+    Launch([DASK], workers=2)
+    assert "--workers has no effect on DaskRunner" in caplog.text
 
 
 def test_a_failure_on_another_runner_says_to_repeat_and_records_nothing(record):

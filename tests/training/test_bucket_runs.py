@@ -22,9 +22,9 @@ import trackway
 from tests.support import assert_same, demo, make_dataset
 from tests.support.training import metric, train
 from trackway import TrackwayError, buckets, checkpoints
-from trackway.data.storage.bucket import BucketError
+from trackway.transfers import StoreFailure
 from train import evaluate, upload
-from train.runs import backlog, mirror, remote
+from train.runs import backlog, mirror
 from train.runs.run import Run
 
 ERRORS = [
@@ -70,7 +70,8 @@ def faults(monkeypatch, tmp_path):
 
     for name, kind in REQUESTS.items():
         monkeypatch.setattr(MemoryFileSystem, name, faulty(getattr(MemoryFileSystem, name), kind))
-    monkeypatch.setattr(remote, "WAITS", tenacity.wait_fixed(0.005))
+    monkeypatch.setattr(backlog, "_WAITS", tenacity.wait_fixed(0.005))
+    monkeypatch.setattr("trackway.transfers._FIRST_WAIT", 0.0001)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return faults
 
@@ -78,7 +79,7 @@ def faults(monkeypatch, tmp_path):
 @pytest.fixture
 def impatient(monkeypatch):
     """For a bucket that stays down."""
-    monkeypatch.setattr(remote, "SECONDS_AT_START", 0.1)
+    monkeypatch.setattr(mirror, "_SECONDS_AT_START", 0.1)
     monkeypatch.setattr(backlog, "SECONDS_AT_END", 0.3)
 
 
@@ -192,9 +193,9 @@ def crash(_):
 @pytest.mark.parametrize(
     ("ending", "raised"),
     [
-        (lambda _: None, BucketError),
+        (lambda _: None, StoreFailure),
         pytest.param(
-            lambda _: signal.raise_signal(signal.SIGTERM), BucketError, marks=pytest.mark.long
+            lambda _: signal.raise_signal(signal.SIGTERM), StoreFailure, marks=pytest.mark.long
         ),
         pytest.param(crash, ZeroDivisionError, marks=pytest.mark.long),
     ],
@@ -258,7 +259,7 @@ def test_a_bucket_that_takes_nothing_fails_before_any_training(
 ):
     monkeypatch.setattr(Run, "log", crash)
     faults.fail("put", error=error)
-    with pytest.raises(BucketError, match=r"cannot be written to \((Permission|Http)Error"):
+    with pytest.raises(StoreFailure, match=r"cannot be written to \((Permission|Http)Error"):
         train(run, datasets)
 
 
@@ -278,7 +279,7 @@ def test_a_failure_to_read_is_neither_a_new_run_nor_damage(
 ):
     before = contents(finished)
     faults.fail(pattern)
-    with pytest.raises(BucketError, match=r"cannot be read \(OSError.*request rate"):
+    with pytest.raises(StoreFailure, match=r"failed \(OSError.*request rate"):
         train(finished, datasets, save_freq=10)
     faults.mend()
     assert contents(finished) == before and "damaged" not in caplog.text
@@ -316,7 +317,7 @@ def test_an_evaluation_retries_and_keeps_a_result_that_it_cannot_deliver(
     assert '"step": 30' in result and faults.count == 8 and not left_on_disk(tmp_path)
     monkeypatch.setattr(backlog, "SECONDS_AT_END", 0.1)
     faults.fail("put", error=ERRORS[1])
-    with pytest.raises(BucketError, match=r"lacks eval\.json .* kept in"):
+    with pytest.raises(StoreFailure, match=r"lacks eval\.json .* kept in"):
         evaluate.main(flags)
     assert (left_on_disk(tmp_path)[0] / "eval.json").read_text() == result
     assert capsys.readouterr().out.count("Pendulum-v1: return") == 2

@@ -15,7 +15,6 @@ from trackway.trees import flatten
 from train.envs.config import EvalConfig, RolloutConfig
 from train.envs.recording import check_new_hdf5
 from train.envs.rollouts import Rollout, Simulator
-from train.runs.remote import open_checkpoint
 from train.runs.results import writing_to
 
 
@@ -24,7 +23,7 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
     check_new_hdf5(path)
     if not env.env:
         raise TrackwayError(f"{run} names no environment. Pass one, such as --env Pendulum-v1.")
-    with open_checkpoint(run) as checkpoint, checkpoints.naming_earlier(run):
+    with checkpoints.open_checkpoint(run) as checkpoint, checkpoints.naming_earlier(run):
         policy = load_policy(checkpoint, env.dataset)
     settings = dataclasses.replace(
         env, episodes=config.episodes, seed=config.seed, videos=config.images

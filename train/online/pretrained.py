@@ -23,7 +23,6 @@ from train import skills
 from train.common.data import open_training_data, require_actions, require_state_alone
 from train.online.config import OnlineConfig
 from train.online.execution import open_simulator
-from train.runs.remote import open_checkpoint
 from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
@@ -52,7 +51,7 @@ class Pretrained:
 def find_skills(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Pretrained:
     """A resumed run has its own copy. `usual` is how this algorithm pretrains by default."""
     place = run.latest or config.skills or _pretrain(run, config, usual)
-    with open_checkpoint(place) as folder:
+    with checkpoints.open_checkpoint(place) as folder:
         spec = checkpoint.read_spec(folder)
         network = spec.network
         if not (isinstance(network, HierarchyConfig) and network.skills):

@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection
 import tenacity
 
 from trackway.files import AnyPath
+from trackway.text import one_line
 from train.distributed.signals import StopSignals
-from train.runs import remote
 
 log = logging.getLogger("trackway.train")
 
 SECONDS_AT_END = 120.0
+_WAITS = tenacity.wait_random_exponential(0.5, 15, min=0.1)
 _SECONDS_BETWEEN_WARNINGS = 600
 _SLOWEST_BYTES_PER_SECOND = 1e6
 
@@ -114,9 +115,7 @@ class Backlog:
             with self._changed:
                 self._changed.wait_for(lambda: task.is_due or self._is_closed, seconds)
 
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_result(bool), wait=remote.WAITS, sleep=pause
-        )
+        retrying = tenacity.Retrying(retry=tenacity.retry_if_result(bool), wait=_WAITS, sleep=pause)
         retrying(self._attempt, name, task)
 
     def _attempt(self, name: str, task: _Task) -> bool:
@@ -145,7 +144,7 @@ class Backlog:
             self._warned_at, self._owes_all_clear = now, True
             log.warning(
                 "%s is behind with %s (%s). It will be tried again. %s",
-                *(self._place, name, remote.cause_of(error), self._note),
+                *(self._place, name, one_line(error), self._note),
             )
         self._changed.notify_all()
 

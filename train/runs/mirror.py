@@ -10,8 +10,9 @@ from pathlib import Path
 
 from trackway import buckets
 from trackway import checkpoints as saved
-from trackway.data.storage.bucket import BucketError
 from trackway.files import PARTIAL_SUFFIX, AnyPath
+from trackway.text import one_line
+from trackway.transfers import StoreFailure, retried
 from train.runs import remote as store
 from train.runs.backlog import Backlog
 from train.runs.dashboards import TENSORBOARD_FOLDER
@@ -24,6 +25,7 @@ log = logging.getLogger("trackway.train")
 _SECONDS_BETWEEN_COPIES = 60
 # How long training waits for an upload, before it leaves that to the background.
 _SECONDS_FOR_FILES, _SECONDS_FOR_A_CHECKPOINT = 10.0, 60.0
+_SECONDS_AT_START = 60.0
 _MARKS_OF_A_RUN = METRICS_FILE, STARTS_FILE
 _READ_ON_RESUMING = ".csv", ".json"
 _CHECKPOINTS, _PRUNING = "its checkpoints", "the removal of old checkpoints"
@@ -46,8 +48,8 @@ class Mirror:
         self._waiting: dict[int, set[str]] = {}  # For each step, its files that have arrived.
         self._whole: set[int] = set()  # steps that are known to be in the bucket
         self._keep: int | None = None
-        self._names = store.patiently(remote, "read", functools.partial(self._list_files, resume))
-        self._earlier = store.patiently(remote, "read", lambda: store.checkpoint_folders(remote))
+        self._names = self._list_files(resume)
+        self._earlier = retried(lambda: saved.remote_checkpoints(remote), remote)
         self._unfetched = iter(self._earlier)
         if resume:
             next(self.earlier_checkpoints(), None)
@@ -69,19 +71,20 @@ class Mirror:
     def earlier_checkpoints(self) -> Iterator[Path]:
         """Those before the latest, newest first. Each is fetched when it is asked for."""
         for checkpoint in self._unfetched:
-            if store.patiently(checkpoint, "read", functools.partial(store.is_whole, checkpoint)):
+            if retried(functools.partial(saved.is_uploaded, checkpoint), checkpoint):
                 self._whole.add(step := int(checkpoint.name))
-                yield store.fetch_checkpoint(checkpoint, self._folder_of(step))
+                buckets.download(checkpoint, self._folder_of(step))
+                yield self._folder_of(step)
 
     def set_aside(self, name: str) -> str:
         """Move a damaged checkpoint out of the way, and return its new name."""
         folder = self._remote / saved.CHECKPOINTS_FOLDER
-        taken = store.patiently(folder, "read", lambda: store.list_folder(folder).folders)
+        taken = retried(lambda: buckets.list_folder(folder).folders, folder)
         kept = name + DAMAGED_SUFFIX
         while kept in taken:
             kept += DAMAGED_SUFFIX
         move = functools.partial(store.move_checkpoint, folder / name, folder / kept)
-        store.patiently(folder / name, "moved aside", move)
+        retried(move, folder / name)
         self._whole.discard(int(name))
         return kept
 
@@ -91,8 +94,11 @@ class Mirror:
         for name in _MARKS_OF_A_RUN:
             self._backlog.add(name, functools.partial(self._put, self._local / name))
         try:
-            if error := self._backlog.wait_for_any(_MARKS_OF_A_RUN, store.SECONDS_AT_START):
-                raise store.unreachable(self._remote, "written to", error) from error
+            if error := self._backlog.wait_for_any(_MARKS_OF_A_RUN, _SECONDS_AT_START):
+                raise StoreFailure(
+                    f"{self._remote} cannot be written to ({one_line(error)}). Check the address, "
+                    "the network and the credentials, and repeat the command."
+                ) from error
         except BaseException:
             self._backlog.close()
             raise
@@ -119,7 +125,7 @@ class Mirror:
             is_failing: Whether an exception is ending the run. It is not replaced by another.
 
         Raises:
-            BucketError: If a checkpoint is not in the bucket.
+            StoreFailure: If a checkpoint is not in the bucket.
         """
         try:
             self._send_files()
@@ -133,7 +139,7 @@ class Mirror:
             raise
         if message := self._what_is_left():
             if self._waiting and not is_failing:
-                raise BucketError(message)
+                raise StoreFailure(message)
             log.warning("%s", message)
 
     def _what_is_left(self) -> str | None:
@@ -142,12 +148,12 @@ class Mirror:
         if self.has_everything:
             if not pruning:
                 return None
-            return f"Old checkpoints of {self._remote} could not be removed ({store.cause_of(pruning)})."
+            return f"Old checkpoints of {self._remote} could not be removed ({one_line(pruning)})."
         missing = [f"checkpoint {step}" for step in steps[-3:]]
         missing += [f"{len(steps) - 3} earlier ones"] * (len(steps) > 3)
         missing += self._changed_files()
         error = errors.get(_CHECKPOINTS) or next(iter(errors.values()), None)
-        cause = f" ({store.cause_of(error)})" if error else ""
+        cause = f" ({one_line(error)})" if error else ""
         upload = shlex.join(["python", "-m", "train.upload", str(self._local), str(self._remote)])
         message = (
             f"{self._remote} lacks {', '.join(missing)}{cause}. The files are kept in {self._local}. "
@@ -157,10 +163,10 @@ class Mirror:
         return message + f" Or resume from the disk, with `{flags}`." * bool(steps)
 
     def _list_files(self, resume: bool) -> set[str]:
-        sizes = store.list_folder(self._remote).files
+        sizes = retried(lambda: buckets.list_folder(self._remote).files, self._remote)
         if resume:
             needed = {n: size for n, size in sizes.items() if n.endswith(_READ_ON_RESUMING)}
-            store.fetch(self._remote, needed, self._local)
+            buckets.fetch(self._remote, needed, self._local)
             self._copied = {self._local / name: _stamp(self._local / name) for name in needed}
         return set(sizes)
 
@@ -223,13 +229,13 @@ class Mirror:
     def _prune(self) -> None:
         """Remove all that is older than the newest `keep` whole ones, also what is half removed."""
         kept = 0
-        for checkpoint in store.checkpoint_folders(self._remote):
+        for checkpoint in saved.remote_checkpoints(self._remote):
             if int(checkpoint.name) in self._waiting:
                 continue
             if kept == self._keep:
                 store.remove_checkpoint(checkpoint)
             else:
-                kept += store.is_whole(checkpoint)
+                kept += saved.is_uploaded(checkpoint)
 
     def _folder_of(self, step: int) -> Path:
         return self._local / saved.CHECKPOINTS_FOLDER / str(step)

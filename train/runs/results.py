@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trackway.data.storage.bucket import BucketError
 from trackway.files import AnyPath
+from trackway.text import one_line
+from trackway.transfers import StoreFailure
 from train.runs import remote
 from train.runs.backlog import Backlog
 
@@ -30,8 +31,8 @@ def writing_to(folder: AnyPath) -> Iterator[Path]:
         backlog.add(file.name, functools.partial(remote.put, file, folder / file.name))
     backlog.finish(sum(file.stat().st_size for file in files))
     if errors := backlog.unfinished():
-        raise BucketError(
-            f"{folder} lacks {', '.join(sorted(errors))} ({remote.cause_of(errors[min(errors)])}). "
+        raise StoreFailure(
+            f"{folder} lacks {', '.join(sorted(errors))} ({one_line(errors[min(errors)])}). "
             f"The results are kept in {scratch}. Copy them once the bucket works."
         )
     shutil.rmtree(scratch)

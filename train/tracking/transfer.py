@@ -12,7 +12,6 @@ from trackway.data.fields.codec import state_key
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import load_policy
 from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
-from train.runs.remote import open_checkpoint
 from train.tracking.moments import Moments
 
 
@@ -23,7 +22,7 @@ def transferred(
 
     A frozen decoder needs only its own parts to fit. Whatever else fits is kept too.
     """
-    with open_checkpoint(place) as checkpoint, checkpoints.naming_earlier(place):
+    with checkpoints.open_checkpoint(place) as checkpoint, checkpoints.naming_earlier(place):
         old = load_policy(checkpoint)
     if not isinstance(old.spec.network, IntentionConfig):
         raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
