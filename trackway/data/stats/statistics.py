@@ -110,9 +110,13 @@ class _FieldAccumulator:
         self._pending, self._pending_rows = [], 0
         sort_rows(block)
         mean = block.mean(axis=1, dtype=np.float64)
-        centred = block - mean[:, None]
+        # A few columns at a time, since centring makes a float64 copy.
+        groups = min(len(block), -(-8 * block.size // _BLOCK_VALUES))
+        parts = zip(np.array_split(block, groups), np.array_split(mean, groups), strict=True)
+        centred = (values - middle[:, None] for values, middle in parts)
+        squared_error = np.concatenate([np.einsum("dn,dn->d", part, part) for part in centred])
         low, high = block[:, [0, -1]].T.astype(np.float64)
-        moments = Moments(block.shape[1], mean, np.einsum("dn,dn->d", centred, centred), low, high)
+        moments = Moments(block.shape[1], mean, squared_error, low, high)
         self.merge(moments, Summary.of_sorted(block) if len(block) <= MAX_QUANTILE_WIDTH else None)
 
     def merge(self, moments: Moments, summary: Summary | None) -> None:
