@@ -50,7 +50,7 @@ def retried(request: Callable[[], T], url: object) -> T:
         reraise=True,
     )
     try:
-        return attempts(request)
+        return attempts(_with_true_absence, request)
     except (*_ANSWERS, MachineFailure):
         raise
     except Exception as error:
@@ -114,10 +114,22 @@ def _without_retries(fs: Any) -> Any:
     return single
 
 
+def _with_true_absence(request: Callable[[], T]) -> T:
+    """fsspec's HTTP client reports every failure as a missing file."""
+    try:
+        return request()
+    except FileNotFoundError as error:
+        cause = error.__cause__
+        is_http = isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")
+        if cause and is_http and getattr(cause, "status", None) not in (404, 410):
+            raise cause from None
+        raise
+
+
 def _is_refusal(error: BaseException) -> bool:
     return (
         isinstance(error, PermissionError)
-        or getattr(error, "code", None) in (401, 403)
+        or getattr(error, "status" if hasattr(error, "status") else "code", None) in (401, 403)
         or str(error).startswith("Forbidden")  # gcsfs's 403
         or "Credentials" in type(error).__name__
     )

@@ -99,10 +99,11 @@ class McapPart(ChunkedPart):
             _MESSAGE_HEAD.unpack,
             _MESSAGE_HEAD.size,
         )
+        end = seek(0, io.SEEK_END)
         for offset in offsets:
             seek(offset)
             kind, size = unpack(read(head))
-            if kind != _MESSAGE:
+            if kind != _MESSAGE or size > end - offset:
                 raise McapError("its index points at no message")
             yield read(size + _RECORD_HEAD - head)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipelines.conversion.output import Snapshot
 from pipelines.indexing.dataset import Dataset, address_of
 from pipelines.indexing.publish import numbered_receipts
 from pipelines.indexing.work import Record, Work, files_in
@@ -16,6 +17,7 @@ from trackway.data.storage.split_index import shard_digest
 from trackway.data.storage.stores import locate_folder
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, exclusive
+from trackway.transfers import StoreFailure
 
 
 def locate_out(dataset: Dataset, out: str | None) -> AnyPath:
@@ -41,7 +43,7 @@ class Claim:
         """For the length of a run. Only a local folder can be locked."""
         work, out = self._work, self._work.out
         with self._writing():
-            if out.is_file():
+            if Snapshot(out).is_file:
                 raise OSError("it is a file")
             if isinstance(out, Path):
                 nearest = next(folder for folder in (out, *out.parents) if folder.exists())
@@ -104,6 +106,8 @@ class Claim:
         try:
             yield
         except Exception as error:  # Each store's client has its own kinds.
+            if type(error) is StoreFailure:  # An outage, which another folder would not mend.
+                raise
             raise TrackwayError(
                 f"The index cannot be written into {self._work.out} ({error}). "
                 "Give --out a folder or a bucket that you can write to."

@@ -5,14 +5,17 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from pipelines.conversion.output import Snapshot, read_if_present
 from pipelines.indexing.dataset import Dataset
 from pipelines.indexing.measuring import SplitMeasurer
 from pipelines.indexing.work import Arrays, Work
+from trackway.buckets import is_remote
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Statistics
 from trackway.data.storage.index import index_name, write_index
 from trackway.data.storage.indexer import ShardStamp
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, check_version, file_checksum, fingerprint, write_json
+from trackway.transfers import retried
 
 log = logging.getLogger("trackway.index")
 
@@ -54,13 +57,17 @@ def numbered_receipts(
 def published_files(dataset: Dataset, work: Work, split: str) -> dict[str, str | None]:
     """The checksum of each of a split's files as it is now, or None if it is missing."""
     names = [index_name(split), *[STATISTICS_FILE] * (split == dataset.measured_split)]
-    paths = (work.out / name for name in names)
-    return {path.name: file_checksum(path) if path.is_file() else None for path in paths}
+    present = Snapshot(work.out).files
+    return {name: _checksum(work.out / name) if name in present else None for name in names}
+
+
+def _checksum(path: AnyPath) -> str:
+    return retried(lambda: file_checksum(path), path) if is_remote(path) else file_checksum(path)
 
 
 def read_statistics(path: AnyPath) -> dict[str, Any] | None:
     """None if the file is another tool's, and empty if it is missing or is ours but unreadable."""
-    data = path.read_bytes() if path.exists() else b""
+    data = read_if_present(path) or b""
     try:
         content = json.loads(data)
     except ValueError:

@@ -8,11 +8,11 @@ import dataclasses
 import io
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipelines.conversion.output import Snapshot, read_if_present, remove_all
 from pipelines.indexing.dataset import Task
 from trackway.config import to_json_data
 from trackway.data.storage.indexer import ShardStamp
@@ -22,8 +22,7 @@ from trackway.files import (
     AnyPath,
     NewerFormat,
     atomic_file,
-    read_json,
-    remove_file,
+    parse_json,
     write_json,
 )
 from trackway.threads import shared_pool
@@ -58,7 +57,7 @@ class Work:
     def read_record(self) -> Record:
         """Empty if it is missing or damaged."""
         try:
-            content = read_json(self._record, WORK_VERSION)
+            content = parse_json(read_if_present(self._record) or b"", self._record, WORK_VERSION)
             return Record(content["dataset"], dict(content["splits"]))
         except (NewerFormat, OSError):
             raise
@@ -69,7 +68,7 @@ class Work:
         write_json(self._record, dataclasses.asdict(record), WORK_VERSION)
 
     def read_plan(self) -> list[Task]:
-        tasks = read_json(self._plan, WORK_VERSION)["tasks"]
+        tasks = parse_json(read_if_present(self._plan) or b"", self._plan, WORK_VERSION)["tasks"]
         return [Task(**task | {"stamp": ShardStamp(**task["stamp"])}) for task in tasks]
 
     def write_plan(self, tasks: Sequence[Task]) -> None:
@@ -90,29 +89,28 @@ class Work:
         pool = shared_pool("receipts", _READ_AT_ONCE)
         for first in range(0, len(keys), _READ_AT_ONCE):
             paths = map(self._receipt, keys[first : first + _READ_AT_ONCE])
-            yield from map(_unpacked, pool.map(lambda path: path.read_bytes(), paths))
+            yield from map(_unpacked, pool.map(read_if_present, paths))
 
     def receipt_bytes(self) -> int:
-        return sum(self._receipt(key).stat().st_size for key in self.finished())
+        files = Snapshot(self.folder).files
+        return sum(stamp.size for name, stamp in files.items() if _RECEIPT.fullmatch(name))
 
     def remove_receipts(self, keys: Collection[str]) -> None:
-        list(shared_pool("receipts", _READ_AT_ONCE).map(remove_file, map(self._receipt, keys)))
+        remove_all([self._receipt(key) for key in keys])
 
     def stop(self, reason: str) -> None:
         """Ask the other tasks not to start, and leave the reason for the launcher."""
         write_json(self._stop, {"reason": reason})
 
     def stop_reason(self) -> str | None:
-        _forget_listings(self.folder)
-        return read_json(self._stop)["reason"] if self._stop.exists() else None
+        text = read_if_present(self._stop)
+        return parse_json(text, self._stop)["reason"] if text else None
 
     def tidy(self) -> None:
         """Remove what only a running job needs, and what a killed one left half written."""
-        for path in [*files_in(self.out), *files_in(self.folder)]:
-            if _PARTIAL.fullmatch(path.name):
-                remove_file(path)
-        remove_file(self._plan)
-        remove_file(self._stop)
+        paths = [*files_in(self.out), *files_in(self.folder)]
+        left = (self._plan, self._stop)
+        remove_all([path for path in paths if path in left or _PARTIAL.fullmatch(path.name)])
 
     def _receipt(self, key: str) -> AnyPath:
         return self.folder / f"{key}.npz"
@@ -120,18 +118,12 @@ class Work:
 
 def files_in(folder: AnyPath) -> list[AnyPath]:
     """As they are now, whatever another machine has written. Empty if there is no such folder."""
-    _forget_listings(folder)
-    return list(folder.iterdir()) if folder.is_dir() else []
+    return [folder / name for name in Snapshot(folder).names_in()]
 
 
-def _forget_listings(folder: AnyPath) -> None:
-    if not isinstance(folder, Path):
-        folder.fs.invalidate_cache()
-
-
-def _unpacked(receipt: bytes) -> Arrays | None:
+def _unpacked(receipt: bytes | None) -> Arrays | None:
     try:
-        with np.load(io.BytesIO(receipt)) as arrays:
+        with np.load(io.BytesIO(receipt or b"")) as arrays:
             return dict(arrays)
     except MemoryError:
         raise

@@ -28,6 +28,8 @@ _CLIENTS = (
 _SQLITE_CODES = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM", "SQLITE_BUSY")
 # How HDF5, Arrow and others quote a failed system call in errors of any kind.
 _QUOTED_ERRNO = re.compile(r"\b(?:errno = |\[errno |os error )(\d+)", re.IGNORECASE)
+_HDF5_CALL = re.compile(r"errno = \d+, error message")
+_UNPICKLING = re.compile(r"pickle|(np|numpy|torch|joblib)\.load")
 _QUOTED_LACK = re.compile(
     "No space left on device|Disk quota exceeded|Cannot allocate memory|Insufficient memory"
     "|Too many open files|can't start new thread|std::bad_alloc"
@@ -37,7 +39,7 @@ _QUOTED_LACK = re.compile(
 def raise_if_the_machines(error: Exception, path: object) -> None:
     """Call it with what went wrong while `path` was read. It returns if the data may be to blame."""
     cause = machine_cause(error)
-    if isinstance(cause, _SELF_EXPLAINING):
+    if isinstance(cause, _SELF_EXPLAINING) and not isinstance(cause, MemoryError):
         raise cause
     if cause:
         raise MachineFailure(
@@ -74,15 +76,18 @@ def _is_the_machines(error: BaseException) -> bool:
     if any(module.startswith("av.") for module in modules):
         # FFmpeg gives EIO and EPERM for damaged video too.
         return getattr(error, "errno", None) in _LACKS
-    if isinstance(
-        error, (*_SELF_EXPLAINING, ImportError)
-    ):  # The last: this worker lacks a package.
+    if isinstance(error, _SELF_EXPLAINING):
         return True
+    if isinstance(error, ImportError):  # This worker lacks a package, unless a pickle named it.
+        lines = (frame.line or "" for frame in traceback.extract_tb(error.__traceback__))
+        return not any(map(_UNPICKLING.search, lines))
     if any(module.startswith(_CLIENTS) for module in modules):
         return True
     if isinstance(error, sqlite3.Error):
         return getattr(error, "sqlite_errorname", "").startswith(_SQLITE_CODES)
     text = str(error)
+    if isinstance(error, ValueError | LookupError) and not _HDF5_CALL.search(text):
+        return False  # These quote the data, which may be a log of such failures.
     if isinstance(error, subprocess.CalledProcessError):
         if error.returncode == -signal.SIGKILL:  # as the kernel does when memory runs out
             return True

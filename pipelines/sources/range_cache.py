@@ -15,7 +15,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 from trackway.files import PARTIAL_SUFFIX, atomic_path
 from trackway.machine import usable_cores
@@ -31,7 +31,7 @@ class Range(NamedTuple):
 
     start: int
     stop: int
-    file: IO[bytes]
+    file: io.FileIO
 
 
 class RangeCache:
@@ -68,7 +68,7 @@ class RangeCache:
                     partial.write_bytes(content)
                     file = partial.open("rb", buffering=0)
                 break
-            except FileNotFoundError:  # Another process has just removed the empty region.
+            except (FileNotFoundError, FileExistsError):  # Another process removed the region.
                 continue
         with self._lock:
             self._written.append((path, len(content)))
@@ -112,63 +112,33 @@ def _temporary() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="trackway-ranges-", ignore_cleanup_errors=True)
 
 
-class CachedFile(io.RawIOBase):
-    """A remote file. Its requests are small where reads jump about, and grow where they run on."""
+class CachedRanges:
+    """A remote file's bytes. Requests are small where reads jump about, and grow where they run on."""
 
     def __init__(
         self, cache: RangeCache, key: str, size: int, fetch: Callable[[int, int], bytes]
     ) -> None:
         """`key` names the file's content, and `fetch(start, stop)` gives a range of it."""
         self._cache, self._key, self.size, self._fetch = cache, key, size, fetch
-        self._position = 0
-        self.on_failure: Callable[[OSError], object] = lambda error: None
         self._range: Range | None = None
         self._is_read = bytearray(size // _LEAST_BYTES + 1)  # for each block
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))  # as a local file does
-        self._position = position
-        return position
+    def fill(self, view: memoryview, first: int) -> int:
+        """Copy the bytes from `first` on. Return how many, which is fewer only at the file's end."""
+        position, stop = first, min(first + len(view), self.size)
+        while position < stop:
+            held = self._holding(position, stop)
+            held.file.seek(position - held.start)
+            if not (count := held.file.readinto(view[position - first : stop - first])):
+                raise OSError(errno.EIO, "A cached range has been cut short")
+            low, high = position // _LEAST_BYTES, (position + count - 1) // _LEAST_BYTES + 1
+            self._is_read[low:high] = b"\1" * (high - low)
+            position += count
+        return position - first
 
     def close(self) -> None:
         if self._range:
             self._range.file.close()
-        super().close()
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self.size - self._position))
-
-    def readinto(self, buffer: Any) -> int:
-        """It fills the buffer unless the file ends, since h5py takes a short read for zeros."""
-        try:
-            return self._fill(memoryview(buffer).cast("B"))
-        except OSError as error:
-            self.on_failure(error)
-            raise
-
-    def _fill(self, view: memoryview) -> int:
-        first = self._position
-        stop = min(first + len(view), self.size)
-        while self._position < stop:
-            held = self._holding(self._position, stop)
-            held.file.seek(self._position - held.start)
-            part = view[self._position - first : min(stop, held.stop) - first]
-            if not (count := held.file.readinto(part)):  # type: ignore[attr-defined]
-                raise OSError(errno.EIO, f"A file in {self._cache.folder} has been cut short")
-            blocks = range(
-                self._position // _LEAST_BYTES, (self._position + count - 1) // _LEAST_BYTES + 1
-            )
-            self._is_read[blocks.start : blocks.stop] = b"\1" * len(blocks)
-            self._position += count
-        return self._position - first
 
     def _holding(self, position: int, needed: int) -> Range:
         if self._range and self._range.start <= position < self._range.stop:
@@ -176,13 +146,10 @@ class CachedFile(io.RawIOBase):
         held = self._cache.find(self._key, position)
         if not isinstance(held, Range):
             start = max(held[0], position - position % _LEAST_BYTES)
-            stop = (
-                -(-needed // _LEAST_BYTES) + self._blocks_ahead(start // _LEAST_BYTES)
-            ) * _LEAST_BYTES
-            content = self._fetch(start, min(stop, held[1], self.size))
+            blocks = -(-needed // _LEAST_BYTES) + self._blocks_ahead(start // _LEAST_BYTES)
+            content = self._fetch(start, min(blocks * _LEAST_BYTES, held[1], self.size))
             held = self._cache.add(self._key, start, content)
-        if self._range:
-            self._range.file.close()
+        self.close()
         self._range = held
         return held
 

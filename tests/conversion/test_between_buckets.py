@@ -1,9 +1,11 @@
 """Converting between buckets: the result, and the requests and bytes that it takes."""
 
 import collections
+import functools
 import gc
-import io
+import http.server
 import json
+import pickle
 import threading
 import time
 
@@ -13,11 +15,12 @@ import pytest
 
 import trackway
 from pipelines.conversion.work import Work
+from pipelines.indexing import index
 from pipelines.sources import range_cache
 from pipelines.sources.formats import shipped_formats
 from pipelines.sources.listing import absolute
 from pipelines.sources.remote import as_source, trusted
-from tests.support import assert_same, convert, demo, read_episodes, run, write_demos
+from tests.support import assert_same, convert, demo, make_dataset, read_episodes, run, write_demos
 from tests.support.bucket import LISTINGS, NAME
 from tests.support.recordings import READER, write_recordings
 from tests.support.samples import SAMPLES, SETTINGS
@@ -109,6 +112,65 @@ def test_a_file_that_is_replaced_while_it_is_read_stops_the_reader(bucket):
     assert path.read_bytes() == b"x" * (1 << 20)
 
 
+def test_a_reader_has_what_the_stores_own_paths_and_files_have(bucket, tmp_path):
+    (tmp_path / "log.txt").write_bytes(content := b"".join(b"row %d\n" % n for n in range(9000)))
+    (tmp_path / "other.txt").touch()
+    plain = absolute(bucket.upload(tmp_path))
+
+    def observed(folder):
+        path, fs = folder / "log.txt", folder.fs
+        with path.open("rb") as file, path.open(encoding="ascii") as text:
+            parts = file.readline(), file.readuntil(b"5"), file.read(1 << 50), file.read(1)
+            about = file.full_name, file.size, file.details["ETag"], len(list(text))
+        again = pickle.loads(pickle.dumps(path.open("rb"))).read()
+        listed = fs.find(folder.path, prefix="log"), sorted(map(str, folder.glob("o*")))
+        return parts, about, again, listed, fs.modified(path.path), fs.metadata(path.path)
+
+    assert observed(as_source(plain)) == observed(plain) and observed(plain)[2] == content
+
+
+def test_a_web_server_without_ranges_whose_failures_look_like_missing_files(tmp_path, monkeypatch):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        status = None
+
+        def send_head(self):
+            is_failing = self.status and self.path.endswith("b.h5")
+            return self.send_error(self.status) if is_failing else super().send_head()
+
+        def log_message(self, *_):
+            pass
+
+    for seed, name in enumerate("ab"):
+        write_demos(tmp_path / f"raw/{name}.h5", [demo(5000, seed)])
+    convert(tmp_path / "raw", tmp_path / "local")
+    monkeypatch.setattr("trackway.transfers._FIRST_WAIT", 0.0001)
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/raw/"
+        Handler.status = 503
+        with pytest.raises(TrackwayError, match=r"b\.h5.*503.*nothing about the data"):
+            convert(url, tmp_path / "out", skip_bad=True)
+        Handler.status = None
+        convert(url, tmp_path / "out")
+        server.shutdown()
+    assert_same_files(tmp_path / "out", tmp_path / "local")
+
+
+def test_indexing_outlasts_throttling(bucket, tmp_path):
+    url = bucket.upload(
+        make_dataset(tmp_path / "arm", [demo(5, n) for n in range(3)], shard_bytes=1)
+    )
+    index(url, tmp_path / "local", workers=1)
+    bucket.fail(503, every=5)
+    for shards_read in (3, 0):
+        assert index(url, f"{url}-index", workers=1).shards_read == shards_read
+    copy = bucket.download(f"{url}-index", tmp_path / "copy")
+    assert (copy / "statistics.json").read_text() == (
+        tmp_path / "local/statistics.json"
+    ).read_text()
+
+
 def test_garbage_is_never_collected_on_the_io_thread_while_h5py_waits(bucket, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in range(40):
@@ -142,7 +204,7 @@ def test_cached_files_give_the_right_bytes_in_bounded_room(tmp_path, monkeypatch
     rng = np.random.default_rng(seed)
     content = rng.bytes(3001)
     files = [  # as in two processes
-        range_cache.CachedFile(
+        range_cache.CachedRanges(
             range_cache.RangeCache(str(tmp_path), 700),
             "key",
             len(content),
@@ -152,8 +214,8 @@ def test_cached_files_give_the_right_bytes_in_bounded_room(tmp_path, monkeypatch
     ]
     for _ in range(300):
         file, start, size = files[rng.integers(2)], rng.integers(3100), rng.integers(600)
-        file.seek(start - len(content), io.SEEK_END)
-        assert file.read(size) == content[start : start + size]
+        count = file.fill(memoryview(buffer := bytearray(size)), start)
+        assert buffer[:count] == content[start : start + size]
     assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 2 * 700
 
 
@@ -164,13 +226,12 @@ def test_requests_grow_while_reading_runs_on(tmp_path):
         asked.append(stop - start)
         return bytes(stop - start)
 
-    file = range_cache.CachedFile(range_cache.RangeCache(str(tmp_path), 0), "key", 1 << 30, fetch)
+    file = range_cache.CachedRanges(range_cache.RangeCache(str(tmp_path), 0), "key", 1 << 30, fetch)
     for megabyte in (900, 500, 700):
-        file.seek(megabyte << 20), file.read(100)
+        file.fill(memoryview(bytearray(100)), megabyte << 20)
     assert asked == [32 << 10] * 3
-    file.seek(0)
-    for _ in range(4000):
-        file.read(10_000)
+    for start in range(0, 40_000_000, 10_000):
+        file.fill(memoryview(bytearray(10_000)), start)
     assert len(asked) < 30 and sum(asked) < 1.1 * 40e6
 
 

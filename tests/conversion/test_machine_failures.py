@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import sqlite3
 import subprocess
 import textwrap
@@ -257,6 +258,8 @@ def test_whose_failure_an_error_is(tmp_path):
         raised_by(lambda: sqlite3.connect(tmp_path / "junk").execute("select * from t")),
         raised_by((tmp_path / "absent.png").read_bytes),
         raised_by(lambda: (tmp_path / "junk").open("rb").seek(-5)),
+        raised_by(lambda: float("[Errno 28] No space left on device")),
+        raised_by(lambda: pickle.loads(b"cnUmpy\ndtype\n.")),
         av.error.OSError(errno.EIO, "Input/output error"),
         subprocess.CalledProcessError(1, "ffmpeg", stderr=b"moov atom not found"),
     ]

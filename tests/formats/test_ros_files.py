@@ -192,6 +192,20 @@ def test_a_truncated_file_is_refused_by_name_or_salvaged(tmp_path, kind):
             read_bag(path, *ARM, salvage=True)
 
 
+def test_an_absurd_message_length_is_damage_and_no_lack_of_memory(tmp_path):
+    path = next(write_bag(tmp_path / "bag", "mcap", arm_messages()).glob("*.mcap"))
+    content = bytearray(path.read_bytes())
+    with path.open("rb") as file:
+        chunk = SeekingReader(file).get_summary().chunk_indexes[0]
+    position = chunk.chunk_start_offset + chunk.chunk_length - chunk.compressed_size
+    while content[position] != 0x05:  # a message's opcode, which its length follows
+        position += 9 + int.from_bytes(content[position + 1 : position + 9], "little")
+    content[position + 8] = 0x01
+    path.write_bytes(content)
+    with pytest.raises(Rejected, match="its index points at no message"):
+        read_bag(path, *ARM)
+
+
 @pytest.mark.parametrize("compression", ["NONE", "ZSTD", "LZ4"])
 def test_the_front_of_an_mcap_files_only_chunk_is_salvaged(tmp_path, compression):
     options = {"chunk_size": 1 << 30, "compression": CompressionType[compression]}
