@@ -72,6 +72,10 @@ def files_under(folder: AnyPath) -> list[str]:
 
 def list_folder(folder: Any) -> Listing:
     """Empty if there is no such folder. Unlike `is_dir` and `find`, it never takes a failure for that."""
+    if not hasattr(folder, "fs"):  # The loader's own paths, which have one listing for all this.
+        paths = list(folder.iterdir())
+        sizes = {path.name: path.stat().st_size for path in paths if path.is_file()}
+        return Listing(sizes, {path.name for path in paths} - sizes.keys())
     folder.fs.invalidate_cache(folder.path)
     try:
         entries = folder.fs.ls(folder.path, detail=True)

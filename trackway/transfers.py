@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trackway.errors import MachineFailure
+from trackway.errors import MachineFailure, TrackwayError
 from trackway.text import one_line
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def retried(request: Callable[[], T], url: object) -> T:
     )
     try:
         return attempts(_with_true_absence, request)
-    except (*_ANSWERS, MachineFailure):
+    except (*_ANSWERS, TrackwayError):
         raise
     except Exception as error:
         cause = one_line(error)
@@ -136,6 +136,6 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _may_pass(error: BaseException) -> bool:
-    is_lasting = isinstance(error, (*_ANSWERS, ValueError, TypeError, ImportError))
+    is_lasting = isinstance(error, (*_ANSWERS, ValueError, TypeError, AttributeError, ImportError))
     is_replaced = type(error).__name__ == "FileExpired"  # s3fs's 412
     return isinstance(error, Exception) and not (is_lasting or is_replaced or _is_refusal(error))

@@ -59,7 +59,7 @@ def test_earlier_outputs_are_left_out_but_not_their_neighbours(tmp_path):
 
 def test_no_task_lists_the_receipts_of_all_the_others(tmp_path, monkeypatch):
     listed, stops = [], Work.stops
-    monkeypatch.setattr(Work, "stops", lambda work: listed.append(1) or stops(work))
+    monkeypatch.setattr(Work, "stops", lambda *arguments: listed.append(1) or stops(*arguments))
     raw = write_demos(tmp_path / "raw.h5", [demo(3, n) for n in range(4)])
     convert(raw, tmp_path / "out", shard_bytes=1)
     work = Work(tmp_path / "out")

@@ -20,7 +20,7 @@ from trackway.data.sampling.features import Batch
 from trackway.data.sampling.mixture import Mixture
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import OBSERVATION, Field
-from trackway.errors import TrackwayError
+from trackway.errors import MachineFailure, TrackwayError
 from trackway.files import AnyPath, fingerprint, write_json
 from trackway.trees import map_leaves
 
@@ -222,6 +222,8 @@ def _read_processor(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics]
 def _read_checkpoint(path: AnyPath) -> tuple[ProcessorSpec, dict[str, Statistics]]:
     try:
         checkpoint = checkpoints.find_checkpoint(path)
+    except MachineFailure:
+        raise
     except TrackwayError:
         raise TrackwayError(
             f"{path} holds no {PROCESSOR_FILE} and no checkpoint. Give a folder that "
