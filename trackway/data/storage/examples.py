@@ -6,6 +6,7 @@ converts such lists value by value and cannot say where their bytes lie, so this
     Example { Features (1) { repeated Entry (1) { name (1), Feature (2) { list (kind) } } } }
 """
 
+import functools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -43,6 +44,7 @@ def list_kind(field: Field) -> int:
     return FLOAT_LIST if "float" in field.dtype else INT64_LIST
 
 
+@functools.lru_cache(4096)  # Small frames then share theirs.
 def field_header(number: int, length: int) -> bytes:
     header = bytearray([number << 3 | 2])
     while length >= 0x80:
@@ -95,7 +97,7 @@ def locate_strings(record: Record, span: Span) -> np.ndarray:
     """Return [n, 2]: the offset in the record and the length of each byte string in a list."""
     if len(parts_of(record, span.start, span.stop)) > 1:  # A few large strings, each a piece.
         strings = _submessages(record, span.start, span.stop, (1,))
-        return np.array([(start, stop - start) for _, start, stop in strings], np.uint32)
+        return np.fromiter(((start, stop - start) for _, start, stop in strings), (np.uint32, 2))
     data = list_bytes(record, span)
     count = _walk_strings(data, 0, len(data), np.empty((0, 2), np.uint32))
     if count < 0:

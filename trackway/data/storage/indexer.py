@@ -1,5 +1,6 @@
 """Finds where each column and each frame lies in a shard's records, and checksums its blocks."""
 
+import array
 import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -176,10 +177,10 @@ class ShardIndexer:
 
 def _block_checksums(record: Record, offset: int) -> np.ndarray:
     size = 1 << BLOCK_BITS
-    checksums: list[int] = []
+    checksums = array.array("I")
     for window in windows(record, skew := offset % size):
         starts = range(-skew, max(len(window), 1), size)
-        checksums += [google_crc32c.value(window[max(s, 0) : s + size]) for s in starts]
+        checksums.extend([google_crc32c.value(window[max(s, 0) : s + size]) for s in starts])
         skew = 0  # Every later window starts a block.
     return np.array(checksums, np.uint32)
 

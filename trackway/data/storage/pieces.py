@@ -1,5 +1,6 @@
 """A record that is still in the pieces it was encoded from. Joining them would double its memory."""
 
+import array
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ class Pieces:
 
     def __init__(self, pieces: Sequence[bytes | memoryview]) -> None:
         self._pieces = pieces
-        self._starts = list(itertools.accumulate(map(len, pieces), initial=0))
+        self._starts = array.array("q", itertools.accumulate(map(len, pieces), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
