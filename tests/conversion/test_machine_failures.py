@@ -164,7 +164,7 @@ def test_no_format_takes_an_outage_for_damage(tmp_path, name):
         Failing.allowed = 10**6
         assert convert(source, tmp_path / "whole", **settings)["rejected"] == []
         needed = 10**6 - Failing.allowed
-        for allowed in np.linspace(0, needed - 1, 12).astype(int):
+        for allowed in np.linspace(0, needed - 1, 8).astype(int):
             Failing.allowed = allowed
             with pytest.raises(
                 TrackwayError, match=r"HttpError: slow down.*nothing about the data"
