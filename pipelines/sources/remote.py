@@ -9,7 +9,6 @@ import functools
 import io
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -138,9 +137,7 @@ class SourceFile(AbstractBufferedFile):
         size = self._download() if details["size"] is None else details["size"]
         version = next((details[k] for k in ("ETag", "etag", *TIME_KEYS) if details.get(k)), None)
         key = fingerprint([fs.unstrip_protocol(path), size, str(version)])
-        # By a weak reference, since no garbage is collected while a reader runs.
-        fetch = weakref.WeakMethod(self._fetch)
-        self._ranges = CachedRanges(cache, key, size, lambda *span: fetch()(*span))  # type: ignore[misc]
+        self._ranges = CachedRanges(cache, key, size, self._fetch)
         super().__init__(fs, path, block_size=_LINE_BYTES, cache_type="none", size=size)
 
     def readinto(self, buffer: Any) -> int:
