@@ -90,7 +90,7 @@ def test_each_checkpoint_acts_as_it_did(expected, trainer):
         )
         for version in VERSIONS
         for trainer in write.RUNS
-        for is_long in [version != VERSIONS[0] and trainer != "bc"]
+        for is_long in [trainer != "bc"]
     ],
     indirect=["expected"],
 )
