@@ -45,7 +45,15 @@ def do_the_whole_job(env):
         env.run("python", "-m", "train.bc", "--data", "data/demos", *preset),
     ]
     assert sum(own["episodes"] for own in json.loads(report.stdout)["splits"].values()) == 20
-    ours = ("Converting", "Training", "Examining", "Wrote", "demos: ", "runs/bc is trained")
+    ours = (
+        "Converting",
+        "Devices",
+        "Training",
+        "Examining",
+        "Wrote",
+        "demos: ",
+        "runs/bc is trained",
+    )
     assert [
         line
         for log in logs
