@@ -13,7 +13,8 @@ from train.envs.config import EvalConfig, RecordConfig, RolloutConfig
 from train.envs.imports import check_may_import
 from train.evaluate import choose_environment
 
-_FOR_THE_ORACLE, _FOR_A_POLICY = {"noise", "wander"}, {"dataset", "only_successful", "images"}
+_FOR_THE_ORACLE = {"noise", "wander", "behaviour", "steps"}
+_FOR_A_POLICY = {"dataset", "only_successful", "images"}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
         prog="python -m train.record",
         description="Record a point maze's noisy oracle, or a policy.",
     )
-    parser.add_argument("out", help="the HDF5 file to write")
+    parser.add_argument("out", help="the HDF5 file to write, or with --behaviour the npz file")
     parser.add_argument("--env", help=f"a Gymnasium id (default: {usual.env}, or the run's)")
     parser.add_argument(
         "--episodes", help=f"default: {usual.episodes}, or {RolloutConfig.episodes} of a policy"
@@ -31,6 +32,11 @@ def main(arguments: Sequence[str]) -> None:
     oracle = parser.add_argument_group("the oracle")
     oracle.add_argument("--noise", help=f"the deviation of each action's (default: {usual.noise})")
     oracle.add_argument("--wander", metavar="STEPS", help="take goal after goal, with no reward")
+    oracle.add_argument(
+        "--behaviour",
+        help="OGBench's navigate (by default 1,000 episodes of 1,001 steps) or stitch (5,000 of 201)",
+    )
+    oracle.add_argument("--steps", help="in each episode of a --behaviour")
     policy = parser.add_argument_group("a policy")
     policy.add_argument("--policy", metavar="RUN", help="a run, or one checkpoint folder")
     policy.add_argument("--dataset", metavar="NAME", help="after a mixture, whose units to use")
@@ -51,6 +57,8 @@ def main(arguments: Sequence[str]) -> None:
         from train.envs.recording import record
     steps = record(config, Path(out))
     print(f"{out} holds {config.episodes:,} episodes, {steps:,} steps.")
+    if config.behaviour and config.episodes >= 10:
+        print(f"Its -val.npz holds {config.episodes // 10:,} more, for validation.")
 
 
 def _record_policy(run: str, out: str, options: dict[str, Any]) -> None:

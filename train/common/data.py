@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trackway.buckets import is_remote
-from trackway.config import differences, to_json_data
+from trackway.config import differences, to_json_data, with_later_defaults
 from trackway.data.config import DataConfig
 from trackway.data.indexed import IndexedData
 from trackway.data.loader import Loader
@@ -89,13 +89,17 @@ def require_state_alone(data: Loader, trainer: str) -> None:
 def _make_if_missing(recording: RecordConfig, path: str) -> None:
     if is_remote(path) and (locate_folder(path) / INFO_FILE).exists():
         return
-    raw, note = Path(f"{path}.hdf5"), Path(f"{path}.recorded.json")
+    raw = Path(f"{path}.npz" if recording.behaviour else f"{path}.hdf5")
+    note = Path(f"{path}.recorded.json")
     is_converted = (Path(path) / INFO_FILE).exists()
     if note.exists() and (is_converted or raw.exists()):
-        for key, old, new in differences(read_json(note), to_json_data(recording)):
+        before = with_later_defaults(read_json(note), recording)
+        endings = (".npz", "-val.npz") if before["behaviour"] else (".hdf5",)
+        files = " and ".join(Path(path).name + ending for ending in endings)
+        for key, old, new in differences(before, to_json_data(recording)):
             raise TrackwayError(
                 f"{path} was recorded with {key}={old}, and this asks for {key}={new}. "
-                f"Restore the setting, or delete {path} and {raw.name}."
+                f"Restore the setting, or delete {path} and {files}."
             )
     if is_converted:
         return
@@ -104,7 +108,7 @@ def _make_if_missing(recording: RecordConfig, path: str) -> None:
             from train.envs.recording import record
         record(recording, raw)
         write_json(note, to_json_data(recording))
-    settings = {"val_fraction": recording.val_fraction}
+    settings = {} if recording.behaviour else {"val_fraction": recording.val_fraction}
     with needs_extra("convert"):
         from pipelines.conversion import convert
         from pipelines.tensorflow_setup import import_tensorflow

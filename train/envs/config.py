@@ -1,11 +1,16 @@
 """Settings for simulators, importable without them."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trackway.config import Config
+from trackway.errors import TrackwayError
+
+# Episodes, and the rows of each. OGBench publishes the last two.
+_SIZES = {None: (2_000, None), "navigate": (1_000, 1_001), "stitch": (5_000, 201)}
+_BY_BEHAVIOUR: Any = None
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,47 @@ class EvalConfig(EnvConfig):
 
 @dataclass(frozen=True)
 class RecordConfig(Config):
+    """Recording a point maze's noisy oracle, or the quadruped's gaits.
+
+    Attributes:
+        env: A point maze's Gymnasium id, or `quadruped`.
+        episodes: By default 2,000, or with a `behaviour` the published 1,000 or 5,000.
+        noise: The standard deviation of the Gaussian noise on each action.
+        wander: Steps in each episode, which then takes goal after goal.
+        seed: Fixes starts, goals and noise.
+        val_fraction: The share of episodes held out when a trainer converts the recording.
+        behaviour: One of OGBench's datasets, which has a tenth as many episodes again for
+            validation. `navigate` takes goal after goal, and `stitch` one goal four cells away.
+        steps: Rows in each episode of a `behaviour`, by default the published 1,001 or 201.
+    """
+
     env: str = "pointmaze-large-v0"
-    episodes: PositiveInt = 2_000
+    episodes: PositiveInt = _BY_BEHAVIOUR
     noise: NonNegativeFloat = 0.5
-    wander: PositiveInt | None = None  # steps in each episode, which takes goal after goal
+    wander: PositiveInt | None = None
     seed: NonNegativeInt = 0
-    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05  # when a trainer converts it
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    behaviour: Literal["navigate", "stitch"] | None = None
+    steps: Annotated[int, Field(ge=2)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps and not self.behaviour:
+            raise TrackwayError(
+                "`steps` is the length of an episode of navigate or stitch data. "
+                "Set `behaviour` too, or use `wander`."
+            )
+        if self.behaviour and self.wander:
+            raise TrackwayError(
+                f"`wander` does not go with the behaviour {self.behaviour}. Set `steps` instead."
+            )
+        if self.behaviour and self.val_fraction != RecordConfig.val_fraction:
+            raise TrackwayError(
+                f"The behaviour {self.behaviour} records a tenth as many episodes again for "
+                "validation. Drop `val_fraction`."
+            )
+        for name, size in zip(("episodes", "steps"), _SIZES[self.behaviour], strict=True):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, size)
 
 
 @dataclass(frozen=True)

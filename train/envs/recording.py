@@ -1,4 +1,4 @@
-"""Records noisy oracle demonstrations in a point maze, as a D4RL-style HDF5 file."""
+"""Records noisy oracle demonstrations in a point maze, by default as a D4RL-style HDF5 file."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -17,17 +17,25 @@ from train.envs.registry import make_env
 
 
 def record(config: RecordConfig, path: Path) -> int:
-    """Each episode starts in a random cell and heads for random goals. Return the number of steps."""
+    """Write the episodes that `config` describes, each from a random cell to random goals.
+
+    Args:
+        config: The environment, the sizes and the seed.
+        path: A new file: npz if `config` has a `behaviour`, and otherwise HDF5.
+
+    Returns:
+        The number of steps in it.
+    """
+    if config.behaviour:
+        with needs_extra("sim"):
+            from train.envs import ogbench_recording
+        return ogbench_recording.record(config, _point_maze(config), path)
     check_new_hdf5(path)
     if config.env == "quadruped":
         with needs_extra("sim"):
             from train.tracking import gaits
         return gaits.record(config, path)
-    env = make_env(config.env)
-    if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
-        raise TrackwayError(
-            f"'{config.env}' has no oracle to record. Use a point maze, or `quadruped`."
-        )
+    env: Any = _point_maze(config)
     fps = 1 / env.maze.dt
     if config.wander:
         env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})
@@ -53,6 +61,14 @@ def check_new_hdf5(path: AnyPath) -> None:
         raise TrackwayError(f"{path} would hold HDF5. End its name with .hdf5.")
     if path.exists():
         raise TrackwayError(f"{path} exists already. Delete it, or choose another name.")
+
+
+def _point_maze(config: RecordConfig) -> GoalMaze:
+    env = None if config.env == "quadruped" else make_env(config.env)
+    if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
+        remedy = "Use a point maze" + ("" if config.behaviour else ", or `quadruped`")
+        raise TrackwayError(f"'{config.env}' has no oracle to record. {remedy}.")
+    return env
 
 
 def _episode(env: Any, rng: np.random.Generator, noise: float) -> dict[str, list]:
