@@ -1,4 +1,4 @@
-"""OGBench's mazes: observations with the goal, repeatable resets, the oracle, and a top view."""
+"""OGBench's mazes: observations with the goal, the oracle, and a top view."""
 
 from typing import Any
 
@@ -6,13 +6,15 @@ import cv2
 import gymnasium
 import numpy as np
 
+from train.envs.ogbench_tasks import SeededTasks
+
 Cell = tuple[int, int]
 
 _PIXELS_PER_CELL = 24
 
 
-class GoalMaze(gymnasium.Wrapper):
-    """Observes `state` and `goal`. Seed n plays task n mod 5, unless the options name one."""
+class GoalMaze(SeededTasks):
+    """Observes `state`, and the goal's (x, y) as `goal`. `reset`'s info has its whole `state`."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -22,21 +24,11 @@ class GoalMaze(gymnasium.Wrapper):
         self._subgoals: dict[tuple[Cell, Cell], np.ndarray] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if seed is None:
-            seed = int(self.np_random.integers(1 << 31))
-        # OGBench places the start and the goal with NumPy's global generator.
-        outer_state = np.random.get_state()
-        np.random.seed(seed % (1 << 32))
-        self.action_space.seed(seed)
-        try:
-            options = options or {"task_id": seed % self.maze.num_tasks + 1}
-            observation, info = self.env.reset(seed=seed, options=options)
-        finally:
-            np.random.set_state(outer_state)
-        return self._with_goal(observation), info | {"task": self.maze.cur_task_id}
+        observation, info = super().reset(seed=seed, options=options)
+        return self._with_goal(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, *rest = self.env.step(action)
+        observation, *rest = super().step(action)
         return self._with_goal(observation), *rest
 
     @property

@@ -14,6 +14,7 @@ from trackway.data.transforms import RETURN_TO_GO
 from trackway.errors import TrackwayError
 from train.envs.config import EnvConfig
 from train.envs.maze import GoalMaze
+from train.envs.ogbench_tasks import SeededTasks, is_ogbench
 
 
 def make_env(
@@ -42,7 +43,9 @@ def make_env(
             f"'{env_id}' has no time limit, so an episode might never end. "
             "Set `env_options.max_episode_steps`."
         )
-    return GoalMaze(env) if is_maze else env
+    if is_maze:
+        return GoalMaze(env)
+    return SeededTasks(env) if is_ogbench(env) else env
 
 
 @contextlib.contextmanager
@@ -119,6 +122,18 @@ class Named(gymnasium.Wrapper):
         observation, reward, *rest = self.env.step(fit_action(action, self.action_space))
         self._collected, self._steps = self._collected + float(reward), self._steps + 1
         return self._observed(observation), reward, *rest
+
+    def stated_goal(self, observation: Mapping[str, Any], info: Mapping[str, Any]) -> Any:
+        """The goal observation that `reset` states, or None where the observed `goal` stands for it."""
+        stated: Any = info.get("goal")
+        if "goal" not in observation:
+            return stated
+        is_replaced = "goal" in self._config.fields | self._config.constants
+        if is_replaced or not isinstance(self.env, GoalMaze):
+            return None
+        if np.shape(stated) != self.env.env.observation_space.shape:  # with `use_oracle_rep`
+            return None
+        return self._renamed({"state": stated, "goal": observation["goal"]}) | self._added
 
     def _observed(self, observation: Any) -> dict[str, Any]:
         if (target := self._config.target_return) is not None:

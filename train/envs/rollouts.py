@@ -14,6 +14,7 @@ from trackway.trees import map_leaves
 from train.envs import video
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.maze import GoalMaze
+from train.envs.ogbench_tasks import is_ogbench
 from train.envs.registry import Named, fit_action, make_env, time_limit, vectorised
 
 _MOST_FRAMES = 300  # of one episode's video
@@ -43,12 +44,14 @@ class Recorded(gymnasium.Wrapper):
     def __init__(self, env: Named) -> None:
         super().__init__(env)
         self._maze = env.env.maze if isinstance(env.env, GoalMaze) else None
+        self._named, self._last_step_decides = env, is_ogbench(env)
         self.keeps_steps, self.frame_every = False, 0
         self.rollout, self.stated_goal = Rollout(), None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
-        self.rollout, self.stated_goal = Rollout(task=info.get("task")), info.get("goal")
+        self.rollout = Rollout(task=info.get("task"))
+        self.stated_goal = self._named.stated_goal(observation, info)
         if self._maze:
             self.rollout.goal = np.array(self._maze.cur_goal_xy)
         return self._seen(observation), {}
@@ -60,7 +63,8 @@ class Recorded(gymnasium.Wrapper):
             rollout.rewards.append(earned := float(reward))
             rollout.terminated, rollout.is_over = bool(terminated), bool(terminated or truncated)
             if (success := info.get("success", info.get("is_success"))) is not None:
-                rollout.success = bool(rollout.success or success)
+                succeeded_before = rollout.success and not self._last_step_decides
+                rollout.success = bool(success or succeeded_before)
             if self.keeps_steps:
                 rollout.actions.append(fit_action(action, self.action_space))
             self._seen(observation)
@@ -107,7 +111,7 @@ class Simulator:
         observation, _ = self._one.reset(seed=self._config.seed)
         space = self._one.action_space
         try:
-            action = policy.act(observation, self._goal(policy, observation, self._one.stated_goal))
+            action = policy.act(observation, self._goal(policy, self._one.stated_goal))
             if space.shape is not None and (
                 isinstance(action, dict) or np.size(action) != np.prod(space.shape)
             ):
@@ -137,7 +141,7 @@ class Simulator:
         observations, _ = envs.reset(seed=seeds)
         policy.reset_batch(seeds)
         stated = map_leaves(lambda *rows: rows, *envs.get_attr("stated_goal"))
-        goals = self._goal(policy, observations, stated)
+        goals = self._goal(policy, stated)
         plans: list[tuple[int, list[dict[str, np.ndarray]]]] = []
         step, is_over = 0, False
         while not is_over:
@@ -155,9 +159,10 @@ class Simulator:
                     rollout.plans.append(np.vstack([rollout.positions[step], ahead]))
         return rollouts
 
-    @staticmethod
-    def _goal(policy: Any, observation: Any, stated: Any) -> Any:
-        """An environment that does not observe its goal may state it in `reset`'s info."""
-        if not policy.goal_fields or "goal" in observation:
+    def _goal(self, policy: Any, stated: Any) -> Any:
+        """The goal to pass to the policy. With None, it takes the observation's `goal`."""
+        sizes = [policy.goal_fields[name].size for name in policy.goal_fields]
+        learned_from_positions = self.maze is not None and sizes == [2]
+        if not sizes or learned_from_positions:
             return None
         return None if stated is None or np.ravel(stated)[0] is None else stated
