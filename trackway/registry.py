@@ -142,7 +142,13 @@ def _is_ours(part: Any) -> bool:
 
 
 def _import_networks() -> None:
-    from trackway.policies.networks import cloning, hierarchy, intention, planner  # noqa: F401
+    from trackway.policies.networks import (  # noqa: F401
+        cloning,
+        gciql,
+        hierarchy,
+        intention,
+        planner,
+    )
 
 
 def _import_encoders() -> None:

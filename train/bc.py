@@ -22,14 +22,11 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from trackway.config import changed_settings
 from trackway.data.config import DataConfig
-from trackway.data.fields.codec import action_key
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
-from trackway.data.stats.normalization import BOUNDED_MODES
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
@@ -38,6 +35,7 @@ from trackway.policies.execution import ExecutionConfig
 from trackway.policies.networks.cloning import NetworkConfig
 from trackway.policies.spec import PolicySpec
 from trackway.registry import NETWORKS
+from train.common.action_bounds import require_bounded_actions
 from train.common.cli import run_trainer
 from train.common.config import OfflineConfig
 from train.common.data import open_training_data, require_actions
@@ -48,10 +46,10 @@ from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
-_OTHER_TRAINERS = {"planner": "tseq", "skills": "skills", "intention": "ppo"}
+_OTHER_TRAINERS = {"planner": "tseq", "gciql": "gciql", "skills": "skills", "intention": "ppo"}
 _DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences", "fps"}
 # Its loss gets the whole batch.
-_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "n_step", "discount", "extra"}
+_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "n_step", "discount", "extra", "value_goal"}
 
 
 @dataclass(frozen=True)
@@ -136,24 +134,8 @@ def _check_data(config: BCConfig, data: Loader) -> None:
                 "Dataset '%s' has cameras, which are not used. To add one: --config.data.images.%s=96,96",
                 *(dataset, cameras[0]),
             )
-        for name, field_spec in layout.action.items() if _needs_bounds(config.network) else ():
-            measured = data.statistics[dataset].get(action_key(name), {})
-            is_bounded = field_spec.mode in BOUNDED_MODES
-            is_raw = np.logical_not(measured.get("mask", True)) | (field_spec.mode == "none")
-            if is_raw.all() or (is_bounded and is_raw.any()):
-                if not {"min", "max"} <= measured.keys():
-                    raise TrackwayError(
-                        f"The {head.kind} head gives actions within ±1, and the supplied statistics "
-                        f"do not say whether '{name}' of dataset '{dataset}' stays there. "
-                        "Normalise it with `bounds_q99`, or use the flow head."
-                    )
-                is_bounded = (np.abs([measured["min"], measured["max"]]) * is_raw).max() <= 1 + 1e-5
-            if not is_bounded:
-                raise TrackwayError(
-                    f"The {head.kind} head gives actions within ±1, which '{name}' of dataset "
-                    f"'{dataset}' exceeds under the normalisation '{field_spec.mode}'. "
-                    "Set --config.data.normalize.action=bounds, or use the flow head."
-                )
+    if _needs_bounds(config.network):
+        require_bounded_actions(data, f"The {head.kind} head", ", or use the flow head")
 
 
 def _decoding_as_begun(data: DataConfig, run: Run) -> DataConfig:

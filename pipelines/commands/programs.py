@@ -10,6 +10,7 @@ from trackway import flags
 TRAINERS = {
     "bc": "behaviour cloning, from state and cameras",
     "tseq": "a multiscale planner, which can learn from data without actions",
+    "gciql": "goal-conditioned IQL: offline RL towards any goal, from data without rewards",
     "skills": "a skill VAE with its prior",
     "supe": "SUPE: online RL over skills, with offline data",
     "spirl": "SPiRL: online RL over skills, held near their prior",

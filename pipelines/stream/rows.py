@@ -48,6 +48,10 @@ class EpisodeSource:
         shape, seed = keys
         return tf.random.stateless_uniform(shape, tf.stack([seed, seed + draw]))
 
+    def other_keys(self, keys: Any) -> Any:
+        shape, seed = keys
+        return shape, tf.bitwise.invert(seed)
+
     def episode_ids(self, episodes: Any) -> Any:
         return episodes + self._info["id"]
 

@@ -225,7 +225,7 @@ class DatasetConfig(Config):
 class GoalConfig(Config):
     """How each sample gets its goal, and what the goal holds."""
 
-    source: str = "future"  # or "onward", "final", "recorded", or a registered goal sampler
+    source: str = "future"  # or "onward", "final", "recorded", "mixed", or a registered sampler
     fields: tuple[str, ...] | None = None  # state fields; all of them, or `goal` when recorded
     horizon: PositiveInt | None = None
     images: bool = True
@@ -234,6 +234,24 @@ class GoalConfig(Config):
     @property
     def is_relabelled(self) -> bool:
         return self.source != "recorded"
+
+
+@dataclass(frozen=True)
+class MixedGoalConfig(GoalConfig):
+    """OGBench's goals: the sample's own state, a later one of its episode, or any in its dataset."""
+
+    source: str = "mixed"
+    p_curgoal: Annotated[float, Limits(ge=0, le=1)] = 0.0
+    p_randomgoal: Annotated[float, Limits(ge=0, le=1)] = 0.0
+    # A later state lies Geometric(1 - discount) steps on. Without this, all are equally likely.
+    discount: Annotated[float, Limits(gt=0, lt=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.p_curgoal + self.p_randomgoal > 1 + 1e-9:
+            raise TrackwayError(
+                f"`p_curgoal` and `p_randomgoal` add up to {self.p_curgoal + self.p_randomgoal:g}. "
+                "Keep them within 1: later states get the rest."
+            )
 
 
 @dataclass(frozen=True)
@@ -301,6 +319,8 @@ class DataConfig(Config):
             probability, and otherwise its instruction. By default it keeps both.
         fps: The model's steps in a second. Histories, chunks, deltas, goals and transitions are then
             spaced at this rate in every dataset. By default a step is a stored one.
+        value_goal: A second goal for each sample, drawn apart from `goal`, as goal-conditioned RL
+            needs for its values. It has `goal`'s state fields, and no frames.
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
@@ -335,6 +355,7 @@ class DataConfig(Config):
     resize_with_pad: bool | None = None
     keep_image_prob: Annotated[float, Limits(ge=0, le=1)] | None = None
     fps: PositiveFloat | None = None
+    value_goal: Annotated[GoalConfig, GOAL_SAMPLERS] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -362,6 +383,11 @@ class DataConfig(Config):
             )
         if self.n_step > 1 and self.discount is None:
             raise TrackwayError("`n_step` sums rewards, so it needs a `discount`, such as 0.99.")
+        if self.value_goal and not all(g and g.is_relabelled for g in (self.goal, self.value_goal)):
+            raise TrackwayError(
+                "`value_goal` is a second relabelled goal, with the fields of the first. "
+                "Give both it and `goal` a `source` such as `future` or `mixed`."
+            )
         if len(set(self.scales)) < len(self.scales):
             raise TrackwayError(f"`scales` repeats a value: {list(self.scales)}. Give each once.")
         keyed: dict[str, tuple[Any, Any]] = {}

@@ -11,12 +11,19 @@ from trackway.data.storage.bucket import is_bucket
 def idle_settings(config: DataConfig, has_store: bool = False) -> dict[str, str]:
     """Each one's dotted key, and why, in words that follow "does nothing"."""
     changed = set(changed_settings(config))
-    changed |= {f"goal.{key}" for key in changed_settings(config.goal or GoalConfig())}
+    for part, goal in (("goal", config.goal), ("value_goal", config.value_goal)):
+        changed |= {f"{part}.{key}" for key in changed_settings(goal or GoalConfig())}
     for name, dataset in config.datasets.items():
         changed |= {f"datasets.{name}.{key}" for key in changed_settings(dataset)}
     if isinstance(config.normalize, dict):
         changed |= {f"normalize.{key}" for key in config.normalize}
     return {key: reason for key, reason in _without_effect(config, has_store) if key in changed}
+
+
+def _has_horizon(goal: GoalConfig) -> bool:
+    # A user's sampler gets the shared settings too, but is written for those of its own class.
+    declared = GoalConfig if type(goal) is GoalConfig else type(goal).__bases__[0]
+    return goal.source not in ("final", "recorded") and "horizon" in type_hints(declared)
 
 
 def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, str]]:
@@ -33,13 +40,13 @@ def _without_effect(config: DataConfig, has_store: bool) -> Iterator[tuple[str, 
         modes = config.normalize if isinstance(config.normalize, dict) else ()
         keys = ["delta_fields", *(f"normalize.{k}" for k in modes if k.split("/")[0] == "delta")]
         yield from ((key, "without `scales`") for key in keys)
-    if goal := config.goal:
-        # A user's sampler gets the shared settings too, but is written for those of its own class.
-        declared = GoalConfig if type(goal) is GoalConfig else type(goal).__bases__[0]
-        if goal.source in ("final", "recorded") or "horizon" not in type_hints(declared):
-            yield "goal.horizon", f"with {goal.source} goals"
-        if not (goal.is_relabelled and goal.images):
-            yield "goal.aligned", "without goal images"
+    for part, goal in (("goal", config.goal), ("value_goal", config.value_goal)):
+        if goal and not _has_horizon(goal):
+            yield f"{part}.horizon", f"with {goal.source} goals"
+    for key in ("fields", "images", "aligned"):
+        yield f"value_goal.{key}", "for a value goal, which has the state fields of `goal` alone"
+    if (goal := config.goal) and not (goal.is_relabelled and goal.images):
+        yield "goal.aligned", "without goal images"
     if config.layout != "octo":
         yield "keep_image_prob", "without the `octo` layout"
     elif not (config.images and goal and goal.is_relabelled and goal.images):

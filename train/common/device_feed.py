@@ -194,6 +194,9 @@ class _DeviceSource(NamedTuple):
     def uniform(self, keys: Any, draw: int) -> Any:
         return mixing.uniform(keys, [draw], jnp)
 
+    def other_keys(self, keys: Any) -> Any:
+        return mixing.other_keys(keys, jnp)
+
     def anywhere(self, keys: Any) -> tuple[Any, Any]:
         return self.locate(mixing.below(keys, self.size, jnp).astype(jnp.int32))
 

@@ -11,9 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from trackway.data import windows
+from trackway.data.config import GoalConfig
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.structure import Layout
 from trackway.data.sampling.chunks import action_steps
+from trackway.data.sampling.goals import with_value_goals
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stride import Stride
 
@@ -70,6 +72,22 @@ class Goal:
         if self.always_masks or codec.structure.is_padded:
             goal |= _presence(rows, codec, codec.goal_mask, self.cameras if self.has_frames else ())
         return {"goal": goal}, {"goal": step[:, None]} if self.has_frames else {}
+
+
+@dataclass(frozen=True)
+class ValueGoal:
+    """`value_goal`: a second goal, and whether it is the sample's own step."""
+
+    config: GoalConfig
+
+    def columns(self, layout: Layout) -> set[str]:
+        return _state_keys(layout)
+
+    def build(self, rows: SampleRows, codec: Codec, xp: Any) -> tuple[Batch, FrameSteps]:
+        rows = with_value_goals(self.config, rows, xp)
+        goal = Goal(has_frames=False).build(rows, codec, xp)[0]["goal"]
+        reached = (rows.goal.step == rows.step) & (rows.goal.episode == rows.episode)
+        return {"value_goal": goal | {"reached": reached}}, {}
 
 
 @dataclass(frozen=True)

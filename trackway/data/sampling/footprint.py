@@ -9,7 +9,7 @@ import numpy as np
 from trackway.data.config import DataConfig
 from trackway.data.fields.structure import Layout
 from trackway.data.sampling import samples
-from trackway.data.sampling.goals import with_goals
+from trackway.data.sampling.goals import with_goals, with_value_goals
 from trackway.data.sampling.sample_index import SampleIndex
 from trackway.data.storage.ranges import counting
 from trackway.data.storage.shards import Windows
@@ -92,7 +92,7 @@ class Footprint:
             return 0
         reaches = [self._reaches[key] for key in self._state if key in self._reaches]
         far = sum(reach.after < self._goal_horizon for reach in reaches)
-        return len(self._cameras) * goal.images + far
+        return len(self._cameras) * goal.images + far + len(reaches) * bool(self._config.value_goal)
 
     def split(self) -> tuple["Footprint", "Footprint"]:
         """The cameras' part of it, and the rest."""
@@ -147,4 +147,10 @@ class Footprint:
         rows = index.rows(*index.locate(numbers), index.uniform(keys, 0))._replace(keys=keys)
         goals = with_goals(goal, rows, np).goal
         fields = self._state + (self._cameras if goal.images else [])
-        return dict.fromkeys(fields, (goals.episode, goals.step, goals.step))
+        windows = dict.fromkeys(fields, (goals.episode, goals.step, goals.step))
+        if value_goal := self._config.value_goal:
+            others = with_value_goals(value_goal, rows, np).goal
+            steps = np.append(goals.step, others.step)
+            both = np.append(goals.episode, others.episode), steps, steps
+            windows |= dict.fromkeys(self._state, both)
+        return windows

@@ -29,6 +29,7 @@ def for_layout(config: DataConfig) -> DataConfig:
         "scales": config.scales,
         "transitions": config.transitions,
         "sequences": config.sequences,
+        "value_goal": config.value_goal,
         "augment.on_device": config.augment.on_device,
         "n_obs": is_openpi and config.n_obs > 1,
         "goal": is_openpi and config.goal,

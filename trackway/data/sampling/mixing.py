@@ -124,6 +124,11 @@ def row_keys(key: Any, count: int, xp: Any = np) -> Any:
     return fold(key, xp.arange(count, dtype=xp.uint32))
 
 
+def other_keys(keys: Any, xp: Any = np) -> Any:
+    """A second key for each row, apart from all of its `uniform` and `below` draws."""
+    return fold(keys, xp.asarray([_WORD - 1], dtype=xp.uint32))
+
+
 def uniform(keys: Any, index: Any, xp: Any = np) -> Any:
     """Draw number `index` of each key, in [0, 1). 24 bits, so that float32 holds it exactly."""
     words = fold(keys, xp.asarray(index, dtype=xp.uint32)) >> np.uint32(8)

@@ -17,6 +17,9 @@ class RowSource(Protocol):
     def uniform(self, keys: Any, draw: int) -> Any:
         """Draw number `draw` in [0, 1) of each row."""
 
+    def other_keys(self, keys: Any) -> Any:
+        """Keys whose draws are independent of those of `keys`."""
+
     def anywhere(self, keys: Any) -> tuple[Any, Any]:
         """The episode and the step of a sample drawn evenly from them all, for each row."""
 

@@ -47,6 +47,9 @@ class SampleIndex:
     def uniform(self, keys: np.ndarray, draw: int) -> np.ndarray:
         return mixing.uniform(keys, [draw])
 
+    def other_keys(self, keys: np.ndarray) -> np.ndarray:
+        return mixing.other_keys(keys)
+
     def anywhere(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.locate(mixing.below(keys, self.size).astype(np.int64))
 

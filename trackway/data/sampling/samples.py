@@ -20,6 +20,7 @@ from trackway.data.sampling.features import (
     Language,
     Sequence,
     Transition,
+    ValueGoal,
     action_masks,
 )
 from trackway.data.sampling.goals import with_goals
@@ -68,6 +69,7 @@ def features(
         (config.scales, Deltas(config.scales, is_relabelled)),
         (config.transitions, Transition(history, config.n_step, config.discount)),
         (config.sequences, Sequence(config.n_action, config.transitions)),
+        (has_source and config.value_goal, config.value_goal and ValueGoal(config.value_goal)),
         (has_source, Ids()),
         (has_source and config.has_instructions and not is_octo, Language()),
         (has_source and config.extra, Extra(config.extra)),
