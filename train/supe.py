@@ -8,7 +8,8 @@ data, labelled with skills by the encoder and with optimistic rewards:
     actor loss  = temperature * log pi(z | state) - mean of the critics(state, z)
 
 Here, unlike in the reference, observations are normalised by default, the offline share may be any
-from 0 to 1, and an episode that ends within a skill earns only its own steps.
+from 0 to 1, an episode that ends within a skill earns only its own steps, and the least reward is
+also looked for online, so that the data need not carry the task's rewards.
 
 `SUPE.minibatches` holds the relabelling and the bonus, `SUPE.sample_actions` the log density,
 `SAC.update_critic` and `SAC.update_actor` the losses, and `SUPE.learn` their order. `OnlineLearner`
@@ -21,6 +22,7 @@ if __name__ == "__main__":
     check_command("supe", __doc__)
 
 import dataclasses
+import logging
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
@@ -43,6 +45,8 @@ from train.online.learner import OnlineLearner, State, repeat
 from train.online.replay import Replay, Transitions
 from train.online.sac import Agent, Metrics, StateActionMLP
 from train.runs.run import Run
+
+log = logging.getLogger("trackway.train")
 
 _DEBUG_STEPS = 1_000
 
@@ -98,6 +102,8 @@ def straddling(before: Windows, after: Windows) -> tuple[Windows, jax.Array]:
 
 
 class SUPE(OnlineLearner):
+    evaluates_at_start = True
+
     def __init__(
         self, config: SUPEConfig, skills: pretrained.Pretrained, data: Loader | None
     ) -> None:
@@ -112,6 +118,12 @@ class SUPE(OnlineLearner):
         self._uses_reward_model = config.relabel != "gt" and self._offline_rows > 0
         if data:
             rows = self.labelled(data, config.offline_windows).rows
+            self._has_rewards = bool(jnp.ptp(rows.reward) > 0)
+            if config.relabel == "gt" and self._offline_rows and not self._has_rewards:
+                log.warning(
+                    "Every offline skill has the same reward, which `relabel=gt` takes for the "
+                    "task's. If the data has no rewards, use `min`."
+                )
             if config.relabel == "min":
                 rows = rows._replace(reward=jnp.full_like(rows.reward, rows.reward.min()))
             self.offline = self.placement.replicate(Replay.holding(rows))
@@ -190,6 +202,10 @@ class SUPE(OnlineLearner):
             if config.relabel != "gt":
                 mask = jax.nn.sigmoid(self._estimate(models.mask.params, rows))
                 rows = rows._replace(mask=mask)
+            if config.relabel == "min":
+                # The data's own least is the task's only if the data carries the task's rewards.
+                of_data = rows.reward if self._has_rewards else jnp.full_like(rows.reward, jnp.inf)
+                rows = rows._replace(reward=jnp.minimum(of_data, replay.least_reward()))
             if config.relabel == "pred":
                 rows = rows._replace(reward=self._estimate(models.reward.params, rows))
             parts.append(("offline", rows))

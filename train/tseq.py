@@ -6,7 +6,8 @@ The method is TSeq, published as RSP. Each stage is a Gaussian, and the coarsest
     actor:      loss = -log p(action | state, goal, all deltas + their planners' noise)
 
 One stage is trained at a time, for `steps` updates. Here, unlike in the reference, inputs and targets
-are normalised by default, deviations have a floor, and the actor may be shown only some fields.
+are normalised by default, deviations have a floor, the actor may be shown only some fields, and the
+first stage may be guided towards the goal, as in Ho and Salimans, Classifier-Free Diffusion Guidance.
 
 `PlannerNetwork.loss` holds the losses, `Planner.update` the step, and `open_stage_data` the choice of
 the episodes whose actions are used. docs/planner.md has the settings.
@@ -25,7 +26,7 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from trackway.data.fields.names import misplaced_fields
 from trackway.data.loader import Loader
@@ -56,13 +57,32 @@ class TSeqConfig(OfflineConfig):
     network: PlannerConfig = field(default_factory=PlannerConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
     action_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # of episodes, for the actor
+    # In place of `steps`, for stages such as `scale_16` or `actor`.
+    stage_steps: dict[str, PositiveInt] = field(default_factory=dict)
 
     # `steps` is what divides the stages.
     free_to_change: ClassVar = tuple(key for key in OfflineConfig.free_to_change if key != "steps")
 
     @property
     def total_steps(self) -> int:
-        return self.steps * (len(self.data.scales) + 1)
+        return sum(self.steps_by_stage.values())
+
+    @property
+    def steps_by_stage(self) -> dict[str, int]:
+        """In the order of training."""
+        return dict.fromkeys(stage_names(self.data.scales), self.steps) | self.stage_steps
+
+    def __post_init__(self) -> None:
+        names = stage_names(self.data.scales)
+        if unknown := self.stage_steps.keys() - set(names):
+            raise TrackwayError(
+                f"`stage_steps` names '{min(unknown)}'. The stages are: {', '.join(names)}."
+            )
+        if self.network.guidance != 1 and not self.data.goal:
+            raise TrackwayError(
+                "`network.guidance` steers towards a goal. Set `data.goal`, with the source "
+                "`recorded` if the goal is a state field."
+            )
 
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -72,39 +92,43 @@ class TSeqConfig(OfflineConfig):
 class Planner(OfflineLearner):
     def __init__(self, config: TSeqConfig, data: Loader, actor_data: Loader) -> None:
         super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
-        self._optimizer = Optimizer(config.optimizer, config.steps)
-        self._names = stage_names(config.data.scales)
+        steps = config.steps_by_stage
+        self._optimizers = {name: Optimizer(config.optimizer, steps[name]) for name in steps}
+        self._names = list(steps)
         self.stages = [
             Stage(
                 actor_data if name == ACTOR else data,
                 functools.partial(self.update, stage),
                 functools.partial(self._validation_sums, stage),
+                steps[name],
             )
             for stage, name in enumerate(self._names)
         ]
 
     def initial_state(self) -> State:
-        return {
-            name: self._optimizer.init(params) for name, params in self.initial_params().items()
-        }
+        params = self.initial_params()
+        return {name: self._optimizers[name].init(params[name]) for name in params}
 
     def inference_params(self, state: State) -> Any:
         return {name: stage.inference_params for name, stage in state.items()}
 
     def can_act(self, step: int) -> bool:
-        return step > self.config.total_steps - self.config.steps
+        return step > self._start_of(len(self.stages) - 1)
 
     def update(self, stage: int, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
         name = self._names[stage]
-        key, rngs = self.step_keys(stage * self.config.steps + state[name].step)
+        key, rngs = self.step_keys(self._start_of(stage) + state[name].step)
 
         def loss(stage_params: Any) -> tuple[jax.Array, dict[str, Any]]:
             params = self.inference_params(state) | {name: stage_params}
             total, count = self.apply(params, "loss", batch, key, stage, rngs=rngs)
             return total / jnp.maximum(count, 1), {}
 
-        learned, metrics = self._optimizer.apply_loss(state[name], loss)
+        learned, metrics = self._optimizers[name].apply_loss(state[name], loss)
         return state | {name: learned}, metrics | {"stage": stage, f"{name}/loss": metrics["loss"]}
+
+    def _start_of(self, stage: int) -> int:
+        return (0, *self.stage_ends)[stage]
 
     def _validation_sums(self, stage: int, params: Any, batch: Batch, key: Any) -> dict[str, Any]:
         name = self._names[stage]

@@ -167,9 +167,33 @@ def test_the_device_feed_gives_the_same_batches_inside_one_scan(config, names):
     assert_same(feed.batch(3), data.batch(3), 1e-4)
 
 
-def test_the_device_feed_refuses_what_it_cannot_hold(config, tmp_path):
-    with pytest.raises(TrackwayError, match="numbers only"):
-        DeviceFeed(trackway.load(config | {"images": {"cam": [8, 8]}}))
+@pytest.mark.parametrize(
+    ("size", "augment", "tolerance"),
+    [
+        ([36, 48], {"scale_range": [0.75, 0.75]}, 0),
+        ([20, 30], {"scale_range": [0.6, 0.9], "brightness": 0.2}, 2),
+        ([20, 30], {"scale_range": [0.6, 0.9], "on_device": True}, 0),
+    ],
+)
+def test_the_device_feed_gives_the_same_frames(config, size, augment, tolerance):
+    goal = {"source": "mixed", "p_randomgoal": 0.5, "aligned": False}
+    plain = {"scales": [], "state": ["place"], "action": ["move"], "normalize": "none"}
+    data = trackway.load(config | plain | {"images": {"cam": size}, "augment": augment, "goal": goal})
+    batch, expected = jax.device_get(DeviceFeed(data).batch(2)), data.batch(2)
+    for part in ("observation", "next_observation", "goal"):
+        frames, same = (own[part].pop("image")["cam"] for own in (batch, expected))
+        assert frames.dtype == np.uint8 and same.any()
+        np.testing.assert_allclose(frames.astype(int), same, atol=tolerance)
+    assert_same(batch, expected, 1e-4)
+
+
+def test_the_device_feed_refuses_what_it_cannot_hold(config, tmp_path, monkeypatch):
+    cameras = config | {"images": {"cam": [8, 8]}}
+    with pytest.raises(TrackwayError, match="no `resize_with_pad`"):
+        DeviceFeed(trackway.load(cameras | {"resize_with_pad": True}))
+    monkeypatch.setattr("train.common.device_frames.memory_bytes", lambda: 100_000)
+    with pytest.raises(TrackwayError, match=r"decoded frames take .* GB.*`indexed`"):
+        DeviceFeed(trackway.load(cameras))
     folder = make_dataset(tmp_path / "d", [demo(9, clock=1e9 + np.arange(9.0))])
     with pytest.raises(TrackwayError, match="float32 cannot resolve how observation/clock varies"):
         DeviceFeed(trackway.load({"datasets": {"d": {"path": folder}}}))

@@ -139,6 +139,23 @@ def test_minibatches_have_their_offline_share_with_its_labels_and_bonus(
     assert set(map(tuple, found_labels.astype(float).round(4).tolist())) == labels
 
 
+@pytest.mark.parametrize(("reward", "online", "label"), [(0, -1, -1), (0, 2, 2), ([0, 1], -1, -1)])
+def test_offline_data_gets_the_tasks_least_reward_whatever_its_own_are(
+    tmp_path, reward, online, label
+):
+    episode = demo(2, terminal=True) | {"rewards": np.zeros(2, np.float32) + reward}
+    settings = {"use_skills": False, "offline_ratio": 1, "rnd_offline": False, "reward_shift": 0}
+    datasets = {"d": make_dataset(tmp_path / "d", [episode])}
+    config = configure(supe.SUPEConfig, datasets, **SUPE | settings)
+    units = pretrained.without_skills(Run(tmp_path / "run", config), config)
+    learner = supe.SUPE(config, units, pretrained.open_windows(config, units))
+    met = learner.offline.rows._replace(reward=online + np.arange(2.0))
+    replay, key = Replay.empty(5, 3, 2).add(met), jax.random.key(0)
+    models = learner.initial_parts(key, met)[1]
+    batches, _ = learner.minibatches(models, replay, learner.offline, key)
+    assert np.unique(batches.reward).tolist() == [label]
+
+
 @pytest.mark.long
 def test_plain_sac_needs_no_skills(wandering, tmp_path):
     off = {"use_skills": False, "offline_ratio": 0, "rnd_online": False, "steps": 500}

@@ -5,11 +5,12 @@ import numpy as np
 
 from trackway.config import merged, parse
 from trackway.policies.policy import predict
-from train import bc, ppo, skills, spirl, supe, tseq
+from train import bc, gciql, ppo, skills, spirl, supe, tseq
 
 CONFIG_CLASSES = {
     "bc": bc.BCConfig,
     "tseq": tseq.TSeqConfig,
+    "gciql": gciql.GCIQLConfig,
     "skills": skills.SkillsConfig,
     "supe": supe.SUPEConfig,
     "spirl": spirl.SPiRLConfig,

@@ -62,6 +62,7 @@ SETTINGS = {
     "n_step": (2, {}),
     "discount": (0.9, {}),
     "fps": (5, {"n_action": 2}),
+    "value_goal": ({"source": "final"}, {"goal": {}}),
     "datasets.a.path": ("b", {}),
     "datasets.a.weight": (3, {}),
     "datasets.a.split": ("val", {}),
@@ -94,7 +95,7 @@ OF_SPEED |= {"datasets.a.fps"}
 OF_OTHER_DATA = {"datasets.a.require_language", "datasets.a.statistics"}
 
 NEVER = {"language", "transitions", "extra", "datasets.a.language"}
-NEVER |= {"layout", "keep_image_prob", "n_step", "discount"}
+NEVER |= {"layout", "keep_image_prob", "n_step", "discount", "value_goal"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
 CAMERAS |= {"resize", "reduced_decoding", "resize_with_pad", "datasets.a.depth_units"}
 SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields", "fps"}
@@ -105,6 +106,7 @@ PPO_TAKES |= {"drop_first", "drop_last", "require_language", "fps"}
 REFUSED = {
     "bc": NEVER | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
+    "gciql": NEVER - {"transitions", "value_goal"} | CAMERAS | {"scales", "delta_fields", "n_action"},
     "skills": SKILLS | {"action"},
     "supe": SKILLS | {"action"},
     "spirl": SKILLS | {"action"},
@@ -138,6 +140,7 @@ ONLINE = {
 BASES = {
     "bc": OFFLINE | {"network": {"hidden_dims": [4], "encoder": {"channels": [2]}}},
     "tseq": merged(OFFLINE, {"network": {"hidden_dims": [4]}, "data": {"scales": [1]}}),
+    "gciql": OFFLINE | {"network": {"actor_dims": [4], "value_dims": [4]}},
     "skills": OFFLINE | {"network": VAE},
     "supe": ONLINE,
     "spirl": ONLINE,
@@ -220,6 +223,9 @@ def test_a_setting_that_a_trainer_would_ignore_is_refused_by_name(
     # Alone, and not with its context, which may itself be refused first.
     data = {name: value for name, value in with_setting(key).items() if name == key.split(".")[0]}
     data |= {"discount": 0.9} if key == "n_step" else {}  # It does not parse without one.
+    data |= {"goal": {}} if key == "value_goal" else {}
+    if key == "value_goal" and "goal" in REFUSED[case]:
+        key = "goal"
     name = (
         "relative_to" if key == "action" and case in ("skills", "supe", "spirl") else f"data.{key}"
     )
@@ -246,7 +252,7 @@ def test_every_other_setting_reaches_pretraining(folder, tmp_path, monkeypatch, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", [case for case in REFUSED if case not in PRETRAINING])
+@pytest.mark.parametrize("case", [case for case in REFUSED if case not in (*PRETRAINING, "gciql")])
 def test_every_other_setting_changes_what_a_trainer_learns(
     folder, tmp_path, monkeypatch, case, caplog
 ):

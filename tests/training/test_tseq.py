@@ -83,6 +83,53 @@ def test_inference_chains_the_means_and_only_the_actor_samples():
     assert stats.kstest(np.ravel(result["action"]), stats.norm(4, 4).cdf).pvalue > 0.01
 
 
+def guided_network():
+    """One scale. Its mean is state + 2 goal + 10 where there is a goal, and the actor's is the plan."""
+    config = PlannerConfig(hidden_dims=(), guidance=3, goal_dropout=0.25)
+    params = {
+        name: {"mean": {"kernel": np.c_[kernel], "bias": np.zeros(1)}, "log_std": np.zeros(1)}
+        for name, kernel in (("scale_2", [1.0, 2, 10]), ("actor", [0.0, 0, 1]))
+    }
+    return PlannerNetwork(config, (2,), 1, (1, 1), ((0,), (0,), (0,))), {"params": params}
+
+
+def test_guidance_multiplies_what_the_goal_adds_to_the_plan():
+    network, variables = guided_network()
+    result = network.apply(variables, batch_of(1) | {"goal": {"state": np.ones((1, 1))}}, None)
+    assert result["delta"].item() == result["action"].item() == 1 + 3 * 12
+
+
+def test_a_guided_stage_trains_without_its_goal_on_a_share_of_the_samples():
+    network, variables = guided_network()
+    batch, key = batch_of(40_000) | {"goal": {"state": np.ones((40_000, 1))}}, jax.random.key(0)
+    with_goal, without = -stats.norm([13, 1]).logpdf(2)
+    for rngs, expected in (({"dropout": key}, 0.75 * with_goal + 0.25 * without), ({}, with_goal)):
+        total, count = network.apply(variables, batch, key, 0, method="loss", rngs=rngs)
+        assert total / count == pytest.approx(expected, rel=0.01)
+
+
+def test_each_stage_takes_its_own_number_of_steps_and_its_own_schedule(folder, tmp_path):
+    data, optimizer = {"scales": [2], "feed": "indexed"}, {"final_learning_rate": 0}
+    settings = {"steps": 2, "stage_steps": {"scale_2": 4}, "optimizer": optimizer}
+    state = plan(tmp_path / "run", {"d": folder}, data, **settings)
+    assert {name: stage.step for name, stage in state.items()} == {"scale_2": 4, "actor": 2}
+    rates = [rate for _, rate in metric(tmp_path / "run", "learning_rate")]
+    assert rates == pytest.approx(1e-3 * np.cos(np.pi / 2 * np.r_[0:1:0.25, 0:1:0.5]) ** 2)
+    assert [step for step, _ in metric(tmp_path / "run", "val/d/scale_2/loss")] == [4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stage_steps": {"scale_3": 1}}, "stages are: scale_16, scale_4, scale_1, actor"),
+        ({"network": {"guidance": 2}}, "steers towards a goal"),
+    ],
+)
+def test_settings_that_name_nothing_in_the_planner_are_refused(settings, message):
+    with pytest.raises(TrackwayError, match=message):
+        configure(tseq.TSeqConfig, {"d": "anywhere"}, **settings)
+
+
 def test_a_column_that_a_robot_lacks_is_zero_in_its_plan():
     network, variables = linear_network([0.0, 0, 0])
     result = network.apply(

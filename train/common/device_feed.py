@@ -13,10 +13,12 @@ from trackway.data.loader import Loader
 from trackway.data.sampling import mixing, samples
 from trackway.data.sampling.features import Batch
 from trackway.data.sampling.footprint import numeric_keys
+from trackway.data.sampling.goals import with_goals
 from trackway.data.sampling.measure import lost_in_float32
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stride import Stride
 from trackway.errors import TrackwayError
+from train.common.device_frames import DeviceFrames
 from train.common.precision import in_32_bits, is_resolved
 from train.distributed.sharding import Placement
 
@@ -31,7 +33,8 @@ class DeviceFeed:
     Data that float32 cannot resolve, such as small steps on a large offset, is refused.
 
     Args:
-        data: What `trackway.load` returned, with no cameras and no language.
+        data: What `trackway.load` returned, with no depth and no language. Its cameras' frames are
+            decoded once and kept on the devices, so they must fit there.
         placement: The devices to use. By default all of them.
     """
 
@@ -42,10 +45,9 @@ class DeviceFeed:
             raise TrackwayError(
                 "The `device` feed gives Trackway's own batches alone. Drop `layout`, or use `indexed`."
             )
-        if data.config.images or data.config.language:
-            raise TrackwayError(
-                "The `device` feed holds numbers only. Drop `images` and `language`."
-            )
+        if data.config.language:
+            raise TrackwayError("The `device` feed holds no text. Drop `language`.")
+        self._frames = DeviceFrames(data)
         self._data, self._placement = data, placement or Placement()
         self._placement.check_batch_size(data.config.batch_size)
         self._tables = self._placement.replicate([self._table(name) for name in data.names])
@@ -88,7 +90,8 @@ class DeviceFeed:
             "stored_steps": train.source.stored_steps(episodes, steps),
         }
         table = {key: values.astype(np.int32) for key, values in integers.items()}
-        return table | {"terminal": train.terminal, "columns": columns}
+        frames = self._frames.decoded(name, episodes, steps)
+        return table | {"terminal": train.terminal, "columns": columns, "frames": frames}
 
     def _check_precision(self, name: str, stored: Columns, narrowed: Columns) -> None:
         data = self._data
@@ -158,11 +161,17 @@ class DeviceFeed:
             source = _DeviceSource(table, train.size, train.dataset_id, train.stride)
             rows = source.rows(*source.locate(jnp.where(datasets == number, numbers, 0)))
             rows = rows._replace(keys=keys, goal_draw=source.uniform(keys, 0))
-            parts.append(samples.build(data.config, data.codecs[name], rows, jnp)[0])
+            rows = with_goals(data.config.goal, rows, jnp)
+            batch, steps = samples.build(data.config, data.codecs[name], rows, jnp)
+            places = {
+                part: table["firsts"][(rows.goal if part == "goal" else rows).episode, None] + at
+                for part, at in steps.items()
+            }
+            parts.append(self._frames.fill(batch, table["frames"], places, keys))
         if len(parts) == 1:
             return parts[0]
-        places = jnp.arange(len(datasets))
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves)[datasets, places], *parts)
+        every = jnp.arange(len(datasets))
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves)[datasets, every], *parts)
 
 
 class _DeviceSource(NamedTuple):

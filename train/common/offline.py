@@ -1,5 +1,6 @@
 """What trainers that learn from batches share: stages, feeds and validation."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,11 +28,12 @@ ACTION_ERROR = "action_error"
 
 
 class Stage(NamedTuple):
-    """`config.steps` updates of one kind."""
+    """Updates of one kind."""
 
     data: Loader
     update: Update
     validation_sums: Sums
+    steps: int | None = None  # by default `config.steps`
 
 
 class OfflineLearner(Learner):
@@ -40,11 +42,15 @@ class OfflineLearner(Learner):
     def __init__(self, config: OfflineConfig, data: Loader, spec: PolicySpec) -> None:
         self.config, self.spec, self.statistics = config, spec, data.statistics
         self.examples = {name: data.example(name) for name in data.names}
-        self.placement, self.stage_steps = Placement(), config.steps
+        self.placement = Placement()
         self.network = spec.build_network(jnp.dtype(config.precision))
         self._feeding: tuple[int, HostFeeding | ScannedFeeding] | None = None
         self._device_feeds: dict[int, DeviceFeed] = {}
         self._jitted_sums: dict[Sums, Any] = {}
+
+    @property
+    def stage_ends(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(itertools.accumulate(stage.steps or self.config.steps for stage in self.stages))
 
     def initial_state(self) -> Any:
         raise NotImplementedError
@@ -65,14 +71,14 @@ class OfflineLearner(Learner):
         return fit(run, self, self.placement.replicate(run.restore(self.initial_state())))
 
     def advance(self, state: Any, step: int, until: int) -> Advance:
-        number = step // self.config.steps
+        number = bisect.bisect_right(self.stage_ends, step)
         if self._feeding is None or self._feeding[0] != number:
             self._feeding = number, self._feed(self.stages[number])
-        return self._feeding[1].advance(state, step, min(until, (number + 1) * self.config.steps))
+        return self._feeding[1].advance(state, step, min(until, self.stage_ends[number]))
 
     def validate(self, state: Any, step: int) -> dict[str, float]:
         """Means over each dataset's held-out samples, with the same noise at every step."""
-        data, _, sums = self.stages[(step - 1) // self.config.steps]
+        data, _, sums, _ = self.stages[bisect.bisect_left(self.stage_ends, step)]
         if sums not in self._jitted_sums:
             self._jitted_sums[sums] = jax.jit(
                 lambda params, batch, number: sums(params, batch, jax.random.key(number)),

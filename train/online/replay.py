@@ -48,3 +48,7 @@ class Replay(NamedTuple):
 
     def sample(self, key: jax.Array, shape: tuple[int, ...]) -> Transitions:
         return self.rows.take(jax.random.randint(key, shape, 0, self.size))
+
+    def least_reward(self) -> jax.Array:
+        is_held = jnp.arange(len(self.rows.reward)) < self.size
+        return self.rows.reward.min(where=is_held, initial=jnp.inf)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.config import AugmentConfig
+from trackway.data.config import AugmentConfig, DataConfig
+from trackway.data.sampling import mixing
 
 DRAWS = 8  # for each sample and camera: four for the crop, four for the colour
 # Where a batch keeps a crop for the accelerator. The key says how to resize, so no caller can forget.
@@ -16,6 +17,25 @@ _LUMA = np.tile(np.array([0.299, 0.587, 0.114], np.float32), (3, 1))
 _IDENTITY = np.eye(3, dtype=np.float32)
 _GREY = np.full((3, 3), 1 / 3, np.float32)
 _ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]], np.float32) / math.sqrt(3)
+
+
+def draw(config: DataConfig, camera: str, part: str, keys: Any, xp: Any = np) -> tuple[Any, Any]:
+    """A camera's crops, and its colour matrices or None, for one part of the rows with `keys`."""
+    settings, goal = config.augment, config.goal
+    apart = part == "goal" and goal is not None and not goal.aligned
+    leader = settings.same_as.get(camera, camera)
+    camera_keys = mixing.fold(keys, np.array([mixing.make_key(leader, apart)]))
+    draws = mixing.uniform(camera_keys[:, None], np.arange(DRAWS), xp)
+    colours = colour_matrices(settings, draws, xp) if settings.changes_colour else None
+    return random_crops(settings, draws, xp), colours
+
+
+def for_device(
+    config: DataConfig, crops: Any, colours: Any, size: Sequence[int], xp: Any = np
+) -> dict[str, Any]:
+    """What `augment_batch` needs to crop and colour frames of `size`."""
+    box = {BOX_KEYS[config.resize]: pixel_boxes(crops, size, xp)}
+    return box | {"colour": colours} if config.augment.changes_colour else box
 
 
 def random_crops(config: AugmentConfig, draws: Any, xp: Any = np) -> Any:

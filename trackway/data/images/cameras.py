@@ -16,7 +16,6 @@ from trackway.data.images import augment, depth, frames
 from trackway.data.images.buffers import BufferPool
 from trackway.data.images.cache import FrameCache
 from trackway.data.images.padding import picture_in
-from trackway.data.sampling import mixing
 from trackway.data.sampling.episodes import Episodes
 from trackway.data.sampling.features import NO_FRAME, Batch
 from trackway.errors import TrackwayError
@@ -115,7 +114,8 @@ class Cameras:
         if self._config.augment.on_device and keys is not None and not is_depth:
             size = delivered_size(self._config, self._structure, camera)
             for part, params in augments.items():
-                batch[part].setdefault("augment", {})[camera] = self._for_device(params, size)
+                look = augment.for_device(self._config, params.crops, params.colours, size)
+                batch[part].setdefault("augment", {})[camera] = look
             whole = AugmentParams(augment.centre_crops(1.0, count), [None] * count, is_whole=True)
             augments = dict.fromkeys(augments, whole)
         owing = [r for r in requests if camera in self._structure.layouts[r.dataset].cameras]
@@ -141,21 +141,11 @@ class Cameras:
     def _augment_params(
         self, camera: str, part: str, keys: np.ndarray | None, count: int
     ) -> AugmentParams:
-        settings, goal = self._config.augment, self._config.goal
         if keys is None:
-            return AugmentParams(augment.centre_crops(settings.centre_scale, count), [None] * count)
-        apart = part == "goal" and goal is not None and not goal.aligned
-        leader = settings.same_as.get(camera, camera)
-        camera_keys = mixing.fold(keys, np.array([mixing.make_key(leader, apart)]))
-        draws = mixing.uniform(camera_keys[:, None], np.arange(augment.DRAWS))
-        colours = (
-            augment.colour_matrices(settings, draws) if settings.changes_colour else [None] * count
-        )
-        return AugmentParams(augment.random_crops(settings, draws), colours)
-
-    def _for_device(self, params: AugmentParams, size: tuple[int, int]) -> Batch:
-        box = {augment.BOX_KEYS[self._config.resize]: augment.pixel_boxes(params.crops, size)}
-        return box | {"colour": params.colours} if self._config.augment.changes_colour else box
+            crops, colours = augment.centre_crops(self._config.augment.centre_scale, count), None
+        else:
+            crops, colours = augment.draw(self._config, camera, part, keys)
+        return AugmentParams(crops, [None] * count if colours is None else colours)
 
     def _run(self, job: _Job) -> None:
         camera = self._structure.layouts[job.request.dataset].cameras[job.camera]

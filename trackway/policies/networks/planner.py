@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.data.fields.structure import BatchSpec, columns_of
@@ -31,6 +31,10 @@ class PlannerConfig(Config):
     actor_fields: tuple[str, ...] | None = None
     actor_delta_fields: tuple[str, ...] | None = None
     kind: Literal["planner"] = "planner"
+    # Classifier-free guidance of the first stage: it gives its mean without the goal, plus this
+    # many times the difference that the goal makes.
+    guidance: PositiveFloat = 1.0
+    goal_dropout: Annotated[float, Field(gt=0, lt=1)] = 0.15  # the samples that teach it the former
 
 
 def stage_names(scales: tuple[int, ...]) -> list[str]:
@@ -76,13 +80,10 @@ class PlannerNetwork(nn.Module):
     def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
         """Chain the planners' means. `delta` [B, K, S] is the plan, normalised as in a batch."""
         deltas: list[jax.Array] = []
-        for planner in self.stages[:-1]:
+        for _ in self.scales:
             # Columns that this robot lacks were zeros in training, and no loss shaped them.
-            deltas.append(
-                inputs.get("delta_state_mask", True) * planner(self._inputs(inputs, deltas))
-            )
-        actor = self.stages[-1]
-        action = actor(self._inputs(inputs, deltas))
+            deltas.append(inputs.get("delta_state_mask", True) * self._guided(inputs, deltas))
+        actor, action = self.stages[-1], self._guided(inputs, deltas)
         if not self.config.deterministic:
             action += jnp.exp(actor.log_std()) * normal_by_row(keys, action.shape[1:])
         plan = {"delta": jnp.stack(deltas, 1)[:, self.coarse_to_fine.argsort()]} if deltas else {}
@@ -106,18 +107,40 @@ class PlannerNetwork(nn.Module):
             mask = jnp.ones_like(target[:, 0], bool) & known
             mask = (mask & batch["valid"][:, None] if "valid" in batch else mask)[:, None]
         model = self.stages[stage]
-        mean = model(self._inputs(batch, deltas))
+        has_goal: Any = True
+        if self._is_guided(stage) and self.has_rng("dropout"):
+            share = 1 - self.config.goal_dropout
+            has_goal = jax.random.bernoulli(self.make_rng("dropout"), share, (len(target), 1))
+        mean = model(self._inputs(batch, deltas, has_goal))
         losses = gaussian_nll(flat(jnp.where(mask, target, 0)), mean, model.log_std())
         return jnp.where(flat(mask), losses, 0).sum(), mask.any(axis=-1).sum()
 
-    def _inputs(self, inputs: Mapping[str, Any], deltas: list[jax.Array]) -> list[jax.Array]:
+    def _is_guided(self, stage: int) -> bool:
+        return stage == 0 and self.config.guidance != 1
+
+    def _guided(self, inputs: Mapping[str, Any], deltas: list[jax.Array]) -> jax.Array:
+        """The mean of the stage that follows `deltas`, with any guidance."""
+        model = self.stages[len(deltas)]
+        mean = model(self._inputs(inputs, deltas))
+        if not self._is_guided(len(deltas)):
+            return mean
+        drift = model(self._inputs(inputs, deltas, has_goal=False))
+        return drift + self.config.guidance * (mean - drift)
+
+    def _inputs(
+        self, inputs: Mapping[str, Any], deltas: list[jax.Array], has_goal: Any = True
+    ) -> list[jax.Array]:
         """What the stage that follows `deltas` sees."""
         state = inputs["observation"]["state"]
         goal = inputs["goal"]["state"] if "goal" in inputs else state[:, 0, :0]
-        if len(deltas) < len(self.scales):
-            return [state, goal, *deltas]
-        of_state, of_goal, of_delta = (np.array(columns, int) for columns in self.actor_columns)
-        return [state[..., of_state], goal[:, of_goal], *(delta[:, of_delta] for delta in deltas)]
+        if len(deltas) == len(self.scales):
+            of_state, of_goal, of_delta = (np.array(columns, int) for columns in self.actor_columns)
+            state, goal = state[..., of_state], goal[:, of_goal]
+            deltas = [delta[:, of_delta] for delta in deltas]
+        if self._is_guided(len(deltas)):
+            # With a flag, because zeros alone would be a goal at the data's centre.
+            goal = has_goal * jnp.pad(goal, ((0, 0), (0, 1)), constant_values=1)
+        return [state, goal, *deltas]
 
 
 def actor_columns(config: PlannerConfig, structure: BatchSpec) -> tuple[tuple[int, ...], ...]:
