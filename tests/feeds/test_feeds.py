@@ -177,8 +177,10 @@ def test_the_device_feed_gives_the_same_batches_inside_one_scan(config, names):
 )
 def test_the_device_feed_gives_the_same_frames(config, size, augment, tolerance):
     goal = {"source": "mixed", "p_randomgoal": 0.5, "aligned": False}
-    plain = {"scales": [], "state": ["place"], "action": ["move"], "normalize": "none"}
-    data = trackway.load(config | plain | {"images": {"cam": size}, "augment": augment, "goal": goal})
+    datasets = {name: {"path": dataset["path"]} for name, dataset in config["datasets"].items()}
+    settings = {"state": ["state"], "n_obs": 2, "transitions": True, "batch_size": 12}
+    settings |= {"images": {"cam": size}, "augment": augment, "goal": goal}
+    data = trackway.load({"datasets": datasets} | settings)
     batch, expected = jax.device_get(DeviceFeed(data).batch(2)), data.batch(2)
     for part in ("observation", "next_observation", "goal"):
         frames, same = (own[part].pop("image")["cam"] for own in (batch, expected))
@@ -191,7 +193,7 @@ def test_the_device_feed_refuses_what_it_cannot_hold(config, tmp_path, monkeypat
     cameras = config | {"images": {"cam": [8, 8]}}
     with pytest.raises(TrackwayError, match="no `resize_with_pad`"):
         DeviceFeed(trackway.load(cameras | {"resize_with_pad": True}))
-    monkeypatch.setattr("train.common.device_frames.memory_bytes", lambda: 100_000)
+    monkeypatch.setattr("train.common.device_frames.memory_bytes", lambda: 1_000)
     with pytest.raises(TrackwayError, match=r"decoded frames take .* GB.*`indexed`"):
         DeviceFeed(trackway.load(cameras))
     folder = make_dataset(tmp_path / "d", [demo(9, clock=1e9 + np.arange(9.0))])

@@ -40,7 +40,7 @@ def linear(line):
     config = configure(gciql.GCIQLConfig, {"d": line}, **settings)
 
     def layer(inputs, weight=1.0, bias=0.0):
-        return {"output": {"kernel": np.full((inputs, 1), weight), "bias": np.array([bias])}}
+        return {"output": {"kernel": np.full((inputs, 1), weight), "bias": np.float32([bias])}}
 
     def critics(bias):
         return {f"q{n}": {"params": layer(3, bias=bias + 2 * n)} for n in (0, 1)}
