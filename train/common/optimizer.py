@@ -1,4 +1,4 @@
-"""AdamW, RAdam or Muon on a warm-up and cosine schedule, with clipping and weight averaging."""
+"""AdamW, RAdam or Muon with a warm-up and a schedule, clipping and weight averaging."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 
@@ -16,17 +16,29 @@ from trackway.config import Config
 class OptimizerConfig(Config):
     kind: Literal["adam", "radam", "muon"] = "adam"
     learning_rate: PositiveFloat = 1e-3
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "constant", "inverse_sqrt"] = "cosine"
     final_learning_rate: NonNegativeFloat = 1e-6
     warmup_steps: NonNegativeInt = 200  # at most a tenth of the run
     weight_decay: NonNegativeFloat = 1e-4
     clip_gradient: PositiveFloat | None = None  # the largest global norm
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0  # above 0, the policy is the average
+    timescale: PositiveInt = 10_000  # of `inverse_sqrt`, in steps
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """The learning rate at each step of a run of `steps`.
+
+    It rises in a line to its peak. Then it follows a cosine to `final_learning_rate`, stays
+    constant, or with `inverse_sqrt` is peak / sqrt(1 + t / timescale) at t steps after the warm-up.
+    """
     warmup = min(config.warmup_steps, steps // 10)
     peak = config.learning_rate
+    if config.schedule == "inverse_sqrt":
+        rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
+        return optax.join_schedules(
+            [rise, lambda step: peak / jnp.sqrt(1 + jnp.maximum(step, 0) / config.timescale)],
+            [warmup],
+        )
     final = peak if config.schedule == "constant" else min(config.final_learning_rate, peak)
     return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, final)
 
