@@ -1,10 +1,11 @@
 """The loop of every trainer: advance, log, validate, save and evaluate."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from trackway.policies.checkpoint import make_policy, save_policy
 from trackway.policies.probe import Examples
 from trackway.policies.spec import PolicySpec
 from trackway.progress import progress_bar
+from train.common.log_window import LogWindow
 from train.distributed import hosts
 from train.distributed.signals import StopSignals
 from train.envs import evaluation
@@ -39,13 +41,25 @@ class Advance(NamedTuple):
 
 
 class Learner:
-    """An algorithm as the loop sees it. It never logs, saves or reads flags by itself."""
+    """An algorithm as the loop sees it. It never logs, saves or reads flags by itself.
+
+    Attributes:
+        stage_steps: The length of every stage, or 0. A stage's end stops an advance, closes the
+            logging window and is validated.
+        stage_ends: The steps at which stages end, where their lengths differ.
+        evaluates_at_start: Whether a new run is also evaluated at step 0.
+        gauges: Patterns for the metrics whose last value is logged. Of `*_max` and `*_min` it is
+            the extreme since the last row, and of any other the mean.
+    """
 
     spec: PolicySpec
     network: Any
     statistics: Mapping[str, Statistics]
     examples: Examples
-    stage_steps = 0  # Each stage is validated at its end.
+    stage_steps = 0
+    stage_ends: tuple[int, ...] = ()
+    evaluates_at_start = False
+    gauges: tuple[str, ...] = ("stage", "learning_rate", "target_divergence", "train/*")
 
     def advance(self, state: Any, step: int, until: int) -> Advance:
         """Learn for a moment, stopping at step `until` or as soon after it as possible."""
@@ -94,6 +108,7 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     evaluator = evaluator or evaluation.Evaluator(config.eval, learner.spec)
     frequencies = [config.log_freq, config.val_freq, config.save_freq, config.eval_freq]
     frequencies.append(learner.stage_steps)
+    window = LogWindow(learner.gauges, run.open_window)
 
     def policy_for(dataset: str) -> Any:
         return learner.policy(state, dataset)
@@ -101,16 +116,33 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     def is_due(frequency: int) -> bool:
         return step >= end or (frequency > 0 and step // frequency > before // frequency)
 
+    def ends_stage() -> bool:
+        return is_due(learner.stage_steps) or any(before < at <= step for at in learner.stage_ends)
+
+    def next_stop() -> int:
+        multiples = [(step // every + 1) * every for every in frequencies if every]
+        return min([end, *multiples, *(at for at in learner.stage_ends if at > step)])
+
+    def validate() -> None:
+        start = time.perf_counter()
+        if values := learner.validate(state, step):
+            run.log(step, {**values, "time/validation": time.perf_counter() - start})
+
     def save() -> None:
+        start, run.open_window = time.perf_counter(), window.entries
         run.save(step, learner.to_save(state), functools.partial(learner.save_policy, state, step))
+        run.log(step, {"time/saving": time.perf_counter() - start})
 
     def evaluate() -> None:
         if evaluator and hosts.is_first() and learner.can_act(step) and not stop.received:
             with stop.abandonable():
-                result = evaluator.evaluate(policy_for, run.folder)
-                result |= learner.describe(state, run.folder)
+                start = time.perf_counter()
+                with run.showing_media(step):
+                    result = evaluator.evaluate(policy_for, run.folder)
+                    result |= learner.describe(state, run.folder)
                 evaluation.write_result(run.folder, step, result)
-                run.log(step, evaluation.as_metrics(result))
+                timing = {"time/evaluation": time.perf_counter() - start}
+                run.log(step, evaluation.as_metrics(result) | timing)
                 bar.write(f"Step {step}: {evaluation.summary(result)}")
 
     evaluator.check_fits(policy_for)
@@ -124,32 +156,39 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
         before = step - 1
         if step and is_due(config.eval_freq) and evaluation.latest_step(run.folder) != step:
             evaluate()  # It was stopped while evaluating.
-        clock, unchecked, advances, signal = _Throughput(), None, 0, 0
+        elif not step and learner.evaluates_at_start:
+            evaluate()
+        clock, advances, signal = _Throughput(), 0, 0
+        unchecked: tuple[Advance, int] | None = None
         while step < end and not signal:
-            until = min([end, *((step // every + 1) * every for every in frequencies if every)])
+            until = next_stop()
             before, latest = step, learner.advance(state, step, until)
-            # The one before, so that the devices always have work, but no pile of it.
-            _checked_metrics(unchecked)
-            state, step, unchecked, advances = latest.state, latest.step, latest, advances + 1
+            if (
+                unchecked
+            ):  # The one before, so that the devices always have work, but no pile of it.
+                window.add(_checked_metrics(unchecked[0]), unchecked[1])
+            state, step, advances = latest.state, latest.step, advances + 1
+            unchecked = latest, max(step - before, 1)
             clock.add(latest)
             bar.update(min(step, end) - before)
             if jax.process_count() == 1 or advances % _ADVANCES_BETWEEN_POLLS == 0:
                 signal = int(hosts.gather(stop.received or 0).max())
             if step < until and not signal:
                 continue
-            values, unchecked = _checked_metrics(latest), None
-            if is_due(config.log_freq):
+            window.add(_checked_metrics(latest), unchecked[1])
+            unchecked = None
+            if is_due(config.log_freq) or ends_stage():
+                values = window.close()
                 run.log(step, values | clock.read())
                 shown = {name: f"{values[name]:.4g}" for name in ("loss",) if name in values}
                 bar.set_postfix(shown | clock.summary, refresh=False)
-            paused = time.perf_counter()
-            if is_due(config.val_freq) or is_due(learner.stage_steps):
-                run.log(step, learner.validate(state, step))
-            if is_due(config.save_freq) or signal:
-                save()
-            if is_due(config.eval_freq):
-                evaluate()
-            clock.leave_out(time.perf_counter() - paused)
+            with clock.paused():
+                if is_due(config.val_freq) or ends_stage():
+                    validate()
+                if is_due(config.save_freq) or signal:
+                    save()
+                if is_due(config.eval_freq):
+                    evaluate()
         signal = int(hosts.gather(stop.received or 0).max())
     if signal:
         log.info("Stopped and saved at step %d. Repeat the command to resume.", step)
@@ -158,10 +197,8 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
     return state
 
 
-def _checked_metrics(advance: Advance | None) -> dict[str, float]:
-    """The last update's metrics, provided that those of every update are finite."""
-    if advance is None or not advance.metrics:
-        return {}
+def _checked_metrics(advance: Advance) -> dict[str, np.ndarray]:
+    """The metrics on the host, provided that those of every update are finite."""
     metrics = {
         name: np.atleast_1d(value) for name, value in jax.device_get(advance.metrics).items()
     }
@@ -179,7 +216,7 @@ def _checked_metrics(advance: Advance | None) -> dict[str, float]:
             f"The {name} is {metrics[name][update]} at step {advance.step + update + 1}.{batch} "
             "Earlier checkpoints are kept. Lower the learning rate, or exclude bad episodes."
         )
-    return {name: float(values[-1]) for name, values in metrics.items()}
+    return metrics
 
 
 class _Throughput:
@@ -191,13 +228,16 @@ class _Throughput:
         self._samples += advance.samples
         self._waited += advance.waited
 
-    def leave_out(self, seconds: float) -> None:
-        self._since += seconds
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
-        """Rates since the last reading."""
+        """Rates, and the seconds spent on updates, since the last reading."""
         elapsed = time.perf_counter() - self._since
         rate, share = self._samples / elapsed, self._waited / elapsed
         self._since, self._samples, self._waited = time.perf_counter(), 0, 0.0
         self.summary = {"samples/s": f"{rate:,.0f}", "waiting": f"{share:.0%}"}
-        return {"samples_per_second": rate, "data_wait_share": share}
+        return {"samples_per_second": rate, "data_wait_share": share, "time/updates": elapsed}

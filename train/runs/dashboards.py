@@ -1,6 +1,6 @@
-"""Metrics for TensorBoard, and on request for Weights & Biases."""
+"""Metrics for TensorBoard, and on request for Weights & Biases, which also gets pictures and videos."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class TensorBoard:
 
 class WeightsAndBiases:
     def __init__(self, folder: Path, project: str, name: str, run_id: str, config: Any) -> None:
-        wandb = require("wandb", "wandb")
+        self._wandb = wandb = require("wandb", "wandb")
         try:
             self._run = wandb.init(
                 project=project, name=name, id=run_id, resume="allow", dir=folder, config=config
@@ -43,6 +43,16 @@ class WeightsAndBiases:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({"step": step, **values})
+
+    def log_media(self, step: int, paths: Iterable[Path]) -> None:
+        """Log PNG and MP4 files, each as `eval/` and its name without the ending."""
+        media = {
+            f"eval/{path.stem}": self._wandb.Video(str(path), format="mp4")
+            if path.suffix == ".mp4"
+            else self._wandb.Image(str(path))
+            for path in paths
+        }
+        self._run.log({"step": step, **media})
 
     def close(self) -> None:
         self._run.finish()

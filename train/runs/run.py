@@ -39,7 +39,12 @@ C = TypeVar("C", bound=RunConfig)
 
 
 class Run(Generic[C]):
-    """Making one only reads and checks. Nothing is written before `start`, nor by other processes."""
+    """Making one only reads and checks. Nothing is written before `start`, nor by other processes.
+
+    Attributes:
+        open_window: Metrics that are not yet logged, as JSON data. Checkpoints keep them, so that
+            a resumed run logs what an unbroken one would.
+    """
 
     def __init__(self, place: AnyPath, config: C) -> None:
         place = buckets.as_path(place)
@@ -69,6 +74,7 @@ class Run(Generic[C]):
             raise TrackwayError(
                 f"{place} holds files, but no run. Choose another --name or --path."
             )
+        self.open_window: Mapping[str, Any] = self._progress.pop("window", {})
         devices.warn_of_unused_gpus()
 
     def saved_statistics(self) -> dict[str, Statistics] | None:
@@ -128,6 +134,16 @@ class Run(Generic[C]):
         if self._mirror and hosts.is_first():
             self._mirror.copy_files(at_once=False)
 
+    @contextlib.contextmanager
+    def showing_media(self, step: int) -> Iterator[None]:
+        """Send Weights & Biases the pictures and videos that the block writes into the folder."""
+        before = self._media()
+        yield
+        written = [path for path, stamp in self._media().items() if stamp != before.get(path)]
+        for output in self._outputs if written else ():
+            if isinstance(output, WeightsAndBiases):
+                output.log_media(step, written)
+
     def save(self, step: int, state: Any, save_policy: Callable[[Path], None]) -> None:
         """The folder gets its name only once it is whole."""
         is_saved = self.latest and int(self.latest.name) >= step
@@ -139,7 +155,8 @@ class Run(Generic[C]):
         save_policy(partial)
         save_tree(partial / saved.STATE_FOLDER, state)
         write_json(partial / saved.CONFIG_FILE, describe(self.config))
-        write_json(partial / saved.PROGRESS_FILE, self._progress | {"step": step}, RUN_VERSION)
+        progress = {"step": step} | ({"window": self.open_window} if self.open_window else {})
+        write_json(partial / saved.PROGRESS_FILE, self._progress | progress, RUN_VERSION)
         saved.write_checksums(partial)
         self.latest, keep = partial.rename(folder), self.config.keep_checkpoints
         saved.write_statistics(self.folder, saved.read_statistics(folder))  # Running ones change.
@@ -149,6 +166,10 @@ class Run(Generic[C]):
         for old in saved.list_checkpoints(self.folder)[:-keep] if keep else ():
             if not (self._mirror and self._mirror.is_waiting(old)):
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+
+    def _media(self) -> dict[Path, tuple[int, int]]:
+        paths = sorted([*self.folder.glob("*.png"), *self.folder.glob("*.mp4")])
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
     def _remove_when_done(self) -> weakref.finalize:
         return weakref.finalize(self, shutil.rmtree, self.folder.parent, ignore_errors=True)
