@@ -67,6 +67,11 @@ class IndexedData(SavesProcessor):
         schemas = {name: dataset.train.schema for name, dataset in datasets.items()}
         descriptions = {name: dataset.description for name, dataset in datasets.items()}
         structure = resolve(config, schemas, (), statistics, descriptions)
+        layouts = {
+            name: dataclasses.replace(layout, longest_episode=datasets[name].train.longest)
+            for name, layout in structure.layouts.items()
+        }
+        structure = dataclasses.replace(structure, layouts=layouts)
         check_layout(config, structure)
         fingerprints = {name: dataset.train.fingerprint for name, dataset in datasets.items()}
         statistics = statistics or {

@@ -60,10 +60,19 @@ class OpenedDataset:
         if not before and name in pin.selections and is_plain and not selection.is_sliced("train"):
             self._selection = selection = self._as_selected(pin.selections[name])
         self.splits = selection.splits
-        index = self._stored("train", self._first_index_folder).index
+        train = self._stored("train", self._first_index_folder)
+        index, self._longest = train.index, before.longest_episode if before else None
+        # A run that began without it keeps each return to go over its episode's own steps.
+        if self._config.transform and not (before or name in pin.selections):
+            self._longest = int((train.lengths - train.has_filler).max(initial=1))
         shards = ShardPin.of(selection)
         self.pin = DatasetPin(
-            self.splits, shards.shards, index.digest, index.fingerprint, listed=shards.listed
+            self.splits,
+            shards.shards,
+            index.digest,
+            index.fingerprint,
+            listed=shards.listed,
+            longest_episode=self._longest,
         )
         self._report_appended()
         selection.warn_of_validation()
@@ -184,7 +193,7 @@ class OpenedDataset:
     def _episodes(self, role: str) -> Episodes:
         stored = self._stored(role)
         rows = self._selection.rows(role) if self._selection.is_sliced(role) else None
-        episodes = Episodes(stored, self._config, rows)
+        episodes = Episodes(stored, self._config, rows, self._longest)
         count = len(stored.lengths if rows is None else rows)
         if left_out := count - len(episodes.ids):
             log.info(

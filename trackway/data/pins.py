@@ -46,6 +46,8 @@ class ShardPin:
 class DatasetPin(ShardPin):
     digest: str  # of the training shards' records, as `SplitIndex` gives both
     fingerprint: str
+    # In steps, for a dataset with a transform. Pins from before a return to go used it lack it.
+    longest_episode: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,14 @@ class Policy:
         """The dimensions of each stored observation and action that has names, in the stored order."""
         return self.processor.names
 
+    @property
+    def longest_episode(self) -> int | None:
+        """L, where `add_return_to_go` divided by its steps: observe target return / L throughout.
+
+        None for any other policy, and for one whose return to go was over each episode's own steps.
+        """
+        return self.codec.layout.longest_episode
+
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. Without a seed, its draws follow from those of the last one."""
         self.reset_batch([int(self._keys[0]) if seed is None else seed])

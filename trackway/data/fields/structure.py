@@ -22,6 +22,7 @@ class Layout(Config):
     stored_fps: float | None = None
     fps: float | None = None  # the loader's, if it spaces steps at a rate of its own
     names: dict[str, Names] = field(default_factory=dict)  # of the stored keys that it reads
+    longest_episode: int | None = None  # in stored steps, if its return to go is divided by that
 
     @property
     def stride(self) -> Stride:

@@ -16,6 +16,7 @@ from trackway.data.fields.derivation import derivations
 from trackway.data.fields.instructions import Instruction, decode_codes, find_instruction
 from trackway.data.sampling.derived import DerivedColumn
 from trackway.data.sampling.labelled import labelled
+from trackway.data.sampling.longest_episode import LONGEST_EPISODE, RETURN_TO_GO, WithLongestEpisode
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Field, Schema, read_splits
 from trackway.data.storage.shards import StoredSplit, Windows
@@ -35,9 +36,16 @@ class Episodes:
     """Numbered from 0. A transform's results are stored once, then read as quickly as shards."""
 
     def __init__(
-        self, stored: StoredSplit, config: DatasetConfig, sliced: np.ndarray | None = None
+        self,
+        stored: StoredSplit,
+        config: DatasetConfig,
+        sliced: np.ndarray | None = None,
+        longest: int | None = None,
     ) -> None:
-        """`sliced` are the stored episodes to choose from, in their order. By default all."""
+        """`sliced` are the stored episodes to choose from, in their order. By default all.
+
+        `longest` is the length of the dataset's longest episode, should the transform ask for it.
+        """
         self.stored, self._config = stored, config
         self._first, dropped_last = config.dropped_steps
         dropped = self._first + dropped_last
@@ -65,8 +73,10 @@ class Episodes:
             )
 
         self._table, self._keeps_end = None, np.ones(len(self._rows), bool)
+        self.longest: int | None = None  # if the transform did ask
         if config.transform and len(self._rows):
-            self._table = table = self._transformed(config.transform)
+            self._table = table = self._transformed(WithLongestEpisode(config.transform, longest))
+            self.longest = _noted_longest(table)
             self.lengths = table.lengths
             cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
             self.schema = Schema(table.fields | cameras, stored.schema.episode)
@@ -228,11 +238,24 @@ class Episodes:
         )
         return self._rows[np.array(flags, bool)]
 
-    def _transformed(self, transform: Callable) -> Table:
-        results = (self._checked(*result) for result in self._apply(transform))
+    def _transformed(self, transform: WithLongestEpisode) -> Table:
+        def results() -> Iterator[dict[str, np.ndarray]]:
+            for result in self._apply(transform):
+                columns = self._checked(*result)
+                if transform.was_asked:
+                    columns[LONGEST_EPISODE] = np.full(
+                        len(columns[FRAME_INDEX]), transform.length, np.int32
+                    )
+                yield columns
+
         if (key := self._entry_key()) is None:
-            return Table.temporary(cache_folder() / "transforms", results)
-        return Table.kept(entry_path("transforms", key), results)
+            return Table.temporary(cache_folder() / "transforms", results())
+        table = Table.kept(entry_path("transforms", key), results())
+        # The user's key does not cover the length, and a return to go may be older than any note of it.
+        depends = table.fields.keys() & {LONGEST_EPISODE, f"observation/{RETURN_TO_GO}"}
+        if depends and _noted_longest(table) != transform.length:
+            return Table.kept(entry_path("transforms", [*key, transform.length]), results())
+        return table
 
     def _apply(self, function: Callable) -> Iterator[tuple[int, Any]]:
         fields = self.stored.schema.fields.items()
@@ -282,6 +305,12 @@ class Episodes:
                 "Drop whole episodes with `filter` or `min_length`."
             )
         return columns
+
+
+def _noted_longest(table: Table) -> int | None:
+    if LONGEST_EPISODE not in table.fields:
+        return None
+    return int(table.read(LONGEST_EPISODE, np.zeros(1, int), np.zeros((1, 1), int)).item())
 
 
 def warn_of_lost_terminals(name: str, count: int) -> None:
