@@ -14,7 +14,7 @@ from train.envs.imports import check_may_import
 from train.evaluate import choose_environment
 
 _FOR_THE_ORACLE = {"noise", "wander", "behaviour", "steps"}
-_FOR_A_POLICY = {"dataset", "only_successful", "images"}
+_FOR_A_POLICY = {"dataset", "only_successful", "max_attempts", "images"}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,7 +40,12 @@ def main(arguments: Sequence[str]) -> None:
     policy = parser.add_argument_group("a policy")
     policy.add_argument("--policy", metavar="RUN", help="a run, or one checkpoint folder")
     policy.add_argument("--dataset", metavar="NAME", help="after a mixture, whose units to use")
-    policy.add_argument("--only-successful", action="store_true")
+    policy.add_argument(
+        "--only-successful", action="store_true", help="play until --episodes have succeeded"
+    )
+    policy.add_argument(
+        "--max-attempts", metavar="N", help="but at most N (default: ten times --episodes)"
+    )
     policy.add_argument("--images", action="store_true", help="also keep the rendered frames")
     flags.add_plugin_flag(parser)
     options = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value}

@@ -183,7 +183,7 @@ def test_spirl_learns_near_its_prior_and_its_rollouts_convert(pretrain, tmp_path
     )
     assert_same(warming["actor"], frozen["vae"]["prior"])
     before = evaluation(tmp_path / "run")["success"]
-    start(mode="rollout", rollout={"episodes": 60, "only_successful": True})
+    start(mode="rollout", rollout={"episodes": 60, "only_successful": True, "max_attempts": 60})
     convert(tmp_path / "run/rollouts.hdf5", tmp_path / "kept")
     episodes = read_episodes(tmp_path / "kept")
     assert (

@@ -17,6 +17,7 @@ from trackway.data.storage.schema import INFO_FILE
 from train import record
 from train.common.data import open_training_data
 from train.envs.config import EnvConfig, EvalConfig, RecordConfig
+from train.envs.ogbench_tasks import least_reward
 from train.envs.registry import make_env
 from train.envs.rollouts import Simulator, make_recorded
 
@@ -225,3 +226,33 @@ def test_ogbench_counts_success_at_the_last_step_alone():
             maze.set_xy(np.add(maze.cur_goal_xy, (0, -offset)))
             env.step(np.zeros(2))
         assert env.rollout.success is success and sum(env.rollout.rewards) == 1
+
+
+@pytest.mark.parametrize(("name", "least"), [(MEDIUM, 0), ("pointmaze-medium-singletask-v0", -1)])
+def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name, least):
+    config = EnvConfig(name, sparse_reward=True)
+    env = make_recorded(config, ["state"], False)
+    env.reset(seed=0)
+    learned = [env.step(np.zeros(2))[1]]
+    env.unwrapped.set_xy(env.unwrapped.cur_goal_xy)
+    learned.append(env.step(np.zeros(2))[1])
+    assert (learned, env.rollout.rewards) == ([-1, 0], [0, 1])
+    assert Simulator(config, EvalConfig(), []).least_reward == -1
+    assert Simulator(EnvConfig(name), EvalConfig(), []).least_reward == least
+
+
+@pytest.mark.parametrize("name", ["cube-double", "scene", "puzzle-3x3"])
+@pytest.mark.long
+def test_an_arms_least_reward_is_that_of_every_object_out_of_place(name):
+    env = make_env(f"{name}-singletask-v0")
+    env.reset(seed=0)
+    subtasks = np.hstack(env.unwrapped._compute_successes())
+    assert least_reward(env) == -len(subtasks) < -1
+
+
+def test_an_environment_without_success_has_no_sparse_or_least_reward():
+    config = EnvConfig("Pendulum-v1", sparse_reward=True)
+    policy = types.SimpleNamespace(goal_fields={}, act=lambda *_: np.zeros(1))
+    with pytest.raises(TrackwayError, match="Drop `sparse_reward`"):
+        Simulator(config, EvalConfig(videos=0), []).check_fits(policy)
+    assert least_reward(make_env("Pendulum-v1")) is None

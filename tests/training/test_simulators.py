@@ -228,6 +228,39 @@ def test_evaluation_equals_a_plain_gymnasium_loop(tmp_path):
     assert "success" not in result
 
 
+class Lottery(gymnasium.Env):
+    """Observes its seed, and succeeds in one step if that is a multiple of 3."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self._state = np.full(3, seed, np.float32)
+        return self._state, {}
+
+    def step(self, action):
+        return self._state, 0.0, True, False, {"success": self._state[0] % 3 == 0}
+
+
+def test_recording_retries_until_enough_episodes_succeed(tmp_path, monkeypatch, caplog):
+    spec = gymnasium.envs.registration.EnvSpec("Lottery-v0", Lottery, max_episode_steps=1)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    datasets = {"d": make_dataset(tmp_path / "d", [demo(9, state=3, action=1)])}
+    train(tmp_path / "run", datasets, steps=2)
+
+    def kept_seeds(name, *flags):
+        command = [str(tmp_path / name), "--policy", str(tmp_path / "run"), "--env", spec.id]
+        record.main([*command, "--only-successful", "--seed", "1", "--episodes", "3", *flags])
+        with h5py.File(tmp_path / name) as file:
+            return [episode["obs/state"][0, 0] for episode in file["data"].values()]
+
+    assert kept_seeds("a.hdf5") == [3, 6, 9] and "fewer" not in caplog.text
+    assert kept_seeds("b.hdf5", "--max-attempts", "7") == [3, 6]
+    assert "--episodes 1 --seed 8" in caplog.text
+    with pytest.raises(TrackwayError, match="2 attempts cannot give 3"):
+        kept_seeds("c.hdf5", "--max-attempts", "2")
+
+
 def pendulum_return(policy, seeds, scale=1.0, offset=0.0):
     env, total = gymnasium.make("Pendulum-v1"), 0.0
     for seed in seeds:

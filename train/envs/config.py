@@ -22,6 +22,8 @@ class EnvConfig(Config):
     constants: dict[str, Any] = field(default_factory=dict)  # fields that it does not observe
     target_return: float | None = None  # supplies `return_to_go`
     score_range: tuple[float, float] | None = None  # the returns that score 0 and 100
+    # Reward success alone. Returns count 1 for it and 0 otherwise, and online learning sees 0 and -1.
+    sparse_reward: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,34 @@ class RecordConfig(Config):
 
 @dataclass(frozen=True)
 class RolloutConfig(Config):
-    """Recording a policy."""
+    """Recording a policy.
+
+    Attributes:
+        path: The HDF5 file to write.
+        episodes: How many to keep.
+        seed: That of the first episode. Each further one has the next.
+        only_successful: Play until `episodes` have succeeded, and keep those alone.
+        images: Also keep the rendered frames.
+        max_attempts: The most episodes to play for that. By default ten times `episodes`.
+    """
 
     path: str | None = None
     episodes: PositiveInt = 100
     seed: NonNegativeInt = 2_000_000  # far from the seeds of evaluation
     only_successful: bool = False
     images: bool = False
+    max_attempts: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_attempts and not self.only_successful:
+            raise TrackwayError("--max-attempts bounds the retries of --only-successful. Add that.")
+        if self.max_attempts and self.max_attempts < self.episodes:
+            raise TrackwayError(
+                f"{self.max_attempts} attempts cannot give {self.episodes} episodes. "
+                "Raise --max-attempts, or lower --episodes."
+            )
+
+    @property
+    def attempts(self) -> int:
+        """The most episodes that are played."""
+        return (self.max_attempts or 10 * self.episodes) if self.only_successful else self.episodes

@@ -76,7 +76,7 @@ class Evaluator:
             with needs_extra("sim"):
                 from train.envs.rollouts import Simulator
             self.simulators[dataset] = Simulator(
-                self._envs[dataset], self._config, policy.observation_fields
+                self._envs[dataset], self._config, policy.observation_fields, policy.longest_episode
             )
         return self.simulators[dataset]
 

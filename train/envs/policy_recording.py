@@ -1,6 +1,8 @@
 """Records a policy's episodes as an HDF5 file in robomimic's layout, which `trackway convert` reads."""
 
+import contextlib
 import dataclasses
+import logging
 from typing import Any
 
 import h5py
@@ -17,8 +19,15 @@ from train.envs.recording import check_new_hdf5
 from train.envs.rollouts import Rollout, Simulator
 from train.runs.results import writing_to
 
+log = logging.getLogger("trackway.train")
+
 
 def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) -> None:
+    """Play the policy of `run` in `env`, write the episodes to `config.path`, and print the success rate.
+
+    If the attempts run out before enough episodes have succeeded, those that have are kept, with
+    a warning.
+    """
     path = buckets.as_path(config.path or "")
     check_new_hdf5(path)
     if not env.env:
@@ -26,9 +35,13 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
     with checkpoints.open_checkpoint(run) as checkpoint, checkpoints.naming_earlier(run):
         policy = load_policy(checkpoint, env.dataset)
     settings = dataclasses.replace(
-        env, episodes=config.episodes, seed=config.seed, videos=config.images
+        env,
+        episodes=config.attempts,
+        seed=config.seed,
+        videos=config.images,
+        parallel=min(env.parallel, config.episodes),
     )
-    simulator = Simulator(env, settings, policy.observation_fields)
+    simulator = Simulator(env, settings, policy.observation_fields, policy.longest_episode)
     simulator.check_fits(policy)
     # HDF5 seeks as it writes, and a bucket cannot.
     with writing_to(path.parent) as folder, atomic_path(folder / path.name) as written:
@@ -36,13 +49,17 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
         with (
             h5py.File(written, "w") as file,
             progress_bar("Recording", config.episodes, unit="episode") as bar,
+            contextlib.closing(simulator.roll_out(policy, True, config.images)) as rollouts,
         ):
             episodes = file.create_group("data")
-            for rollout in simulator.roll_out(policy, keep_steps=True, keep_images=config.images):
+            for rollout in rollouts:
                 outcomes.append(rollout.success)
                 if rollout.success or not config.only_successful:
                     _write(episodes.create_group(f"demo_{len(episodes)}"), rollout)
-                bar.update()
+                    bar.update()
+                is_hopeless = len(outcomes) >= config.episodes and set(outcomes) == {None}
+                if len(episodes) == config.episodes or is_hopeless:
+                    break
             kept = len(episodes)
         rate = f"{sum(map(bool, outcomes))} of {len(outcomes)} episodes succeeded"
         rate += f" ({np.mean(list(map(bool, outcomes))):.0%})"
@@ -51,6 +68,17 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
         if not kept:
             raise TrackwayError(f"{rate}, so there is nothing to keep. Train further, or keep all.")
     print(f"{rate}. {path} holds {kept}.")
+    if kept < config.episodes:
+        log.warning(
+            "That is %d fewer than asked for, since the %d attempts ran out. To play on, record another "
+            "file with --episodes %d --seed %d and a higher --max-attempts.",
+            *(
+                config.episodes - kept,
+                len(outcomes),
+                config.episodes - kept,
+                config.seed + len(outcomes),
+            ),
+        )
 
 
 def _write(group: Any, rollout: Rollout) -> None:

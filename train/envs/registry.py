@@ -78,6 +78,12 @@ def time_limit(env: gymnasium.Env) -> int:
     return (env.spec and env.spec.max_episode_steps) or 0
 
 
+def reported_success(info: Mapping[str, Any]) -> bool | None:
+    """What a step's info says of success, or None if it says nothing."""
+    success = info.get("success", info.get("is_success"))
+    return None if success is None else bool(success)
+
+
 def fit_action(action: Any, space: Any) -> Any:
     if hasattr(space, "low"):
         return np.clip(np.reshape(action, space.shape), space.low, space.high).astype(space.dtype)
@@ -87,11 +93,26 @@ def fit_action(action: Any, space: Any) -> Any:
 
 
 class Named(gymnasium.Wrapper):
-    """Observes a dict of the policy's fields, and clips actions to the action space."""
+    """Observes a dict of the policy's fields, and clips actions to the action space.
 
-    def __init__(self, env: gymnasium.Env, config: EnvConfig, needed: Sequence[str]) -> None:
+    Args:
+        env: What `make_env` gives.
+        config: The fields to rename or add, and whether the reward is sparse.
+        needed: The policy's observation fields. A lone observation takes the first one's name.
+        longest_episode: The policy's. With it, `return_to_go` stays at the target over that many
+            steps. Without it, it is what is left of the target over the steps that are left.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        config: EnvConfig,
+        needed: Sequence[str],
+        longest_episode: int | None = None,
+    ) -> None:
         super().__init__(env)
-        self._config = config
+        self._config, self._longest_episode = config, longest_episode
+        self.has_sparse_reward = config.sparse_reward
         self._added = {name: np.asarray(value, float) for name, value in config.constants.items()}
         if config.target_return is not None:
             self._added[RETURN_TO_GO] = np.zeros(())
@@ -119,9 +140,16 @@ class Named(gymnasium.Wrapper):
         return self._observed(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, reward, *rest = self.env.step(fit_action(action, self.action_space))
+        observation, reward, *ends, info = self.env.step(fit_action(action, self.action_space))
+        if self.has_sparse_reward:
+            if (success := reported_success(info)) is None:
+                raise TrackwayError(
+                    f"'{self._config.env}' reports neither `success` nor `is_success`, so it has no "
+                    "sparse reward. Drop `sparse_reward`."
+                )
+            reward = float(success)
         self._collected, self._steps = self._collected + float(reward), self._steps + 1
-        return self._observed(observation), reward, *rest
+        return self._observed(observation), reward, *ends, info
 
     def stated_goal(self, observation: Mapping[str, Any], info: Mapping[str, Any]) -> Any:
         """The goal observation that `reset` states, or None where the observed `goal` stands for it."""
@@ -137,8 +165,11 @@ class Named(gymnasium.Wrapper):
 
     def _observed(self, observation: Any) -> dict[str, Any]:
         if (target := self._config.target_return) is not None:
-            remaining = max(1, time_limit(self.env) - self._steps)
-            self._added[RETURN_TO_GO] = np.array((target - self._collected) / remaining)
+            if self._longest_episode:
+                rate = target / self._longest_episode
+            else:
+                rate = (target - self._collected) / max(1, time_limit(self.env) - self._steps)
+            self._added[RETURN_TO_GO] = np.array(rate)
         return self._renamed({self._lone: observation} if self._lone else observation) | self._added
 
     def _renamed(self, observed: Mapping[str, Any]) -> dict[str, Any]:

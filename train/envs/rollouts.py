@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,8 +14,15 @@ from trackway.trees import map_leaves
 from train.envs import video
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.maze import GoalMaze
-from train.envs.ogbench_tasks import is_ogbench
-from train.envs.registry import Named, fit_action, make_env, time_limit, vectorised
+from train.envs.ogbench_tasks import is_ogbench, least_reward
+from train.envs.registry import (
+    Named,
+    fit_action,
+    make_env,
+    reported_success,
+    time_limit,
+    vectorised,
+)
 
 _MOST_FRAMES = 300  # of one episode's video
 _STEPS_BETWEEN_PLANS = 25  # that are kept for the picture
@@ -39,7 +46,11 @@ class Rollout:
 
 
 class Recorded(gymnasium.Wrapper):
-    """Plays one episode after each reset and then stands still, so no episode counts twice."""
+    """Plays one episode after each reset and then stands still, so no episode counts twice.
+
+    `rollout` keeps the rewards to report. `step` returns those to learn from, which are 1 less
+    with `sparse_reward`.
+    """
 
     def __init__(self, env: Named) -> None:
         super().__init__(env)
@@ -60,9 +71,10 @@ class Recorded(gymnasium.Wrapper):
         rollout, earned = self.rollout, 0.0
         if has_moved := not rollout.is_over:
             observation, reward, terminated, truncated, info = self.env.step(action)
-            rollout.rewards.append(earned := float(reward))
+            rollout.rewards.append(float(reward))
+            earned = float(reward) - self._named.has_sparse_reward
             rollout.terminated, rollout.is_over = bool(terminated), bool(terminated or truncated)
-            if (success := info.get("success", info.get("is_success"))) is not None:
+            if (success := reported_success(info)) is not None:
                 succeeded_before = rollout.success and not self._last_step_decides
                 rollout.success = bool(success or succeeded_before)
             if self.keeps_steps:
@@ -90,18 +102,43 @@ class Recorded(gymnasium.Wrapper):
         return observation
 
 
-def make_recorded(config: EnvConfig, needed: Sequence[str], render: bool) -> Recorded:
-    return Recorded(Named(make_env(config.env or "", config.env_options, render), config, needed))
+def make_recorded(
+    config: EnvConfig, needed: Sequence[str], render: bool, longest_episode: int | None = None
+) -> Recorded:
+    env = make_env(config.env or "", config.env_options, render)
+    return Recorded(Named(env, config, needed, longest_episode))
 
 
 class Simulator:
-    def __init__(self, env: EnvConfig, config: EvalConfig, needed: Iterable[str]) -> None:
-        """`needed` names the policy's observation fields."""
-        self._config, self._name = config, env.env
-        self._make = functools.partial(make_recorded, env, list(needed), config.videos > 0)
+    """Plays a policy in one kind of environment.
+
+    Args:
+        env: The environment.
+        config: How many episodes, their seeds, and how many at once.
+        needed: The policy's `observation_fields`.
+        longest_episode: The policy's, over which a `target_return` is spread.
+
+    Attributes:
+        maze: One of the environments, if they are OGBench mazes.
+        least_reward: The least that a step pays to online learning, or None where that is unknown.
+            It is known with `sparse_reward`, and for OGBench's tasks.
+    """
+
+    def __init__(
+        self,
+        env: EnvConfig,
+        config: EvalConfig,
+        needed: Iterable[str],
+        longest_episode: int | None = None,
+    ) -> None:
+        self._config, self._name, self._is_sparse = config, env.env, env.sparse_reward
+        self._make = functools.partial(
+            make_recorded, env, list(needed), config.videos > 0, longest_episode
+        )
         self._one = self._make()
         inner = self._one.env.env  # type: ignore[attr-defined]
         self.maze = inner if isinstance(inner, GoalMaze) else None
+        self.least_reward = -1.0 if env.sparse_reward else least_reward(inner)
         self.action_space = self._one.action_space
         self.frame_every = math.ceil(time_limit(self._one) / _MOST_FRAMES)
         self.frames_per_second = self._one.metadata.get("render_fps") or 30
@@ -121,10 +158,12 @@ class Simulator:
                 )
         except TrackwayError as error:
             raise TrackwayError(f"'{self._name}' does not fit the policy. {error}") from None
+        if self._is_sparse:  # Only a step shows whether it reports success.
+            self._one.step(action)
 
     def roll_out(
         self, policy: Any, keep_steps: bool = False, keep_images: bool = False
-    ) -> Iterator[Rollout]:
+    ) -> Generator[Rollout, None, None]:
         """In the order of their seeds. How many run at once changes no episode."""
         config = self._config
         count = math.ceil(config.episodes / math.ceil(config.episodes / config.parallel))
