@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     usual = RecordConfig()
     parser = flags.Parser(
         prog="python -m train.record",
-        description="Record a point maze's noisy oracle, or a policy.",
+        description="Record one of OGBench's noisy oracles, or a policy.",
     )
     parser.add_argument("out", help="the HDF5 file to write, or with --behaviour the npz file")
     parser.add_argument("--env", help=f"a Gymnasium id (default: {usual.env}, or the run's)")
@@ -30,11 +30,13 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--seed", help="fixes starts, goals and noise")
     oracle = parser.add_argument_group("the oracle")
-    oracle.add_argument("--noise", help=f"the deviation of each action's (default: {usual.noise})")
+    oracle.add_argument(
+        "--noise", help=f"the deviation of each action's (default: {usual.noise}; 0.1 in play)"
+    )
     oracle.add_argument("--wander", metavar="STEPS", help="take goal after goal, with no reward")
     oracle.add_argument(
         "--behaviour",
-        help="OGBench's navigate (by default 1,000 episodes of 1,001 steps) or stitch (5,000 of 201)",
+        help="one of OGBench's datasets, at its published size: navigate, stitch or play",
     )
     oracle.add_argument("--steps", help="in each episode of a --behaviour")
     policy = parser.add_argument_group("a policy")

@@ -32,6 +32,7 @@ def get_config() -> dict[str, Any]:
             "hidden_dims": [1024, 1024],
             "dropout": 0.0,
             "deterministic": False,
+            "guidance": 1.0,
             "actor_fields": None,
             "actor_delta_fields": None,
         },

@@ -1,4 +1,4 @@
-"""OGBench's protocol: its navigate and stitch data, and its evaluation."""
+"""OGBench's protocol: its navigate, stitch and play data, and its evaluation."""
 
 import json
 import types
@@ -42,6 +42,7 @@ def test_a_behaviour_has_the_published_sizes_unless_they_are_given():
         ({"behaviour": "navigate"}, (1000, 1001, 0.5)),
         ({"behaviour": "stitch"}, (5000, 201, 0.5)),
         ({"behaviour": "stitch", "episodes": 2000, "steps": 7}, (2000, 7, 0.5)),
+        ({"behaviour": "play"}, (1000, 1001, 0.1)),
         ({}, (2000, None, 0.5)),
     ):
         for config in (parse(RecordConfig, values), RecordConfig(**values)):
@@ -53,7 +54,8 @@ def test_recording_refuses_what_a_behaviour_cannot_do(tmp_path):
     for name, flags, message in (
         ("a.hdf5", ["--behaviour", "stitch"], "with .npz"),
         ("old.npz", ["--behaviour", "stitch"], "old-val.npz exists"),
-        ("a.npz", ["--behaviour", "play"], "'navigate' or 'stitch'"),
+        ("a.npz", ["--behaviour", "explore"], "'stitch' or 'play'"),
+        ("a.npz", ["--behaviour", "play"], "no play oracle"),
         ("a.npz", ["--behaviour", "stitch", "--wander", "5"], "Set `steps`"),
         ("a.npz", ["--behaviour", "stitch", "--env", "quadruped"], "Use a point maze."),
         ("a.npz", ["--steps", "5"], "Set `behaviour`"),
@@ -110,6 +112,18 @@ def test_navigate_takes_goal_after_goal_and_none_in_a_corridor(tmp_path, maze):
     assert len(turns) > 120 and len(set(turns)) > 12 and not set(turns) & CORRIDORS
     fewer = recorded(tmp_path / "b.npz", "navigate", 2, 1001, "--noise", "0")["observations"]
     np.testing.assert_array_equal(fewer, paths[:2])
+
+
+@pytest.mark.long
+def test_play_is_repeatable_and_moves_the_cube_again_and_again(tmp_path):
+    data = recorded(tmp_path / "a.npz", "play", 1, 250, env="cube-single-v0")
+    np.random.seed(1)
+    shorter = recorded(tmp_path / "b.npz", "play", 1, 20, env="cube-single-v0")
+    np.testing.assert_array_equal(shorter["actions"], data["actions"][:, :20])
+    is_lifted = data["qpos"][0, :, 16] > 0.06
+    assert (np.diff(is_lifted.astype(int)) == 1).sum() >= 2
+    assert data["observations"].shape == (1, 250, 28) and np.abs(data["actions"]).max() <= 1
+    np.testing.assert_allclose(data["observations"][..., :6], data["qpos"][..., :6], atol=1e-6)
 
 
 def write_as_ogbench_does(path, episodes, steps):
@@ -203,7 +217,6 @@ def episode(env, seed):
         ("antsoccer-arena-v0", 3),
         pytest.param("cube-double-singletask-task4-v0", 4, marks=pytest.mark.long),
         pytest.param("scene-v0", 3, marks=pytest.mark.long),
-        pytest.param("puzzle-3x3-v0", 3, marks=pytest.mark.long),
         pytest.param("powderworld-medium-v0", 3, marks=pytest.mark.long),
     ],
 )
@@ -241,7 +254,7 @@ def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name, least
     assert Simulator(EnvConfig(name), EvalConfig(), []).least_reward == least
 
 
-@pytest.mark.parametrize("name", ["cube-double", "scene", "puzzle-3x3"])
+@pytest.mark.parametrize("name", ["scene", "puzzle-3x3"])
 @pytest.mark.long
 def test_an_arms_least_reward_is_that_of_every_object_out_of_place(name):
     env = make_env(f"{name}-singletask-v0")

@@ -8,8 +8,13 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from trackway.config import Config
 from trackway.errors import TrackwayError
 
-# Episodes, and the rows of each. OGBench publishes the last two.
-_SIZES = {None: (2_000, None), "navigate": (1_000, 1_001), "stitch": (5_000, 201)}
+# Episodes, the rows of each, and the noise. OGBench publishes those of the behaviours.
+_DEFAULTS = {
+    None: (2_000, None, 0.5),
+    "navigate": (1_000, 1_001, 0.5),
+    "stitch": (5_000, 201, 0.5),
+    "play": (1_000, 1_001, 0.1),
+}
 _BY_BEHAVIOUR: Any = None
 
 
@@ -39,33 +44,35 @@ class EvalConfig(EnvConfig):
 
 @dataclass(frozen=True)
 class RecordConfig(Config):
-    """Recording a point maze's noisy oracle, or the quadruped's gaits.
+    """Recording one of OGBench's noisy oracles, or the quadruped's gaits.
 
     Attributes:
-        env: A point maze's Gymnasium id, or `quadruped`.
+        env: The Gymnasium id of a point maze, or for `play` of an arm. Or `quadruped`.
         episodes: By default 2,000, or with a `behaviour` the published 1,000 or 5,000.
-        noise: The standard deviation of the Gaussian noise on each action.
+        noise: The standard deviation of the Gaussian noise on each action, by default 0.5. For
+            `play` it is the scale of the noise on each plan, by default 0.1.
         wander: Steps in each episode, which then takes goal after goal.
         seed: Fixes starts, goals and noise.
         val_fraction: The share of episodes held out when a trainer converts the recording.
         behaviour: One of OGBench's datasets, which has a tenth as many episodes again for
             validation. `navigate` takes goal after goal, and `stitch` one goal four cells away.
+            In `play`, an arm takes target after target.
         steps: Rows in each episode of a `behaviour`, by default the published 1,001 or 201.
     """
 
     env: str = "pointmaze-large-v0"
     episodes: PositiveInt = _BY_BEHAVIOUR
-    noise: NonNegativeFloat = 0.5
+    noise: NonNegativeFloat = _BY_BEHAVIOUR
     wander: PositiveInt | None = None
     seed: NonNegativeInt = 0
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    behaviour: Literal["navigate", "stitch"] | None = None
+    behaviour: Literal["navigate", "stitch", "play"] | None = None
     steps: Annotated[int, Field(ge=2)] | None = None
 
     def __post_init__(self) -> None:
         if self.steps and not self.behaviour:
             raise TrackwayError(
-                "`steps` is the length of an episode of navigate or stitch data. "
+                "`steps` is the length of an episode of one of OGBench's datasets. "
                 "Set `behaviour` too, or use `wander`."
             )
         if self.behaviour and self.wander:
@@ -77,9 +84,11 @@ class RecordConfig(Config):
                 f"The behaviour {self.behaviour} records a tenth as many episodes again for "
                 "validation. Drop `val_fraction`."
             )
-        for name, size in zip(("episodes", "steps"), _SIZES[self.behaviour], strict=True):
+        for name, default in zip(
+            ("episodes", "steps", "noise"), _DEFAULTS[self.behaviour], strict=True
+        ):
             if getattr(self, name) is None:
-                object.__setattr__(self, name, size)
+                object.__setattr__(self, name, default)
 
 
 @dataclass(frozen=True)

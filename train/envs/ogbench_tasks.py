@@ -55,16 +55,17 @@ class SeededTasks(gymnasium.Wrapper):
             options["task_id"] = seed % tasks + 1
         simulator.action_space.seed(seed)
         self._numpy_state = np.random.RandomState(seed % (1 << 32)).get_state()
-        with self._episode_generator():
+        with self.episode_generator():
             observation, info = self.env.reset(seed=seed, options=options)
         return observation, info | {"task": getattr(simulator, "cur_task_id", None)}
 
     def step(self, action: Any) -> Any:
-        with self._episode_generator() if self._draws_in_steps else contextlib.nullcontext():
+        with self.episode_generator() if self._draws_in_steps else contextlib.nullcontext():
             return self.env.step(action)
 
     @contextlib.contextmanager
-    def _episode_generator(self) -> Iterator[None]:
+    def episode_generator(self) -> Iterator[None]:
+        """Make NumPy's global generator the episode's own. Within, step the unwrapped simulator."""
         outer_state = np.random.get_state()
         np.random.set_state(self._numpy_state)
         try:

@@ -1,4 +1,4 @@
-"""Records noisy oracle demonstrations in a point maze, by default as a D4RL-style HDF5 file."""
+"""Records noisy oracle demonstrations, by default in a point maze and as a D4RL-style HDF5 file."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -11,13 +11,14 @@ from trackway.errors import TrackwayError
 from trackway.extras import needs_extra
 from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
+from train.envs import ogbench_recording
 from train.envs.config import RecordConfig
-from train.envs.maze import GoalMaze
+from train.envs.maze_episodes import point_maze
 from train.envs.registry import make_env
 
 
 def record(config: RecordConfig, path: Path) -> int:
-    """Write the episodes that `config` describes, each from a random cell to random goals.
+    """Write the episodes that `config` describes.
 
     Args:
         config: The environment, the sizes and the seed.
@@ -27,15 +28,13 @@ def record(config: RecordConfig, path: Path) -> int:
         The number of steps in it.
     """
     if config.behaviour:
-        with needs_extra("sim"):
-            from train.envs import ogbench_recording
-        return ogbench_recording.record(config, _point_maze(config), path)
+        return ogbench_recording.record(config, path)
     check_new_hdf5(path)
     if config.env == "quadruped":
         with needs_extra("sim"):
             from train.tracking import gaits
         return gaits.record(config, path)
-    env: Any = _point_maze(config)
+    env: Any = point_maze(config)
     fps = 1 / env.maze.dt
     if config.wander:
         env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})
@@ -61,14 +60,6 @@ def check_new_hdf5(path: AnyPath) -> None:
         raise TrackwayError(f"{path} would hold HDF5. End its name with .hdf5.")
     if path.exists():
         raise TrackwayError(f"{path} exists already. Delete it, or choose another name.")
-
-
-def _point_maze(config: RecordConfig) -> GoalMaze:
-    env = None if config.env == "quadruped" else make_env(config.env)
-    if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
-        remedy = "Use a point maze" + ("" if config.behaviour else ", or `quadruped`")
-        raise TrackwayError(f"'{config.env}' has no oracle to record. {remedy}.")
-    return env
 
 
 def _episode(env: Any, rng: np.random.Generator, noise: float) -> dict[str, list]:
