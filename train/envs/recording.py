@@ -13,6 +13,7 @@ from trackway.files import AnyPath, atomic_path
 from trackway.progress import progress_bar
 from train.envs import ogbench_recording
 from train.envs.config import RecordConfig
+from train.envs.maze import GoalMaze
 from train.envs.maze_episodes import point_maze
 from train.envs.registry import make_env
 
@@ -34,10 +35,10 @@ def record(config: RecordConfig, path: Path) -> int:
         with needs_extra("sim"):
             from train.tracking import gaits
         return gaits.record(config, path)
-    env: Any = point_maze(config)
-    fps = 1 / env.maze.dt
-    if config.wander:
-        env = make_env(config.env, {"max_episode_steps": config.wander, "terminate_at_goal": False})
+    maze: GoalMaze = point_maze(config)
+    fps = 1 / maze.maze.dt
+    wandering = {"max_episode_steps": config.wander, "terminate_at_goal": False}
+    env = make_env(config.env, wandering) if config.wander else maze
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     with progress_bar("Recording", config.episodes, unit="episode") as bar:
         for number in range(config.episodes):
