@@ -1,4 +1,4 @@
-"""Makes an episode of any OGBench environment depend on its seed alone."""
+"""OGBench's tasks: episodes that depend on their seed alone, and what a step pays."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,19 @@ import numpy as np
 def is_ogbench(env: gymnasium.Env) -> bool:
     """Whether the simulator under any wrappers is one of OGBench's, or a subclass of one."""
     return any(cls.__module__.startswith("ogbench.") for cls in type(env.unwrapped).__mro__)
+
+
+def least_reward(env: gymnasium.Env) -> float | None:
+    """What a step pays while nothing of an OGBench task is done. None for other environments."""
+    simulator: Any = env.unwrapped
+    if not (is_ogbench(env) and hasattr(simulator, "num_tasks")):
+        return None
+    if getattr(simulator, "_reward_task_id", None) is None:
+        return 0.0
+    # A `singletask` arm loses 1 for each object out of place, and a maze 1.
+    objects = getattr(simulator, "_num_cubes", 0) + getattr(simulator, "_num_buttons", 0)
+    drawer_and_window = 2 * hasattr(simulator, "_target_drawer_pos")
+    return -float(objects + drawer_and_window or 1)
 
 
 class SeededTasks(gymnasium.Wrapper):
@@ -42,16 +55,17 @@ class SeededTasks(gymnasium.Wrapper):
             options["task_id"] = seed % tasks + 1
         simulator.action_space.seed(seed)
         self._numpy_state = np.random.RandomState(seed % (1 << 32)).get_state()
-        with self._episode_generator():
+        with self.episode_generator():
             observation, info = self.env.reset(seed=seed, options=options)
         return observation, info | {"task": getattr(simulator, "cur_task_id", None)}
 
     def step(self, action: Any) -> Any:
-        with self._episode_generator() if self._draws_in_steps else contextlib.nullcontext():
+        with self.episode_generator() if self._draws_in_steps else contextlib.nullcontext():
             return self.env.step(action)
 
     @contextlib.contextmanager
-    def _episode_generator(self) -> Iterator[None]:
+    def episode_generator(self) -> Iterator[None]:
+        """Make NumPy's global generator the episode's own. Within, step the unwrapped simulator."""
         outer_state = np.random.get_state()
         np.random.set_state(self._numpy_state)
         try:
