@@ -168,6 +168,8 @@ NAMES = {
     "INFO_FILE": "trackway.data.storage.schema:INFO_FILE",
     "PARTIAL_SUFFIX": "trackway.files:PARTIAL_SUFFIX",
     "exclusive": "trackway.files:exclusive",
+    "action_key": "trackway.data.fields.codec:action_key",
+    "mixing": "trackway.data.sampling.mixing",
     "DERIVED_KEYS": "pipelines.conversion.columns:DERIVED_KEYS",
     "TrainConfig": "train.common.config:TrainConfig",
 }
@@ -210,7 +212,7 @@ OFFERED_BY = {
     "trackway.data.images": (
         "augment crop_and_resize decode decode_into resize crop_into centre_view FrameCache"
     ),
-    "trackway.data.images.cameras": "images Structure _Look",
+    "trackway.data.images.cameras": "images Structure _Look mixing",
     "trackway.data.indexed": (
         "images Drawn Samples CannotIndex find_dataset read_splits StoredSplit Episodes is_remote"
     ),
@@ -253,7 +255,7 @@ OFFERED_BY = {
         "PROPRIOCEPTION IntentionConfig IntentionNetwork PlannerConfig PlannerNetwork "
         "actor_columns"
     ),
-    "train.bc": "parse Learning",
+    "train.bc": "parse Learning action_key",
     "train.common.data": "plain require",
     "train.common.device_feed": "Drawn",
     "train.common.optimizer": "Learning",

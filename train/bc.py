@@ -49,7 +49,15 @@ log = logging.getLogger("trackway.train")
 _OTHER_TRAINERS = {"planner": "tseq", "gciql": "gciql", "skills": "skills", "intention": "ppo"}
 _DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences", "fps"}
 # Its loss gets the whole batch.
-_FOR_A_USERS_NETWORK = {"scales", "delta_fields", "transitions", "n_step", "discount", "extra", "value_goal"}
+_FOR_A_USERS_NETWORK = {
+    "scales",
+    "delta_fields",
+    "transitions",
+    "n_step",
+    "discount",
+    "extra",
+    "value_goal",
+}
 
 
 @dataclass(frozen=True)

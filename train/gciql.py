@@ -56,7 +56,12 @@ class GCIQLConfig(OfflineConfig):
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         discount = values.get("discount", cls.discount)
-        value_goal = {"source": "mixed", "p_curgoal": 0.2, "p_randomgoal": 0.3, "discount": discount}
+        value_goal = {
+            "source": "mixed",
+            "p_curgoal": 0.2,
+            "p_randomgoal": 0.3,
+            "discount": discount,
+        }
         if flatten(values).get("data/value_goal/source", "mixed") != "mixed":
             value_goal = {}  # Another sampler has other settings.
         data = {"feed": "device", "normalize": {"action": "bounds"}}
@@ -86,7 +91,11 @@ class GCIQL(OfflineLearner):
         structure, n_obs = self.spec.structure, self.spec.n_obs
         state, goal, action = (
             jnp.zeros((1, steps * sum(widths.values())))
-            for steps, widths in ((n_obs, structure.state), (1, structure.goal), (1, structure.action))
+            for steps, widths in (
+                (n_obs, structure.state),
+                (1, structure.goal),
+                (1, structure.action),
+            )
         )
         keys, init = jax.random.split(jax.random.key(self.config.seed), 3), self._scalar.init
         critics = {f"q{n}": init(keys[n], state, goal, action) for n in (1, 2)}
@@ -100,10 +109,12 @@ class GCIQL(OfflineLearner):
     def update(self, state: State, batch: Batch) -> tuple[State, dict[str, Any]]:
         def loss(params: Any) -> tuple[jax.Array, dict[str, Any]]:
             losses, metrics = self.losses(params, state.target, batch)
-            return sum(losses.values()), losses | metrics
+            return optax.tree.sum(losses), losses | metrics
 
         learning, metrics = self._optimizer.apply_loss(state.learning, loss)
-        target = optax.incremental_update(learning.params["critics"], state.target, self._config.tau)
+        target = optax.incremental_update(
+            learning.params["critics"], state.target, self._config.tau
+        )
         return State(learning, target), metrics
 
     def losses(self, params: Any, target: Any, batch: Batch) -> tuple[Any, dict[str, Any]]:

@@ -1,4 +1,8 @@
-"""SPiRL's published settings for Kitchen. Its maze has beta 0.01."""
+"""SPiRL's published settings for Kitchen, on the raw field `state`. Its maze has `beta` 0.01.
+
+Unlike in the reference, training lasts a million updates and not a number of epochs, and layers have
+Flax's default initialisation.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""SPiRL's published settings for Kitchen. Its maze has a target divergence of 1."""
+"""SPiRL's published settings for Kitchen. Its maze has a `target_divergence` of 1.
+
+Give --data and --config.env. Kitchen's episodes last 280 steps, which the environment must enforce.
+
+Unlike in the reference, a time limit does not stop bootstrapping, one process collects and learns,
+each evaluation plays ten episodes, and the critics have Flax's default initialisation.
+"""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""The large point maze, with actions kept for 2% of the episodes.
+"""The large point maze with inertia, and actions kept for 2% of the episodes.
 
-The planners learn where to go from states alone. The actor only has to follow their deltas, which
-a few episodes teach it. Shown the position and the goal too, it would learn those episodes by heart.
+The planners learn where to go from states alone. The actor has to find the force that follows their
+deltas, which a few episodes teach it. Shown the position and the goal too, it would learn those
+episodes by heart.
 """
 
 from typing import Any
@@ -11,6 +12,9 @@ from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    config = merged(read_preset("configs/bc/pointmaze.py"), {"action_fraction": 0.02})
-    config["network"]["actor_fields"] = []
-    return config
+    changes = {
+        "action_fraction": 0.02,
+        "data": {"scales": [4, 16], "delta_fields": ["state"]},
+        "network": {"actor_fields": ["velocity"]},
+    }
+    return merged(read_preset("configs/bc/pointmaze_inertia.py"), changes)

@@ -60,7 +60,9 @@ def test_a_value_goal_is_drawn_apart_from_the_goal(path, feed):
     goal = {"source": "mixed", "p_curgoal": 0.5, "discount": 0.5}
     batch = next(load(path, goal, value_goal=goal, feed=feed, batch_size=4000).batches())
     early = batch["step_id"] < 10
-    first, second = ((batch[p]["step_id"] - batch["step_id"])[early] for p in ("goal", "value_goal"))
+    first, second = (
+        (batch[p]["step_id"] - batch["step_id"])[early] for p in ("goal", "value_goal")
+    )
     assert [first.mean(), second.mean()] == pytest.approx([1, 1], abs=0.1)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
 
@@ -74,7 +76,9 @@ def test_a_value_goal_is_reached_only_at_the_samples_own_step_of_its_own_episode
 
 
 def test_the_device_feed_draws_the_same_goals(path):
-    data = load(path, {"source": "mixed", "p_randomgoal": 0.5}, value_goal=VALUE_GOAL, batch_size=64)
+    data = load(
+        path, {"source": "mixed", "p_randomgoal": 0.5}, value_goal=VALUE_GOAL, batch_size=64
+    )
     assert_same(jax.device_get(DeviceFeed(data).batch(3)), data.batch(3))
 
 

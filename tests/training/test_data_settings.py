@@ -106,7 +106,9 @@ PPO_TAKES |= {"drop_first", "drop_last", "require_language", "fps"}
 REFUSED = {
     "bc": NEVER | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
-    "gciql": NEVER - {"transitions", "value_goal"} | CAMERAS | {"scales", "delta_fields", "n_action"},
+    "gciql": NEVER - {"transitions", "value_goal"}
+    | CAMERAS
+    | {"scales", "delta_fields", "n_action"},
     "skills": SKILLS | {"action"},
     "supe": SKILLS | {"action"},
     "spirl": SKILLS | {"action"},

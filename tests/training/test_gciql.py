@@ -35,7 +35,7 @@ def learn(folder, path, data=None, **settings):
 
 @pytest.fixture(scope="module")
 def linear(line):
-    """V = s + g, and Q = s + g + a or 2 more. The targets are 1 lower, and the actor's mean is (s + g) / 4."""
+    """V = s + g, and Q = V + a or 2 more. The targets are 1 lower. The actor's mean is V / 4."""
     settings = {"discount": 0.5, "alpha": 0.1, "network": {"actor_dims": [], "value_dims": []}}
     config = configure(gciql.GCIQLConfig, {"d": line}, **settings)
 
@@ -45,7 +45,11 @@ def linear(line):
     def critics(bias):
         return {f"q{n}": {"params": layer(3, bias=bias + 2 * n)} for n in (0, 1)}
 
-    params = {"actor": {"mlp": layer(2, 0.25)}, "value": {"params": layer(2)}, "critics": critics(0)}
+    params = {
+        "actor": {"mlp": layer(2, 0.25)},
+        "value": {"params": layer(2)},
+        "critics": critics(0),
+    }
     rows = np.array([[1, 2, 3, 2, 0.5], [2, 1, 2, 6, 2], [9, 9, 9, 9, np.nan]])
     state, following, value_goal, goal, action = rows.T[:, :, None]
     batch = {

@@ -17,9 +17,9 @@ from trackway.data.storage.schema import INFO_FILE
 from train import record
 from train.common.data import open_training_data
 from train.envs.config import EnvConfig, EvalConfig, RecordConfig
-from train.envs.ogbench_tasks import least_reward
 from train.envs.registry import make_env
 from train.envs.rollouts import Simulator, make_recorded
+from train.supe import SUPEConfig
 
 MEDIUM = "pointmaze-medium-v0"
 # Read off the medium maze's map: (row, column) of each cell with walls on two opposite sides alone.
@@ -241,8 +241,8 @@ def test_ogbench_counts_success_at_the_last_step_alone():
         assert env.rollout.success is success and sum(env.rollout.rewards) == 1
 
 
-@pytest.mark.parametrize(("name", "least"), [(MEDIUM, 0), ("pointmaze-medium-singletask-v0", -1)])
-def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name, least):
+@pytest.mark.parametrize("name", [MEDIUM, "pointmaze-medium-singletask-v0"])
+def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name):
     config = EnvConfig(name, sparse_reward=True)
     env = make_recorded(config, ["state"], False)
     env.reset(seed=0)
@@ -250,22 +250,28 @@ def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name, least
     env.unwrapped.set_xy(env.unwrapped.cur_goal_xy)
     learned.append(env.step(np.zeros(2))[1])
     assert (learned, env.rollout.rewards) == ([-1, 0], [0, 1])
-    assert Simulator(config, EvalConfig(), []).least_reward == -1
-    assert Simulator(EnvConfig(name), EvalConfig(), []).least_reward == least
 
 
-@pytest.mark.parametrize("name", ["scene", "puzzle-3x3"])
-@pytest.mark.long
-def test_an_arms_least_reward_is_that_of_every_object_out_of_place(name):
-    env = make_env(f"{name}-singletask-v0")
+def test_a_sparse_reward_is_not_shifted_a_second_time():
+    with pytest.raises(TrackwayError, match="Drop `reward_shift`"):
+        parse(SUPEConfig, {"env": {"env": MEDIUM, "sparse_reward": True}, "reward_shift": -1})
+
+
+def test_a_point_with_inertia_gathers_speed_coasts_and_stops_at_a_wall():
+    env = make_env("pointmaze-medium-inertia-v0")
     env.reset(seed=0)
-    subtasks = np.hstack(env.unwrapped._compute_successes())
-    assert least_reward(env) == -len(subtasks) < -1
+    env.unwrapped.set_xy(np.zeros(2))
+    seen = [env.step(np.array([force, 0.0]))[0] for force in (1, 1, 0)]
+    speeds = [0.1, 0.19, 0.171]
+    assert [step["velocity"][0] for step in seen] == pytest.approx(speeds)
+    assert seen[-1]["state"] == pytest.approx([0.2 * sum(speeds), 0])
+    stopped = [env.step(np.array([-1.0, 0]))[0] for _ in range(80)][-1]
+    assert stopped["velocity"] == pytest.approx([0, 0], abs=0.02) and stopped["state"][0] < -1
+    assert not env.reset(seed=0)[0]["velocity"].any()
 
 
-def test_an_environment_without_success_has_no_sparse_or_least_reward():
+def test_an_environment_without_success_has_no_sparse_reward():
     config = EnvConfig("Pendulum-v1", sparse_reward=True)
     policy = types.SimpleNamespace(goal_fields={}, act=lambda *_: np.zeros(1))
     with pytest.raises(TrackwayError, match="Drop `sparse_reward`"):
         Simulator(config, EvalConfig(videos=0), []).check_fits(policy)
-    assert least_reward(make_env("Pendulum-v1")) is None

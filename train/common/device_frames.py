@@ -60,8 +60,8 @@ class DeviceFrames:
                 block = slice(first, first + _FRAMES_AT_ONCE)
                 while reached < episodes[block][-1]:
                     reached = next(held)
-                rows, batch = np.arange(len(steps[block])), {"step_id": steps[block], "part": {}}
-                at = {"part": steps[block, None]}
+                batch: Batch = {"step_id": steps[block], "part": {}}
+                rows, at = np.arange(len(steps[block])), {"part": steps[block, None]}
                 request = Request(dataset, source, rows, episodes[block], at)
                 cameras.fill(batch, [request], rows.astype(np.uint32))
                 frames[name][block] = batch["part"]["image"][name][:, 0]

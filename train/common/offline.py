@@ -50,7 +50,9 @@ class OfflineLearner(Learner):
 
     @property
     def stage_ends(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(itertools.accumulate(stage.steps or self.config.steps for stage in self.stages))
+        return tuple(
+            itertools.accumulate(stage.steps or self.config.steps for stage in self.stages)
+        )
 
     def initial_state(self) -> Any:
         raise NotImplementedError

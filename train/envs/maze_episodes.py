@@ -13,6 +13,7 @@ import numpy as np
 from trackway.errors import TrackwayError
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig
+from train.envs.inertia import InertialMaze
 from train.envs.maze import GoalMaze
 from train.envs.registry import make_env
 
@@ -28,6 +29,10 @@ def point_maze(config: RecordConfig) -> GoalMaze:
     if not isinstance(env, GoalMaze) or env.action_space.shape != (2,):
         remedy = "Use a point maze" + ("" if config.behaviour else ", or `quadruped`")
         raise TrackwayError(f"'{config.env}' has no oracle to record. {remedy}.")
+    if config.behaviour and isinstance(env, InertialMaze):
+        raise TrackwayError(
+            f"OGBench's datasets have no inertia. Record '{config.env}' with `wander`."
+        )
     return env
 
 

@@ -1,4 +1,4 @@
-"""OGBench's tasks: episodes that depend on their seed alone, and what a step pays."""
+"""OGBench's tasks: episodes that depend on their seed alone."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,19 +11,6 @@ import numpy as np
 def is_ogbench(env: gymnasium.Env) -> bool:
     """Whether the simulator under any wrappers is one of OGBench's, or a subclass of one."""
     return any(cls.__module__.startswith("ogbench.") for cls in type(env.unwrapped).__mro__)
-
-
-def least_reward(env: gymnasium.Env) -> float | None:
-    """What a step pays while nothing of an OGBench task is done. None for other environments."""
-    simulator: Any = env.unwrapped
-    if not (is_ogbench(env) and hasattr(simulator, "num_tasks")):
-        return None
-    if getattr(simulator, "_reward_task_id", None) is None:
-        return 0.0
-    # A `singletask` arm loses 1 for each object out of place, and a maze 1.
-    objects = getattr(simulator, "_num_cubes", 0) + getattr(simulator, "_num_buttons", 0)
-    drawer_and_window = 2 * hasattr(simulator, "_target_drawer_pos")
-    return -float(objects + drawer_and_window or 1)
 
 
 class SeededTasks(gymnasium.Wrapper):

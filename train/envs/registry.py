@@ -13,6 +13,7 @@ import numpy as np
 from trackway.data.transforms import RETURN_TO_GO
 from trackway.errors import TrackwayError
 from train.envs.config import EnvConfig
+from train.envs.inertia import InertialMaze, without_inertia
 from train.envs.maze import GoalMaze
 from train.envs.ogbench_tasks import SeededTasks, is_ogbench
 
@@ -25,7 +26,7 @@ def make_env(
     if env_id not in gymnasium.registry and ":" not in env_id:
         with contextlib.suppress(ModuleNotFoundError):
             import ogbench  # noqa: F401 - registers its environments
-    make = functools.partial(gymnasium.make, env_id, disable_env_checker=True)
+    make = functools.partial(gymnasium.make, without_inertia(env_id), disable_env_checker=True)
     try:
         env = make(**(options or {}))
         is_maze = hasattr(env.unwrapped, "maze_map")
@@ -44,7 +45,7 @@ def make_env(
             "Set `env_options.max_episode_steps`."
         )
     if is_maze:
-        return GoalMaze(env)
+        return GoalMaze(env) if without_inertia(env_id) == env_id else InertialMaze(env)
     return SeededTasks(env) if is_ogbench(env) else env
 
 
@@ -161,7 +162,8 @@ class Named(gymnasium.Wrapper):
             return None
         if np.shape(stated) != self.env.env.observation_space.shape:  # with `use_oracle_rep`
             return None
-        return self._renamed({"state": stated, "goal": observation["goal"]}) | self._added
+        at_rest = {"velocity": np.zeros(2)} if isinstance(self.env, InertialMaze) else {}
+        return self._renamed({"state": stated, "goal": observation["goal"]} | at_rest) | self._added
 
     def _observed(self, observation: Any) -> dict[str, Any]:
         if (target := self._config.target_return) is not None:

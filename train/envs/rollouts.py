@@ -14,7 +14,7 @@ from trackway.trees import map_leaves
 from train.envs import video
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.maze import GoalMaze
-from train.envs.ogbench_tasks import is_ogbench, least_reward
+from train.envs.ogbench_tasks import is_ogbench
 from train.envs.registry import (
     Named,
     fit_action,
@@ -120,8 +120,6 @@ class Simulator:
 
     Attributes:
         maze: One of the environments, if they are OGBench mazes.
-        least_reward: The least that a step pays to online learning, or None where that is unknown.
-            It is known with `sparse_reward`, and for OGBench's tasks.
     """
 
     def __init__(
@@ -138,7 +136,6 @@ class Simulator:
         self._one = self._make()
         inner = self._one.env.env  # type: ignore[attr-defined]
         self.maze = inner if isinstance(inner, GoalMaze) else None
-        self.least_reward = -1.0 if env.sparse_reward else least_reward(inner)
         self.action_space = self._one.action_space
         self.frame_every = math.ceil(time_limit(self._one) / _MOST_FRAMES)
         self.frames_per_second = self._one.metadata.get("render_fps") or 30

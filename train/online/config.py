@@ -49,6 +49,8 @@ class OnlineConfig(TrainConfig):
     def __post_init__(self) -> None:
         if not self.env.env:
             raise TrackwayError("Name the environment to learn in: --config.env=ID, or a --config.")
+        if self.env.sparse_reward and self.reward_shift:
+            raise TrackwayError("`env.sparse_reward` already pays -1 and 0. Drop `reward_shift`.")
         updates = self.updates_per_skill * self.num_envs
         if not math.isclose(updates, round(updates)):
             raise TrackwayError(

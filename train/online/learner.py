@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,6 +26,8 @@ from train.online.pretrained import Pretrained
 from train.online.replay import Replay, Transitions
 from train.online.sac import SAC, Agent, Metrics
 from train.runs.run import Run
+
+log = logging.getLogger("trackway.train")
 
 _PLOTTED_ROWS = 4_000
 
@@ -57,6 +60,7 @@ class OnlineLearner(Learner):
             spec, pretrained.weights, pretrained.dataset, pretrained.statistics[pretrained.dataset]
         )
         self.rounds = round(config.updates_per_skill * config.num_envs)
+        self._rewards_met: set[float] = set()  # until there are two
         self._jitted_choose = jax.jit(self._choose, static_argnums=0)
         self._jitted_store = jax.jit(self._store, donate_argnums=0)
         self._jitted_learn = jax.jit(self._learn, donate_argnums=0)
@@ -102,7 +106,14 @@ class OnlineLearner(Learner):
             config.env, config.num_envs, config.subprocesses, self._decoder
         ) as envs:
             self._envs = envs
-            return fit(run, self, self.placement.replicate(state))
+            state = fit(run, self, self.placement.replicate(state))
+        if len(self._rewards_met) == 1 and not run.start_step:
+            log.warning(
+                "Every step of training paid %g, so there was nothing to learn from. If the reward "
+                "is sparse, it was never found: use longer skills, or more `steps`.",
+                *self._rewards_met,
+            )
+        return state
 
     def advance(self, state: State, step: int, until: int) -> Advance:
         count, is_warm = self._online.num_envs, self.is_warm(step, self._skills_run)
@@ -113,6 +124,9 @@ class OnlineLearner(Learner):
         weights = self.inference_params(state)
         choose = functools.partial(self._jitted_choose, is_warm, weights, state.skills_run)
         windows, skill, positions = self._envs.run(choose, seeds)
+        if len(self._rewards_met) < 2:
+            were_taken = np.arange(self.spec.n_action) < windows.length[:, None]
+            self._rewards_met.update(windows.rewards[were_taken].tolist())
         state, new = self._jitted_store(state, windows, skill, began)
         step, self._skills_run = step + int(windows.length.sum()), self._skills_run + count
         metrics: dict[str, Any] = {}
@@ -131,7 +145,7 @@ class OnlineLearner(Learner):
         return state._replace(visited=self._visited)
 
     def describe(self, state: State, folder: Path) -> Mapping[str, Any]:
-        if not self._maze:
+        if not (self._maze and self._skills_run):
             return {}
         from train.envs.maze_plots import draw_exploration
 
