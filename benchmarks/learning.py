@@ -1,4 +1,4 @@
-"""Learning results in the mazes, over seeds: `python -m benchmarks.learning EXPERIMENT`.
+"""Learning results, over seeds: `python -m benchmarks.learning EXPERIMENT`.
 
 Runs go to runs/. Finished ones are kept, so repeating the command only reports.
 """
@@ -29,37 +29,96 @@ class Variant(NamedTuple):
     settings: tuple[str, ...] = ()  # `{seed}` stands for the seed
 
 
+class Experiment(NamedTuple):
+    variants: Sequence[Variant]
+    episodes: int
+    seeds: Sequence[int] = (10, 11, 12)  # Presets are tuned on seeds from 100 on.
+
+
 _NO_RND = ("rnd_online=false", "rnd_offline=false")
 _SKILLS, _NO_DATA = "skills=runs/supe-{seed}-skills", "offline_ratio=0"
 _PLAIN_SAC = ("use_skills=false", _NO_DATA, "sac.backup_entropy=true", *_NO_RND)
-_SACS_BUDGET = ("steps=200000", "updates_per_skill=0.25")
-_TWO_PERCENT = "data.datasets.pointmaze.fraction=0.02"
+_SAC = (*_PLAIN_SAC, "updates_per_skill=0.25")
+_TWO_PERCENT = ("data.datasets.pointmaze.fraction=0.02",)
 _RUNS, _BYTES = "data.order=runs", "data.shuffle_bytes="
+_UNGUIDED = "network.guidance=1"
+_PUBLISHED = (_UNGUIDED, "data.normalize=none", "network.deterministic=false")
+_BLIND_ACTOR = (_UNGUIDED, "data.scales=4,16,64", "network.actor_fields=[]")
+
+_PLANNER = Variant("ogbench-planner", "Planner", "tseq", "ogbench")
+_SUPE = Variant("supe", "SUPE", "supe", "pointmaze")
 
 EXPERIMENTS = {
-    "few_actions": [
-        Variant("few-planner", "Planner", "tseq", "few_actions"),
-        Variant("few-bc", "BC on the labelled episodes", "bc", "pointmaze", (_TWO_PERCENT,)),
-    ],
-    "hindsight": [
-        Variant("hindsight-planner", "Planner", "tseq", "hindsight"),
-        Variant("hindsight-bc", "BC", "bc", "pointmaze_hindsight"),
-    ],
+    "ogbench": Experiment(
+        [
+            _PLANNER,
+            Variant("ogbench-bc", "Goal-conditioned BC", "bc", "ogbench"),
+            Variant("ogbench-gciql", "GCIQL", "gciql", "ogbench"),
+        ],
+        episodes=250,
+    ),
+    "planner_forms": Experiment(
+        [
+            _PLANNER,
+            Variant("form-published", "The published form", "tseq", "ogbench", _PUBLISHED),
+            Variant("form-unguided", "No guidance", "tseq", "ogbench", (_UNGUIDED,)),
+            Variant("form-no-plan", "Guidance, no plan", "tseq", "ogbench", ("data.scales=[]",)),
+            Variant("form-blind", "An actor of deltas alone", "tseq", "ogbench", _BLIND_ACTOR),
+        ],
+        episodes=250,
+    ),
+    "few_actions": Experiment(
+        [
+            Variant("few-planner", "Planner", "tseq", "few_actions"),
+            Variant("few-bc", "BC on those episodes", "bc", "pointmaze_inertia", _TWO_PERCENT),
+        ],
+        episodes=100,
+    ),
     # The maze's data would fit the default memory, and then be shuffled fully.
-    "orders": [
-        Variant("order-global", "`global`", "bc", "pointmaze"),
-        Variant("order-runs-4", "`runs`, 4 lanes", "bc", "pointmaze", (_RUNS, _BYTES + "8500000")),
-        Variant("order-runs-1", "`runs`, 1 lane", "bc", "pointmaze", (_RUNS, _BYTES + "2200000")),
-    ],
-    "skills": [
-        Variant("supe", "SUPE", "supe", "pointmaze"),
-        Variant("spirl", "SPiRL", "spirl", "pointmaze"),
-        Variant(
-            "supe-online", "SUPE without offline data", "supe", "pointmaze", (_SKILLS, _NO_DATA)
-        ),
-        Variant("supe-no-rnd", "SUPE without RND", "supe", "pointmaze", (_SKILLS, *_NO_RND)),
-        Variant("sac", "SAC without skills", "supe", "pointmaze", (*_PLAIN_SAC, *_SACS_BUDGET)),
-    ],
+    "orders": Experiment(
+        [
+            Variant("order-global", "`global`", "bc", "pointmaze"),
+            Variant(
+                "order-runs-4", "`runs`, 4 lanes", "bc", "pointmaze", (_RUNS, _BYTES + "8500000")
+            ),
+            Variant(
+                "order-runs-1", "`runs`, 1 lane", "bc", "pointmaze", (_RUNS, _BYTES + "2200000")
+            ),
+        ],
+        episodes=100,
+        seeds=(0, 1, 2),
+    ),
+    "skills": Experiment(
+        [_SUPE, Variant("spirl", "SPiRL", "spirl", "pointmaze")], episodes=50, seeds=range(10, 15)
+    ),
+    "supe_parts": Experiment(
+        [
+            _SUPE,
+            Variant(
+                "supe-online", "SUPE without offline data", "supe", "pointmaze", (_SKILLS, _NO_DATA)
+            ),
+            Variant("supe-no-rnd", "SUPE without RND", "supe", "pointmaze", (_SKILLS, *_NO_RND)),
+            Variant("sac", "SAC without skills", "supe", "pointmaze", (*_SAC, "steps=200000")),
+        ],
+        episodes=50,
+    ),
+    "large_maze": Experiment(
+        [
+            Variant("large-supe", "SUPE", "supe", "large_maze"),
+            Variant("large-spirl", "SPiRL", "spirl", "large_maze"),
+            Variant("large-sac", "SAC without skills", "supe", "large_maze", _SAC),
+        ],
+        episodes=50,
+    ),
+    # These read the converted demonstrations from data/pusht.
+    "pusht": Experiment(
+        [
+            Variant("pusht-pixels", "From pixels", "bc", "pusht_pixels"),
+            Variant("pusht-state", "From state", "bc", "pusht"),
+        ],
+        episodes=200,
+        seeds=(10,),
+    ),
 }
 
 
@@ -72,7 +131,8 @@ def result(variant: Variant, seed: int, episodes: int) -> dict[str, float]:
         start = time.perf_counter()
         _python(f"train.{variant.trainer}", "--config", preset, "--name", folder.name, *flags)
         seconds = time.perf_counter() - start
-        _python("train.evaluate", str(folder), "--episodes", str(episodes))
+        if read_json(folder / "eval.json")["episodes"] != episodes:
+            _python("train.evaluate", str(folder), "--episodes", str(episodes))
         success = read_json(folder / "eval.json")["success"]
         write_json(folder / "benchmark.json", {"success": success, "seconds": seconds})
     return read_json(folder / "benchmark.json")
@@ -122,25 +182,23 @@ def _python(module: str, *arguments: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=EXPERIMENTS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of the experiment's")
     parser.add_argument("--first", type=int, metavar="N", help="only the first N variants")
     parsed = parser.parse_args()
-    variants, episodes = (
-        EXPERIMENTS[parsed.experiment],
-        50 if parsed.experiment == "skills" else 100,
-    )
-    variants, rows = variants[: parsed.first], []
+    variants, episodes, seeds = EXPERIMENTS[parsed.experiment]
+    variants, seeds, rows = variants[: parsed.first], parsed.seeds or seeds, []
     for variant in variants:
-        results = [result(variant, seed, episodes) for seed in parsed.seeds]
+        results = [result(variant, seed, episodes) for seed in seeds]
         rates = [result["success"] for result in results]
         by_seed, slowest = ", ".join(f"{r:.0%}" for r in rates), max(r["seconds"] for r in results)
         rows.append((variant.label, f"{np.mean(rates):.0%}", by_seed, f"{slowest:.0f} s"))
     print_machine()
-    print_table(("", f"Success over {episodes} episodes", "By seed", "Slowest run"), rows)
+    listed = f"Seeds {', '.join(map(str, seeds))}"
+    print_table(("", f"Success over {episodes} episodes", listed, "Slowest run"), rows)
     if parsed.experiment == "orders":  # Every run may succeed, so the loss tells more.
-        print_table(("", "Last validation loss, by seed", "Runs"), _losses(variants, parsed.seeds))
-    if parsed.experiment == "skills":
-        draw_curves(variants, parsed.seeds, RUNS / "skills.png")
+        print_table(("", "Last validation loss, by seed", "Runs"), _losses(variants, seeds))
+    if variants[0].trainer == "supe":
+        draw_curves(variants, seeds, RUNS / f"{parsed.experiment}.png")
 
 
 if __name__ == "__main__":
