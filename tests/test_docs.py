@@ -25,7 +25,7 @@ NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
 ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/benchmarks.md")
 SLOW = [
     f"docs/{name}.md"
-    for name in ("cloning", "planner", "policies", "skills", "tracking", "training")
+    for name in ("cloning", "goals", "planner", "policies", "skills", "tracking", "training")
 ]
 
 

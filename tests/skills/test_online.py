@@ -166,6 +166,15 @@ def test_plain_sac_needs_no_skills(wandering, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.long
+def test_a_run_that_never_meets_a_reward_says_so(wandering, tmp_path, caplog):
+    env = {"env": CORRIDOR, "env_options": {"max_episode_steps": 1}}
+    settings = {"use_skills": False, "offline_ratio": 0, "steps": 8, "env": env}
+    supe.train(configure(supe.SUPEConfig, {"d": wandering}, **SUPE | settings), tmp_path / "run")
+    assert "Every step of training paid 0" in caplog.text
+    assert [step for step, _ in metric(tmp_path / "run", "eval/return")] == [0, 8]
+
+
 def test_skills_that_do_not_fit_are_refused_with_the_reason(pretrain, wandering, tmp_path):
     train(tmp_path / "bc", {"d": wandering}, steps=1)
     for dataset, changes, message in (

@@ -30,6 +30,12 @@ def maze2d(path):
     write_hdf5(path, arrays | {"rewards": rows["rewards"], "terminals": np.arange(400) % 20 == 19})
 
 
+def navigate(path):
+    rows = demo(40, state=2)
+    arrays = {"observations": rows["obs"]["state"], "actions": rows["actions"].clip(-1, 1)}
+    np.savez(path, **arrays, terminals=np.arange(40) % 20 == 19)
+
+
 def pusht(path):
     rows = demo(40, state=5, scale=100)
     arrays = {"state": rows["obs"]["state"], "action": rows["actions"]}
@@ -51,6 +57,7 @@ STAND_INS = {
     "demos.hdf5": lambda path: write_demos(path, episodes()),
     "maze2d.hdf5": maze2d,
     "arm.bag": lambda path: write_bag(path.with_suffix(""), "ros1", widowx_messages()),
+    "pointmaze-medium-navigate-v0.npz": navigate,
     "pusht.zarr": pusht,
     "episodes/": teleoperation,
     "recordings/": lambda path: write_recordings(path, 2),
