@@ -13,5 +13,6 @@ def get_config() -> dict[str, Any]:
         "network": {"actor_dims": [64, 64, 64], "value_dims": [64, 64, 64]},
         "optimizer": {"learning_rate": 1e-3, "schedule": "cosine"},
         "tau": 0.05,
-        "alpha": 0.003,
+        "expectile": 0.8,
+        "alpha": 0.03,
     }
