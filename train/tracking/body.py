@@ -12,6 +12,7 @@ from jax.scipy.spatial.transform import Rotation
 
 from trackway.errors import TrackwayError
 from train.tracking.config import TrackingConfig
+from train.tracking.model import load_model
 
 QUADRUPED = "quadruped"
 
@@ -38,7 +39,7 @@ def rotation(quaternion: Any) -> Rotation:
 class Body:
     def __init__(self, config: TrackingConfig) -> None:
         self.path = find_model(config.model)
-        self.model = model = _load(self.path, config)
+        self.model = model = load_model(self.path, config.physics)
         self.fingerprint = hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
         self.is_free = bool(model.jnt_type[0] == _FREE)
         self._joints = range(self.is_free, model.njnt)
@@ -53,6 +54,9 @@ class Body:
         ends = [body for body in moving if body not in model.body_parentid]
         self.bodies = self._find(config.bodies, moving)
         self.end_effectors = self._find(config.end_effectors, ends)
+        height_body = config.termination.height_body
+        self.height_body = None if height_body is None else int(self._find([height_body], [])[0])
+        self.observed_joints = self._error_columns(config.joints)
         limits = model.actuator_ctrlrange
         self.control_range = np.where(model.actuator_ctrllimited[:, None], limits, [-1.0, 1.0])
 
@@ -96,6 +100,22 @@ class Body:
                 )
         return None
 
+    def _error_columns(self, names: Sequence[str] | None) -> np.ndarray | slice:
+        """Where `joint_errors` has these joints."""
+        if names is None:
+            return slice(None)
+        model = self.model
+        known = {model.joint(joint).name: joint for joint in self._joints}
+        # The place in qpos that each column comes from.
+        places = np.array([*self._scalars, *np.repeat(self._quaternions, 3)])
+        joint_of = np.searchsorted(model.jnt_qposadr, places, side="right") - 1
+        if unknown := set(names) - set(known):
+            raise TrackwayError(
+                f"{self.path} has no joint '{min(unknown)}' to observe. "
+                f"Choose `env.joints` from: {', '.join(filter(None, known))}."
+            )
+        return np.array([at for n in names for at in np.flatnonzero(joint_of == known[n])], int)
+
     def _find(self, names: Sequence[str] | None, usual: list[int]) -> np.ndarray:
         known = [self.model.body(body).name for body in range(self.model.nbody)]
         if unknown := set(names or ()) - set(known):
@@ -103,22 +123,3 @@ class Body:
                 f"{self.path} has no body '{min(unknown)}'. Choose from: {', '.join(known[1:])}."
             )
         return np.array(usual if names is None else [known.index(name) for name in names], int)
-
-
-def _load(path: Path, config: TrackingConfig) -> mujoco.MjModel:
-    try:
-        model = mujoco.MjModel.from_xml_path(str(path))
-    except ValueError as error:
-        raise TrackwayError(f"MuJoCo cannot load {path}: {error}. Repair the file.") from None
-    if not (model.nu and model.njnt):
-        raise TrackwayError(f"{path} has no actuated joint, so it cannot track. Add actuators.")
-    physics, options = config.physics, model.opt
-    options.timestep = physics.timestep or options.timestep
-    options.iterations = physics.iterations or options.iterations
-    options.ls_iterations = physics.line_search_iterations or options.ls_iterations
-    if physics.integrator:
-        options.integrator = getattr(mujoco.mjtIntegrator, f"mjINT_{physics.integrator.upper()}")
-    if not physics.contacts:
-        model.geom_contype[:] = model.geom_conaffinity[:] = 0
-        options.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
-    return model

@@ -19,6 +19,10 @@ class PhysicsConfig(Config):
     line_search_iterations: PositiveInt | None = None
     contacts: bool = True
     substeps: PositiveInt = 2  # in each control step
+    solver: Literal["cg", "newton"] | None = None
+    jacobian: Literal["dense", "sparse"] | None = None
+    scale: PositiveFloat = 1.0  # of the model's positions and sizes
+    torque_actuators: bool = False  # Each gives its control, within ±1, times its greatest force.
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,13 @@ class RewardConfig(Config):
 
 @dataclass(frozen=True)
 class TerminationConfig(Config):
-    """The last three limit squared errors. None switches one off."""
+    """`root_position`, `joints` and `orientation` limit squared errors. None switches one off."""
 
     height: tuple[float, float] | None = None
     root_position: PositiveFloat | None = 0.01
     joints: PositiveFloat | None = 20.0
     orientation: PositiveFloat | None = 1.0
+    height_body: str | None = None  # whose height is limited; by default the free base
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class TrackingConfig(Config):
     reward: RewardConfig = field(default_factory=RewardConfig)
     termination: TerminationConfig = field(default_factory=TerminationConfig)
     randomization: RandomizationConfig = field(default_factory=RandomizationConfig)
+    joints: tuple[str, ...] | None = None  # those that `reference` holds; the reward takes all
 
 
 @dataclass(frozen=True)

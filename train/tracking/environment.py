@@ -123,7 +123,7 @@ class TrackingEnv:
         rows = clips.first[episode.clip] + windows.ahead(now, self.config.scales, last, jnp)[0][0]
         target_qpos = clips.qpos[rows]
         offsets = (clips.xpos[rows] - self._positions(qpos))[:, body.bodies]
-        parts = [body.joint_errors(target_qpos, qpos), offsets]
+        parts = [body.joint_errors(target_qpos, qpos)[:, body.observed_joints], offsets]
         if body.is_free:
             undo = rotation(qpos[3:7]).inv()
             turns = (undo * rotation(target_qpos[:, 3:7])).as_quat()
@@ -188,7 +188,8 @@ class TrackingEnv:
         qpos, qvel = episode.physics["qpos"], episode.physics["qvel"]
         frame = self.frame(clips, episode)
         row = clips.first[episode.clip] + frame
-        target_qpos, offsets = clips.qpos[row], clips.xpos[row] - self._positions(qpos)
+        positions = self._positions(qpos)
+        target_qpos, offsets = clips.qpos[row], clips.xpos[row] - positions
         errors = {"joints": body.joint_errors(target_qpos, qpos), "bodies": offsets[body.bodies]}
         errors |= {"end_effectors": offsets[body.end_effectors]} if len(body.end_effectors) else {}
         if body.is_free:
@@ -212,8 +213,9 @@ class TrackingEnv:
         causes = {"not_finite": ~is_finite}
         if body.is_free:
             squares["root_position"] = jnp.square(errors["root_position"] * _ROOT_ERROR_SCALE).sum()
-            if limits.height:
-                causes["height"] = (qpos[2] < limits.height[0]) | (qpos[2] > limits.height[1])
+        if limits.height and (body.is_free or body.height_body is not None):
+            height = qpos[2] if body.height_body is None else positions[body.height_body, 2]
+            causes["height"] = (height < limits.height[0]) | (height > limits.height[1])
         for name in sorted(squares.keys() & {"root_position", "joints", "orientation"}):
             if limit := getattr(limits, name):
                 causes[name] = squares[name] > limit
