@@ -45,13 +45,14 @@ def main(arguments: Sequence[str]) -> None:
 
 def evaluate(run: AnyPath, options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     from trackway.policies import checkpoint  # JAX is slow to import, and --help does not need it.
+    from trackway.policies.networks.intention import TrackingNetwork
 
     with checkpoints.open_checkpoint(run) as folder:
         with checkpoints.naming_earlier(run):
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
             saved = checkpoints.read_config(folder)
         spec = checkpoint.read_spec(folder)
-        if spec.network.kind == "intention":
+        if isinstance(spec.build_network(), TrackingNetwork):
             evaluator = _tracking_evaluator(saved, options, overrides)
         else:
             environment = {"eval": choose_environment(saved["eval"], options)}
@@ -88,9 +89,9 @@ def _tracking_evaluator(
         raise TrackwayError(
             f"A tracking policy is scored on its run's held-out clips. Drop --{min(others)}."
         )
-    values = flags.override(
-        saved | {"eval": saved["eval"] | options}, flags.typed(overrides, ppo.PPOConfig)
-    )
+    # Callbacks watch training alone, so their kinds need not be registered here.
+    saved = saved | {"eval": saved["eval"] | options, "callbacks": []}
+    values = flags.override(saved, flags.typed(overrides, ppo.PPOConfig))
     config = parse(ppo.PPOConfig, values)
     check_may_import([recording.env for recording in config.record.values()], overrides)
     return ppo.open_task(config)[1]

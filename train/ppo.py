@@ -9,7 +9,7 @@ intention, and a decoder turns that into the action:
 Here, unlike in the reference, the loss reuses the intention's noise from the rollout, so that the ratio
 starts at 1, and a deterministic policy takes the intention's mean.
 
-`estimate_advantages` holds GAE, `ppo_loss` the loss, `PPO.collect` the rollouts and `PPO._iterate` the
+`estimate_advantages` holds GAE, `ppo_loss` the loss, `PPO.collect` the rollouts and `PPO._learn` the
 epochs. `steps` counts control steps over all environments. docs/tracking.md has the settings.
 """
 
@@ -21,11 +21,11 @@ if __name__ == "__main__":
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trackway.config import to_json_data
 from trackway.data.config import FieldConfig
@@ -33,18 +33,22 @@ from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.extras import needs_extra
 from trackway.files import AnyPath
-from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
+from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig, TrackingNetwork
 from trackway.policies.networks.layers import Normal, gaussian_nll, log_tanh_slope
 from trackway.policies.probe import Examples
+from trackway.registry import NETWORKS
 from train.common.cli import run_trainer
 from train.common.config import TrainConfig
 from train.common.data_settings import EPISODES, check_data_settings
 from train.common.loop import Advance, Learner, fit
-from train.common.optimizer import Optimizer, TrainState
+from train.common.optimizer import Optimizer, OptimizerConfig, TrainState
 from train.distributed.sharding import Placement
 from train.runs.run import Run
+from train.tracking.callbacks import WatchedRun
 from train.tracking.config import RewardConfig, TrackingConfig, TrackingEvalConfig
+from train.tracking.hooks import CALLBACKS
 from train.tracking.moments import Moments, network_state
+from train.tracking.simulator import Rollout, Simulator, restart
 from train.tracking.transfer import transferred
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -55,13 +59,13 @@ Metrics = dict[str, jax.Array]
 class PPOConfig(TrainConfig):
     env: TrackingConfig = field(default_factory=TrackingConfig)
     eval: TrackingEvalConfig = field(default_factory=TrackingEvalConfig)  # type: ignore[assignment]
-    network: IntentionConfig = field(default_factory=IntentionConfig)
+    network: Annotated[Any, NETWORKS] = field(default_factory=IntentionConfig)
     num_envs: PositiveInt = 128
     unroll_length: PositiveInt = 16
     batch_size: PositiveInt = 32  # unrolls in a minibatch
     num_minibatches: PositiveInt = 4
     epochs: PositiveInt = 4  # over each iteration's unrolls
-    scan_steps: PositiveInt = 4  # iterations in one compiled call
+    scan_steps: PositiveInt = 4  # iterations between two chances to log, save or stop
     learning_rate: PositiveFloat = 1e-3
     clip_gradient: PositiveFloat | None = 1.0
     discount: Share = 0.9
@@ -75,13 +79,20 @@ class PPOConfig(TrainConfig):
     max_devices_per_host: PositiveInt | None = None
     transfer: str | None = None  # a run or a checkpoint to start from
     freeze_decoder: bool = True  # with `transfer`: keep its decoder, and learn a new encoder
+    reset_freq: NonNegativeInt = 0  # steps between restarts of all episodes at once; 0 means never
+    schedule: Literal["constant", "cosine"] = "constant"  # of the learning rate, over `steps`
+    callbacks: tuple[Annotated[Any, CALLBACKS], ...] = ()
 
-    free_to_change: ClassVar = (*TrainConfig.free_to_change, "env.model", "max_devices_per_host")
+    free_to_change: ClassVar = (
+        *TrainConfig.free_to_change,
+        *("env.model", "max_devices_per_host", "callbacks"),
+    )
 
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         frequencies = {"log_freq": 20_000, "val_freq": 0, "save_freq": 1_000_000}
-        return {"steps": 2_000_000, "env": {"reward": to_json_data(RewardConfig())}, **frequencies}
+        parts = {"env": {"reward": to_json_data(RewardConfig())}, "network": {"kind": "intention"}}
+        return {"steps": 2_000_000, **parts, **frequencies}
 
     def __post_init__(self) -> None:
         if self.batch_size * self.num_minibatches % self.num_envs:
@@ -93,6 +104,20 @@ class PPOConfig(TrainConfig):
     @property
     def steps_per_iteration(self) -> int:
         return self.batch_size * self.num_minibatches * self.unroll_length * self.env.action_repeat
+
+    @property
+    def total_updates(self) -> int:
+        iterations = (
+            -(-self.steps // (self.scan_steps * self.steps_per_iteration)) * self.scan_steps
+        )
+        return iterations * self.epochs * self.num_minibatches
+
+    @property
+    def adam(self) -> OptimizerConfig:
+        plain: dict[str, Any] = {"warmup_steps": 0, "weight_decay": 0}
+        return OptimizerConfig(
+            "adam", self.learning_rate, self.schedule, clip_gradient=self.clip_gradient, **plain
+        )
 
 
 class State(NamedTuple):
@@ -142,7 +167,12 @@ def estimate_advantages(
 
 
 def ppo_loss(
-    config: PPOConfig, unrolls: Unrolls, values: Any, intention: Normal, action: Normal, noise: Any
+    config: PPOConfig,
+    unrolls: Unrolls,
+    values: Any,
+    intention: Normal | None,
+    action: Normal,
+    noise: Any,
 ) -> tuple[jax.Array, Metrics]:
     """`noise` draws the sample that estimates the squashed action's entropy."""
     fixed = jax.lax.stop_gradient(values)
@@ -156,7 +186,7 @@ def ppo_loss(
         "policy_loss": -jnp.minimum(ratio * advantages, clipped * advantages).mean(),
         "value_loss": 0.25 * jnp.square(values[:-1] - targets).mean(),
         "entropy": entropies.sum(axis=-1).mean(),
-        "kl": intention.divergence_from(Normal.standard()).mean(),
+        "kl": intention.divergence_from(Normal.standard()).mean() if intention else jnp.zeros(()),
     }
     loss = terms["policy_loss"] + terms["value_loss"]
     loss += config.kl_weight * terms["kl"] - config.entropy_cost * terms["entropy"]
@@ -164,25 +194,37 @@ def ppo_loss(
 
 
 class PPO(Learner):
+    evaluates_at_start = True
+
     def __init__(self, config: PPOConfig, task: Any) -> None:
         self._config, self._task, self._env = config, task, task.env
         self.spec = task.spec(config.network)
         self.network = self.spec.build_network()
+        if not isinstance(self.network, TrackingNetwork):
+            raise TrackwayError(
+                f"PPO cannot train the network '{config.network.kind}', which is no TrackingNetwork. "
+                "Use 'intention', or subclass it as docs/tracking.md shows."
+            )
         self.placement = placement = Placement(config.max_devices_per_host)
         for setting in ("num_envs", "batch_size"):
             placement.check_batch_size(getattr(config, setting), setting)
+        self.simulator = Simulator(task.env, task.clips.joined(), config.num_envs, placement)
+        self.step = 0  # that the last `advance` reached
         self._is_frozen = bool(config.transfer and config.freeze_decoder)
-        self._optimizer = Optimizer.adam(config.learning_rate, config.clip_gradient)
-        self._clips = placement.replicate(task.clips.train)
+        self._optimizer = Optimizer(config.adam, config.total_updates)
+        self._unrolls_per_env = config.batch_size * config.num_minibatches // config.num_envs
+        self._key = jax.random.key(config.seed)
         whole: Any = placement.replicated
         layout = State(whole, whole, whole, whole, placement.by_row)
         self._spread = jax.jit(lambda state: state, out_shardings=layout)
         self._gather = jax.jit(lambda state: state, out_shardings=whole)
-        self._scan = jax.jit(self._iterations, donate_argnums=0, out_shardings=(layout, whole))
+        length = self._unrolls_per_env * config.unroll_length
+        self._rollout = Rollout(self.simulator, self._control, length)
+        self._compiled_unrolls = jax.jit(self._unrolls, out_shardings=(whole, None, whole))
+        self._compiled_learn = jax.jit(self._learn, out_shardings=whole)
 
     def initial_state(self, transfer: bool = True) -> State:
-        key = jax.random.key(self._config.seed)
-        params = jax.jit(self.spec.initial_params)(key)
+        params = jax.jit(self.spec.initial_params)(self._key)
         moments = {name: Moments.empty(size) for name, size in self._task.sizes.items()}
         if transfer and self._config.transfer:
             params, kept = transferred(
@@ -192,9 +234,10 @@ class PPO(Learner):
         frozen = {"decoder": params.pop("decoder")} if self._is_frozen else {}
 
         def reset(clips: Any, key: jax.Array) -> Any:
-            return self._env.reset(clips, key, self._env.draw_factors(jax.random.fold_in(key, 9)))
+            factors = self._env.randomization.draw(jax.random.fold_in(key, 9))
+            return self._env.reset(clips, key, factors)
 
-        keys = jax.random.split(jax.random.fold_in(key, 1 << 31), self._config.num_envs)
+        keys = jax.random.split(jax.random.fold_in(self._key, 1 << 31), self._config.num_envs)
         episodes = jax.jit(jax.vmap(reset, (None, 0)))(self._task.clips.train, keys)
         return State(jnp.int32(0), self._optimizer.init(params), frozen, moments, episodes)
 
@@ -202,10 +245,23 @@ class PPO(Learner):
         return self._spread(self.placement.replicate(state))
 
     def advance(self, state: State, step: int, until: int) -> Advance:
-        state, metrics = self._scan(state, self._clips)
-        # Counted here, in Python's integers, because it outgrows the devices' 32 bits.
-        steps = self._config.scan_steps * self._config.steps_per_iteration
-        return Advance(state, step + steps, metrics, steps)
+        """`scan_steps` iterations. Each metric is its mean over all of their steps or updates."""
+        config, clips, metrics = self._config, self.simulator.clips, []
+        self.step = step  # in Python's integers, because it outgrows the devices' 32 bits
+        for _ in range(config.scan_steps):
+            collect_key, learn_keys = _keys(self._key, state.iteration)
+            state, unrolls, of_rollouts = self.collect(state, clips, collect_key)
+            learning, of_updates = self._compiled_learn(
+                state.learning, state.frozen, unrolls, learn_keys
+            )
+            state = state._replace(iteration=state.iteration + 1, learning=learning)
+            metrics.append(of_rollouts | of_updates)
+            self.step += config.steps_per_iteration
+            if config.reset_freq and self.step % config.reset_freq < config.steps_per_iteration:
+                keys = jax.random.split(jax.random.fold_in(collect_key, 1 << 31), config.num_envs)
+                episodes = self.simulator.reset(clips, keys, state.episodes.factors)
+                state = state._replace(episodes=episodes)
+        return Advance(state, self.step, _mean(metrics), self.step - step)
 
     def inference_params(self, state: State) -> Any:
         return state.params
@@ -225,44 +281,9 @@ class PPO(Learner):
 
     def collect(self, state: State, clips: Any, key: jax.Array) -> tuple[State, Unrolls, Metrics]:
         """One iteration's unrolls. The statistics take them in, for the next iteration."""
-        config, env = self._config, self._env
-
-        def step(carry: Any, key: jax.Array) -> tuple[Any, Any]:
-            episodes, observation = carry
-            keys, features = jax.random.split(key, 3), network_state(state.moments, observation)
-            noise = jax.random.normal(keys[0], (config.num_envs, config.network.latent_size))
-            _, action = self.apply(state.params, "distributions", features, noise)
-            sample, resets = action.sample(keys[1]), jax.random.split(keys[2], config.num_envs)
-            episodes, outcome = jax.vmap(env.step_and_restart, (None, 0, 0, 0))(
-                clips, episodes, jnp.tanh(sample), resets
-            )
-            drawn = noise, sample, -gaussian_nll(sample, *action).sum(axis=-1)
-            return (episodes, observe(episodes)), (observation, drawn, outcome)
-
-        observe = jax.vmap(functools.partial(env.observe, clips))
-        length = config.unroll_length
-        per_env = config.batch_size * config.num_minibatches // config.num_envs
-        carry = state.episodes, observe(state.episodes)
-        keys = jax.random.split(key, per_env * length)
-        (episodes, last), (seen, drawn, outcome) = jax.lax.scan(step, carry, keys)
-
-        def cut(steps: jax.Array, more: int = 0) -> jax.Array:
-            """[per_env * T, num_envs, ...] to [T, per_env * num_envs, ...]"""
-            rows = jnp.arange(length + more)[:, None] + length * jnp.arange(per_env)
-            return steps[rows].reshape(length + more, -1, *steps.shape[2:])
-
-        states = jnp.concatenate(
-            [network_state(state.moments, seen), network_state(state.moments, last)[None]]
-        )
-        reward = config.reward_scale * outcome.reward
-        columns = *drawn, reward, outcome.terminated, outcome.truncated
-        unrolls = Unrolls._make([cut(states, 1), *map(cut, columns)])
-        moments = dict(state.moments)
-        for name in moments if config.normalize_observations else ():
-            if not (self._is_frozen and name == PROPRIOCEPTION):
-                moments[name] = moments[name].including(seen[name])
-        state = state._replace(episodes=episodes, moments=moments)
-        return state, unrolls, _outcome_metrics(outcome)
+        episodes, records = self._rollout(clips, state.episodes, state.params, state.moments, key)
+        moments, unrolls, metrics = self._compiled_unrolls(state.moments, records)
+        return state._replace(episodes=episodes, moments=moments), unrolls, metrics
 
     def loss(self, params: Any, unrolls: Unrolls, key: jax.Array) -> tuple[jax.Array, Metrics]:
         intention, action = self.apply(
@@ -272,34 +293,74 @@ class PPO(Learner):
         noise = jax.random.normal(key, unrolls.sample.shape)
         return ppo_loss(self._config, unrolls, values, intention, action, noise)
 
-    def _iterations(self, state: State, clips: Any) -> tuple[State, Metrics]:
-        iterate = functools.partial(self._iterate, clips)
-        state, metrics = jax.lax.scan(iterate, state, length=self._config.scan_steps)
-        return state, jax.tree.map(jnp.mean, metrics)
+    def _control(self, clips: Any, episodes: Any, outcome: Any, number: Any, *context: Any) -> Any:
+        """Before an iteration's step `number`: restart the episodes that have ended, and act."""
+        (params, moments, key), env, count = context, self._env, self._config.num_envs
+        step_keys = jax.random.split(key, self._unrolls_per_env * self._config.unroll_length)
+        keys, earlier_keys = (jax.random.split(step_keys[n], 3) for n in (number, number - 1))
+        episodes = jax.vmap(functools.partial(restart, env, clips))(
+            episodes, outcome, jax.random.split(earlier_keys[2], count)
+        )
+        observation = jax.vmap(env.observe, (None, 0))(clips, episodes)
+        noise = jax.random.normal(keys[0], (count, self.network.latent_size))
+        _, action = self.apply(params, "distributions", network_state(moments, observation), noise)
+        sample = action.sample(keys[1])
+        drawn = noise, sample, -gaussian_nll(sample, *action).sum(axis=-1)
+        return episodes, jnp.tanh(sample), (observation, drawn, outcome)
 
-    def _iterate(self, clips: Any, state: State, _: None) -> tuple[State, Metrics]:
+    def _unrolls(self, moments: Any, records: Any) -> tuple[Any, Unrolls, Metrics]:
+        config, states = self._config, network_state(moments, records[0])
+        seen, drawn = jax.tree.map(lambda rows: rows[:-1], records[:2])
+        outcome = jax.tree.map(lambda rows: rows[1:], records[2])
+        length, per_env = config.unroll_length, self._unrolls_per_env
+
+        def cut(steps: jax.Array, more: int = 0) -> jax.Array:
+            """[per_env * T, num_envs, ...] to [T, per_env * num_envs, ...]"""
+            rows = jnp.arange(length + more)[:, None] + length * jnp.arange(per_env)
+            return jax.lax.collapse(steps[rows], 1, 3)
+
+        reward = config.reward_scale * outcome.reward
+        columns = *drawn, reward, outcome.terminated, outcome.truncated
+        unrolls = Unrolls._make([cut(states, 1), *map(cut, columns)])
+        moments = dict(moments)
+        for name in moments if config.normalize_observations else ():
+            if not (self._is_frozen and name == PROPRIOCEPTION):
+                moments[name] = moments[name].including(seen[name])
+        return moments, unrolls, _outcome_metrics(outcome)
+
+    def _learn(
+        self, learning: TrainState, frozen: Any, unrolls: Unrolls, keys: jax.Array
+    ) -> tuple[TrainState, Metrics]:
         config = self._config
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), state.iteration), 3)
-        state, unrolls, of_rollouts = self.collect(state, clips, keys[0])
-        by_unroll = jax.sharding.NamedSharding(self.placement.mesh, jax.P(None, "batch"))
 
         def update(learning: TrainState, inputs: Any) -> tuple[TrainState, Metrics]:
             columns, key = inputs
             minibatch = jax.tree.map(lambda column: column[:, columns], unrolls)
-            minibatch = jax.lax.with_sharding_constraint(minibatch, by_unroll)
+            minibatch = jax.lax.with_sharding_constraint(minibatch, self.simulator.by_column)
             return self._optimizer.apply_loss(
-                learning, lambda params: self.loss(state.frozen | params, minibatch, key)
+                learning, lambda params: self.loss(frozen | params, minibatch, key)
             )
 
         count = config.batch_size * config.num_minibatches
         orders = jax.vmap(lambda key: jax.random.permutation(key, count))(
-            jax.random.split(keys[1], config.epochs)
+            jax.random.split(keys[0], config.epochs)
         )
         minibatches = orders.reshape(-1, config.batch_size)
-        inputs = minibatches, jax.random.split(keys[2], len(minibatches))
-        learning, metrics = jax.lax.scan(update, state.learning, inputs)
-        state = state._replace(iteration=state.iteration + 1, learning=learning)
-        return state, of_rollouts | jax.tree.map(jnp.mean, metrics)
+        inputs = minibatches, jax.random.split(keys[1], len(minibatches))
+        learning, metrics = jax.lax.scan(update, learning, inputs)
+        return learning, jax.tree.map(jnp.mean, metrics)
+
+
+@jax.jit
+def _keys(key: jax.Array, iteration: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An iteration's key for its rollouts, and its two for its updates."""
+    keys = jax.random.split(jax.random.fold_in(key, iteration), 3)
+    return keys[0], keys[1:]
+
+
+@jax.jit
+def _mean(metrics: list[Metrics]) -> Metrics:
+    return jax.tree.map(lambda *values: jnp.stack(values).mean(), *metrics)
 
 
 def _outcome_metrics(outcome: Any) -> Metrics:
@@ -327,7 +388,7 @@ def open_task(config: PPOConfig, run: Run | None = None) -> tuple[Any, Any]:
 
 
 def train(config: PPOConfig, folder: AnyPath) -> State:
-    run = Run(folder, config)
+    run = WatchedRun(folder, config, config.callbacks)
     # Clips are whole episodes of one field, in its own units.
     is_the_pose = config.data.state == {config.env.pose_field: FieldConfig()}
     honoured = {"datasets", "weight_by_size", "disk_cache_bytes"} | (
@@ -337,6 +398,9 @@ def train(config: PPOConfig, folder: AnyPath) -> State:
     task, evaluator = open_task(config, run)
     run.check_same_data(task.fingerprints)
     learner = PPO(config, task)
+    evaluator.join_training(
+        learner.simulator, run.callbacks, lambda: learner.step or run.start_step
+    )
     state = run.restore(learner.initial_state(transfer=not run.latest))
     return fit(run, learner, learner.placed(state), evaluator)
 

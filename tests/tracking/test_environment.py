@@ -1,6 +1,8 @@
 """The tracking environment, against hand-worked values and plain MuJoCo."""
 
+import importlib.util
 import re
+from pathlib import Path
 
 import jax
 import mujoco
@@ -8,14 +10,15 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from tests.support.arm import waves, write_arm, write_clips
+from tests.support.arm import ARM, waves, write_arm, write_clips
 from trackway import TrackwayError
 from trackway.config import parse
 from trackway.data.config import DataConfig
+from trackway.flags import read_config
 from train.envs.config import RecordConfig
 from train.tracking import gaits
 from train.tracking.body import Body
-from train.tracking.clips import load_clips, make_clips
+from train.tracking.clips import ClipSets, load_clips, make_clips
 from train.tracking.config import TrackingConfig
 from train.tracking.environment import TrackingEnv
 
@@ -91,6 +94,88 @@ def test_each_restart_draws_a_fresh_clip_and_frame_and_keeps_its_physics(tmp_pat
     assert np.quantile(episodes.factors["mass"], [0, 0.5, 1]) == pytest.approx(
         [1, 1.5, 2], abs=0.03
     )
+
+
+def test_the_reference_holds_the_named_joints_and_the_reward_takes_all(tmp_path):
+    ball = '<geom/><body><joint name="ball" type="ball" limited="false"/><geom/></body>'
+    (tmp_path / "ball.xml").write_text(ARM.replace("<geom/>", ball, 1))
+    poses = np.array([[0, 1, 0, 0, 0, 0], [0.5, np.cos(0.1), 0, np.sin(0.1), 0, 0.3]])
+    settings = {"joints": ["ball", "elbow"], "bodies": [], "scales": [1]}
+    env, clips = environment(str(tmp_path / "ball.xml"), [poses], **settings)
+    episode = env.start(clips, ZERO, ZERO)
+    seen, late = jax.jit(env.observe)(clips, episode), episode._replace(steps=np.int32(1))
+    np.testing.assert_allclose(seen["reference"], [0, 0.2, 0, 0.3], atol=1e-6)
+    terms = jax.jit(env.reward_and_done)(clips, late, np.zeros(2)).terms
+    assert terms["joints"] == pytest.approx(np.exp(-0.25 * (0.25 + 0.04 + 0.09)))
+
+
+def test_height_limits_the_named_body_and_episode_length_spares_held_out_clips(tmp_path):
+    limits = {"height": [-0.1, 0.5], "height_body": "lower"}
+    env, clips = environment(write_arm(tmp_path), [RAMP], termination=limits, episode_length=1)
+    both = jax.device_put(ClipSets(clips, clips, [], {}).joined())
+
+    @jax.jit
+    def outcome(clip, frame):
+        episode = env.start(both, clip, frame)._replace(steps=np.int32(1))
+        return env.reward_and_done(both, episode, np.zeros(2))
+
+    # The elbow is 0.3 sin(0.1 frame) below the shoulder, which stays at 0.
+    assert [outcome(0, frame).causes["height"] for frame in (3, 4)] == [False, True]
+    assert [outcome(clip, 0).truncated for clip in (0, 1)] == [True, False]
+
+
+def test_a_scaled_model_with_torque_actuators_moves_as_one_written_so(tmp_path):
+    def model_file(name, s, actuator):
+        (tmp_path / name).write_text(f"""
+        <mujoco><worldbody><body pos="0 0 {s}">
+          <joint name="j" axis="0 1 0" pos="{0.1 * s} 0 0"/>
+          <geom type="capsule" size="{0.04 * s}" fromto="0 0 0 {0.6 * s} 0 0"/>
+          <body pos="{0.6 * s} 0 0"><joint axis="0 1 0"/>
+            <inertial pos="{0.2 * s} 0 0" mass="2" diaginertia="{s * s} {s * s} {s * s}"/>
+          </body>
+        </body></worldbody><actuator>{actuator}</actuator></mujoco>""")
+        return str(tmp_path / name)
+
+    servo = model_file("servo.xml", 1, '<position joint="j" kp="50" forcerange="-3 3"/>')
+    physics = {"scale": 0.5, "torque_actuators": True, "solver": "cg", "jacobian": "dense"}
+    body = Body(parse(TrackingConfig, {"model": servo, "physics": physics}))
+    by_hand = mujoco.MjModel.from_xml_path(model_file("m.xml", 0.5, '<motor joint="j" gear="3"/>'))
+    ends = []
+    for model in (body.model, by_hand):
+        data = mujoco.MjData(model)
+        data.ctrl = 0.7
+        mujoco.mj_step(model, data, 100)
+        ends.append(np.r_[data.qpos, data.xpos.ravel()])
+    np.testing.assert_allclose(*ends, atol=1e-9)
+    assert body.control_range.tolist() == [[-1, 1]] and abs(ends[0][0]) > 0.1
+    assert (body.model.opt.solver, body.model.opt.jacobian) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"joints": ["wrist"]}, "no joint 'wrist' to observe. .* shoulder, elbow"),
+        ({"termination": {"height_body": "torso"}}, "no body 'torso'. Choose from: upper, lower"),
+        ({"physics": {"torque_actuators": True}}, "actuator '0' .* has no `forcerange`"),
+    ],
+)
+def test_a_setting_that_the_model_cannot_meet_is_refused(tmp_path, settings, reason):
+    with pytest.raises(TrackwayError, match=reason):
+        environment(write_arm(tmp_path), [RAMP], **settings)
+
+
+def test_the_paper_preset_fits_dm_controls_rodent(tmp_path):
+    package = Path(importlib.util.find_spec("dm_control").origin).parent
+    spec = mujoco.MjSpec.from_file(str(package / "locomotion/walkers/assets/rodent.xml"))
+    spec.body("torso").add_freejoint()
+    for skin in spec.skins:
+        spec.delete(skin)
+    (tmp_path / "rodent.xml").write_text(spec.to_xml())
+    settings = read_config("configs/ppo/paper.py")["env"] | {"model": str(tmp_path / "rodent.xml")}
+    body = Body(parse(TrackingConfig, settings))
+    counts = [len(set(part)) for part in (body.observed_joints, body.bodies, body.end_effectors)]
+    assert counts == [33, 18, 5]
+    assert body.model.body(body.height_body).name == "torso"
 
 
 def turned(poses, turn, shift=0.0):

@@ -19,6 +19,7 @@ from trackway import TrackwayError
 from trackway.config import merged, parse
 from trackway.policies.networks.layers import Normal
 from train import evaluate, ppo
+from train.common.optimizer import make_schedule
 from train.tracking.moments import Moments
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -61,6 +62,16 @@ def test_running_moments_equal_those_of_all_the_values():
     values = np.random.default_rng(0).normal(100, [1, 3], (50, 2)).astype(np.float32)
     moments = Moments.empty(2).including(values[:7]).including(values[7:].reshape(1, 43, 2))
     np.testing.assert_allclose([moments.mean, moments.std], [values.mean(0), values.std(0)], 1e-4)
+
+
+def test_running_moments_stay_true_over_the_last_half_of_2e10_steps():
+    class Batch:  # 10,240 values of mean 5 and variance 9, without the work of summing them
+        shape, reshape, __len__ = (1,), lambda self, *_: self, lambda _: 10_240
+        mean, var = (lambda self, axis: 5.0), (lambda self, axis: 9.0)
+
+    before = Moments(*np.float32([1e10, 3, 2]))
+    after = jax.lax.fori_loop(0, 10**10 // 10_240, lambda _, m: m.including(Batch()), before)
+    assert after == pytest.approx((2e10, 4, math.sqrt((4 + 9) / 2 + 1)), 0.02)
 
 
 @pytest.fixture(scope="module")
@@ -146,16 +157,36 @@ def test_the_loss_meets_the_intentions_and_statistics_that_were_acted_on(trained
 
 
 @pytest.mark.long
-def test_ppo_resumes_exactly_and_counts_past_32_bits(trained, settings, tmp_path):
+def test_ppo_resumes_exactly_and_counts_past_the_published_2e10_steps(trained, settings, tmp_path):
     folder, whole = shutil.copytree(trained[0], tmp_path / "run"), trained[1]
     shutil.rmtree(folder / "checkpoints/40960")
-    late = 2**31 - 2_048
+    late = 2 * 10**10 - 2_048
     (folder / "checkpoints/20480").rename(folder / f"checkpoints/{late}")
     resumed = learn(folder, settings, steps=late + 20_480, save_freq=0)
     for first, second in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
         np.testing.assert_array_equal(first, second)
-    assert metric(folder, "loss")[-1] == (2**31 + 18_432, metric(trained[0], "loss")[-1][1])
-    assert (folder / f"checkpoints/{2**31 + 18_432}").is_dir()
+    assert metric(folder, "loss")[-1] == (late + 20_480, metric(trained[0], "loss")[-1][1])
+    assert (folder / f"checkpoints/{late + 20_480}").is_dir()
+
+
+@pytest.mark.long
+def test_reset_freq_restarts_every_episode_and_metrics_are_means_over_updates(trained, settings):
+    config = parse(ppo.PPOConfig, settings | {"scan_steps": 1, "reset_freq": 1_000})
+    learner = ppo.PPO(config, ppo.open_task(config)[0])
+    # Each of an iteration's 16 updates reports a number of its own.
+    seen = []
+
+    def loss(params, unrolls, key):
+        number = jax.random.uniform(key)
+        jax.debug.callback(seen.append, number)
+        return 0.0, {"number": number}
+
+    learner.loss = loss
+    first = learner.advance(learner.placed(trained[1]), 0, 512)
+    assert float(first.metrics["number"]) == pytest.approx(np.mean(seen)) and len(seen) == 16
+    second = learner.advance(first.state, first.step, 1_024)
+    assert first.state.episodes.steps.any() and not second.state.episodes.steps.any()
+    assert second.step == 1_024 and len(set(second.state.episodes.clip.tolist())) > 5
 
 
 @pytest.mark.long
@@ -204,3 +235,10 @@ run_trainer("ppo", ppo.PPOConfig, train)
         np.testing.assert_allclose(
             metric(tmp_path / folder, name), metric(trained[0], name)[:1], 1e-3
         )
+
+
+def test_the_cosine_schedule_spans_the_updates_that_a_run_makes():
+    # Two calls of 4 iterations, each of 2,048 steps and 16 updates, pass 10,000 steps.
+    config = ppo.PPOConfig(steps=10_000, schedule="cosine")
+    rate = make_schedule(config.adam, config.total_updates)
+    assert [rate(n) for n in (0, 64, 128)] == pytest.approx([1e-3, 5.005e-4, 1e-6], 1e-4)

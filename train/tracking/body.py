@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
-import mujoco
 import numpy as np
 from jax.scipy.spatial.transform import Rotation
 

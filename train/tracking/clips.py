@@ -28,7 +28,7 @@ class Clips(NamedTuple):
     xpos: Any  # [F, nbody, 3]
     first: Any  # [C]: each clip's first row
     last: Any  # [C]: its last frame, counted from its first
-    probs: Any  # [C]: that an episode takes it
+    probs: Any  # that an episode takes each of the first clips; any after those are held out
 
 
 class ClipSets(NamedTuple):
@@ -36,6 +36,12 @@ class ClipSets(NamedTuple):
     held_out: Clips
     held_out_names: list[str]
     fingerprints: dict[str, str]
+
+    def joined(self) -> Clips:
+        """The training clips and then the held-out ones, so that one program can step either."""
+        later = self.held_out._replace(first=self.held_out.first + len(self.train.qpos))
+        columns = map(np.concatenate, zip(self.train, later, strict=True))
+        return Clips._make(columns)._replace(probs=self.train.probs)
 
 
 def load_clips(

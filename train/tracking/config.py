@@ -1,12 +1,13 @@
 """The tracking environment's settings, importable without MuJoCo. docs/tracking.md describes them."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.data.config import RatioRange
+from train.tracking.hooks import ENVIRONMENTS, RANDOMIZATIONS
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,14 @@ class RandomizationConfig(Config):
     friction: RatioRange = (1.0, 1.0)
     damping: RatioRange = (1.0, 1.0)
     strength: RatioRange = (1.0, 1.0)
+    kind: Literal["factors"] = "factors"
+
+
+@dataclass(frozen=True)
+class VariantConfig(Config):
+    """Names the built-in environment, which has no settings beyond those of `env`."""
+
+    kind: Literal["tracking"] = "tracking"
 
 
 @dataclass(frozen=True)
@@ -82,8 +91,9 @@ class TrackingConfig(Config):
     physics: PhysicsConfig = field(default_factory=PhysicsConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     termination: TerminationConfig = field(default_factory=TerminationConfig)
-    randomization: RandomizationConfig = field(default_factory=RandomizationConfig)
+    randomization: Annotated[Any, RANDOMIZATIONS] = field(default_factory=RandomizationConfig)
     joints: tuple[str, ...] | None = None  # those that `reference` holds; the reward takes all
+    variant: Annotated[Any, ENVIRONMENTS] = field(default_factory=VariantConfig)
 
 
 @dataclass(frozen=True)
@@ -92,3 +102,20 @@ class TrackingEvalConfig(Config):
     deterministic: bool = True
     seed: NonNegativeInt = 1_000_000
     videos: NonNegativeInt = 1
+
+
+# These import MuJoCo only once they are called.
+def _tracking_env(config: TrackingConfig, body: Any) -> Any:
+    from train.tracking.environment import TrackingEnv
+
+    return TrackingEnv(config, body)
+
+
+def _factors(config: RandomizationConfig, body: Any) -> Any:
+    from train.tracking.randomization import Factors
+
+    return Factors(config, body)
+
+
+ENVIRONMENTS.add_builtin("tracking", VariantConfig, _tracking_env)
+RANDOMIZATIONS.add_builtin("factors", RandomizationConfig, _factors)

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trackway.config import to_json_data
 from trackway.data import windows
 from trackway.errors import TrackwayError
 from trackway.policies.networks.intention import PROPRIOCEPTION, REFERENCE
 from train.tracking.body import Body, rotation
 from train.tracking.clips import Clips
 from train.tracking.config import TrackingConfig
+from train.tracking.hooks import RANDOMIZATIONS, Randomization
+from train.tracking.simulator import restart
 
 # It prints that its optional Warp backend is absent.
 with contextlib.redirect_stdout(io.StringIO()):
@@ -24,12 +27,6 @@ with contextlib.redirect_stdout(io.StringIO()):
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RANDOMIZED = {
-    "mass": ("body_mass", "body_inertia"),
-    "friction": ("geom_friction",),
-    "damping": ("dof_damping",),
-    "strength": ("actuator_gainprm", "actuator_biasprm"),
-}
 _ROOT_ERROR_SCALE = np.array([1, 1, 0.2], np.float32)
 
 
@@ -63,7 +60,15 @@ class Outcome(NamedTuple):
 
 
 class TrackingEnv:
-    """Actions lie within ±1, which spans each actuator's control range."""
+    """The built-in `Environment`. Actions lie within ±1, which spans each actuator's control range.
+
+    A subclass changes what is seen in `observe`, what is earned in `reward_and_done`, how episodes
+    begin in `reset`, or the physics in `simulate`.
+
+    Args:
+        config: The run's `env` settings.
+        body: The model that they name.
+    """
 
     def __init__(self, config: TrackingConfig, body: Body) -> None:
         self.config, self.body = config, body
@@ -76,6 +81,8 @@ class TrackingEnv:
             raise TrackwayError(
                 f"MJX cannot simulate {body.path}: {error} Remove that feature."
             ) from None
+        build = RANDOMIZATIONS[to_json_data(config.randomization)["kind"]]
+        self.randomization: Randomization = build(config.randomization, body)
         self.control_seconds = body.model.opt.timestep * config.physics.substeps
         self._frames_per_step = self.control_seconds * config.frame_rate
 
@@ -102,13 +109,7 @@ class TrackingEnv:
         return episode._replace(physics=physics, factors=factors)
 
     def draw_factors(self, key: jax.Array) -> dict[str, jax.Array]:
-        ranges = [getattr(self.config.randomization, name) for name in _RANDOMIZED]
-        shares = jax.random.uniform(key, (len(ranges),))
-        return {
-            name: low + share * (high - low)
-            for name, (low, high), share in zip(_RANDOMIZED, ranges, shares, strict=True)
-            if (low, high) != (1, 1)
-        }
+        return self.randomization.draw(key)
 
     def frame(self, clips: Clips, episode: Episode) -> jax.Array:
         # The margin keeps rounding from losing a frame that is due exactly now.
@@ -165,14 +166,14 @@ class TrackingEnv:
         self, clips: Clips, episode: Episode, action: jax.Array, key: jax.Array
     ) -> tuple[Episode, Outcome]:
         episode, outcome = self.step(clips, episode, action)
-        fresh = self.reset(clips, key, episode.factors)
-        ended = outcome.terminated | outcome.truncated
-        return jax.tree.map(lambda new, old: jnp.where(ended, new, old), fresh, episode), outcome
+        return restart(self, clips, episode, outcome, key), outcome
 
     @_in_full_precision
     def simulate(self, episode: Episode, action: jax.Array) -> dict[str, jax.Array]:
         """One control step of bare physics."""
-        model, (low, high) = self._randomized(episode.factors), self.body.control_range.T
+        model, (low, high) = self.model, self.body.control_range.T
+        if episode.factors:
+            model = self.randomization.apply(model, episode.factors)
         controlled = self.blank.replace(ctrl=jnp.float32(low + (action + 1) / 2 * (high - low)))
 
         def substep(physics: dict[str, Any], _: None) -> tuple[dict[str, Any], None]:
@@ -221,7 +222,8 @@ class TrackingEnv:
                 causes[name] = squares[name] > limit
         terminated = jnp.stack(list(causes.values())).any()
         is_over = frame >= clips.last[episode.clip]
-        is_over |= episode.steps >= (config.episode_length or np.inf)
+        if config.episode_length:  # A held-out clip is played whole.
+            is_over |= (episode.steps >= config.episode_length) & (episode.clip < len(clips.probs))
         terms = {name: jnp.where(is_finite, value, 0) for name, value in terms.items()}
         return Outcome(
             sum(terms.values()), terms, causes, terminated, is_over & ~terminated, episode.steps
@@ -229,16 +231,3 @@ class TrackingEnv:
 
     def _positions(self, qpos: jax.Array) -> jax.Array:
         return mjx.kinematics(self.model, self.blank.replace(qpos=qpos)).xpos
-
-    def _randomized(self, factors: dict[str, Any]) -> Any:
-        scaled: dict[str, Any] = {}
-        for kind, factor in factors.items():
-            share = factor ** self._force_columns() if kind == "strength" else factor
-            scaled |= {name: share * getattr(self.model, name) for name in _RANDOMIZED[kind]}
-        return self.model.replace(**scaled)
-
-    def _force_columns(self) -> np.ndarray:
-        """1 for the parameters that scale an actuator's force: all, or a muscle's peak force alone."""
-        is_muscle = self.body.model.actuator_gaintype == mjx.GainType.MUSCLE
-        columns = np.arange(self.body.model.actuator_gainprm.shape[1])
-        return np.where(is_muscle[:, None], np.isin(columns, (2, 3)), 1).astype(np.float32)

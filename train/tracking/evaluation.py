@@ -1,8 +1,9 @@
 """Scores a policy on whole held-out clips. Termination is noted, but never cuts a clip short."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +17,88 @@ from train.envs.scores import with_interval
 from train.tracking import pictures
 from train.tracking.config import TrackingEvalConfig
 from train.tracking.environment import Episode, TrackingEnv
+from train.tracking.hooks import Callback, Evaluation, PlayedClip
 from train.tracking.moments import network_state
+from train.tracking.simulator import Rollout, Simulator
 from train.tracking.task import ENVIRONMENT, Task
+
+Act = Callable[[Any, dict[str, jax.Array], jax.Array], jax.Array]
 
 _MOST_CLIPS = 128
 
 
 class TrackingEvaluator:
+    """Plays each held-out clip from its first frame to its last.
+
+    Args:
+        task: The environment and the clips.
+        config: The run's `eval` settings.
+    """
+
     def __init__(self, task: Task, config: TrackingEvalConfig) -> None:
-        self._task, self._config, self._clips = task, config, task.clips.held_out
-        self._env = TrackingEnv(
-            dataclasses.replace(task.env.config, episode_length=None), task.env.body
-        )
-        known = len(self._clips.last)
+        self._task, self._config, clips = task, config, task.clips.held_out
+        self._env: TrackingEnv = task.env
+        known = len(clips.last)
         count = config.episodes or min(known, _MOST_CLIPS)
         self._chosen = np.arange(count, dtype=np.int32) * known // count  # spread over the datasets
+        self._names = [task.clips.held_out_names[clip] for clip in self._chosen]
         self._seconds = self._env.control_seconds * self._env.config.action_repeat
-        frames = self._clips.last[self._chosen] / self._env.config.frame_rate
+        frames = clips.last[self._chosen] / self._env.config.frame_rate
         self._lengths = np.array([math.ceil(seconds / self._seconds - 1e-3) for seconds in frames])
-        self._play = jax.jit(self._play_clips, static_argnums=0)
+        self._simulator: Simulator | None = None
+        self._callbacks: list[Callback] = [pictures.Pictures(config.videos)]
+        self._current_step: Callable[[], int | None] = lambda: None
+        self._rollouts: dict[Act, Rollout] = {}
+
+    def join_training(
+        self, simulator: Simulator, callbacks: Sequence[Callback], current_step: Callable[[], int]
+    ) -> None:
+        """Play in the physics that training compiles, and tell the run's callbacks."""
+        if jax.process_count() == 1:  # Otherwise that needs every process, and one evaluates.
+            self._simulator, self._rollouts = simulator, {}
+        self._callbacks += callbacks
+        self._current_step = current_step
 
     def check_fits(self, make_policy: MakePolicy) -> None:
         make_policy(ENVIRONMENT).act(self._task.example)
 
     def evaluate(self, make_policy: MakePolicy, folder: Path) -> dict[str, Any]:
-        policy = make_policy(ENVIRONMENT)
-        settings = dataclasses.replace(
-            policy.spec.network, deterministic=self._config.deterministic
-        )
-        network = dataclasses.replace(policy.spec, network=settings).build_network()
+        """The contents of eval.json. Pictures go into `folder`."""
+        policy, body = make_policy(ENVIRONMENT), self._env.body
         moments = self._task.moments({ENVIRONMENT: policy.statistics})
-        played = jax.device_get(self._play(network, policy.params, moments, self._clips))
-        files = self._illustrate(played, folder)
-        return {"env": self._env.body.path.stem, **self.score(played), "files": files}
+        act = _Acting(policy.spec.build_network(), self._config.deterministic)
+        played = self.play(act, (policy.params, moments))
+        scores = {"env": body.path.stem, **self.score(played)}
+        columns = played["pose"], played["target_pose"], played["outcome"].reward
+        clips = [
+            PlayedClip(name, *(column[:length, number] for column in columns))
+            for number, (name, length) in enumerate(zip(self._names, self._lengths, strict=True))
+        ]
+        done = Evaluation(self._current_step(), policy, scores, clips, self._seconds, body, folder)
+        files = [name for each in self._callbacks for name in each.on_evaluation(done) or ()]
+        return scores | {"files": files}
+
+    def play(self, act: Act, weights: Any) -> dict[str, Any]:
+        """What `score` takes, for any way of acting.
+
+        Args:
+            act: A pure JAX function of `weights`, the observations and a uint32 key for each of the
+                B episodes. It gives actions [B, A] within ±1.
+            weights: Any tree of arrays.
+        """
+        count = len(self._chosen)
+        simulator = self._simulator or Simulator(self._env, self._task.clips.joined(), count)
+        self._simulator, clips, width = simulator, simulator.clips, simulator.width
+        if act not in self._rollouts:
+            control = functools.partial(self._control, act)
+            self._rollouts[act] = Rollout(simulator, control, int(self._lengths.max()))
+        rounds = []
+        # The last clip fills any rows that are left over.
+        for numbers in np.minimum(np.arange(count + -count % width), count - 1).reshape(-1, width):
+            seeds = np.array([mixing.make_key(self._config.seed + n) for n in numbers.tolist()])
+            begun = simulator.start(clips, len(clips.probs) + self._chosen[numbers])
+            rounds.append(jax.device_get(self._rollouts[act](clips, begun, seeds, weights)[1]))
+        return jax.tree.map(lambda *columns: np.concatenate(columns, axis=1)[1:, :count], *rounds)
 
     def score(self, played: Mapping[str, Any]) -> dict[str, Any]:
         """`played` has a row for each step and a column for each episode."""
@@ -60,9 +110,8 @@ class TrackingEvaluator:
         def per_clip(values: np.ndarray) -> np.ndarray:
             return np.where(in_clip, values, 0).sum(axis=0, dtype=float) / self._lengths
 
-        names = [self._task.clips.held_out_names[clip] for clip in self._chosen]
         return {
-            "episodes": len(names),
+            "episodes": len(self._names),
             **with_interval("joint_error", per_clip(played["error"])),
             "joint_error_holding_still": float(per_clip(played["still_error"]).mean()),
             "reward": float(per_clip(outcome.reward).mean()),
@@ -77,53 +126,33 @@ class TrackingEvaluator:
             },
             "whole_length": float(self._lengths.mean()),
             "joint_error_by_clip": dict(
-                zip(names, per_clip(played["error"]).tolist(), strict=True)
+                zip(self._names, per_clip(played["error"]).tolist(), strict=True)
             ),
         }
 
-    def _play_clips(self, network: Any, params: Any, moments: Any, clips: Any) -> dict[str, Any]:
-        env = self._env
-        seeds = np.array([mixing.make_key(self._config.seed + n) for n in range(len(self._chosen))])
-        begun = jax.vmap(env.start, (None, 0, None))(clips, self._chosen, jnp.int32(0))
+    def _control(
+        self, act: Act, clips: Any, episodes: Episode, outcome: Any, number: Any, *context: Any
+    ) -> Any:
+        env, pose, (seeds, weights) = self._env, episodes.physics["qpos"], context
+        observation = jax.vmap(env.observe, (None, 0))(clips, episodes)
+        actions = act(weights, observation, mixing.fold(seeds, jnp.uint32(number)))
+        first = clips.first[episodes.clip]
+        target_pose = clips.qpos[first + jax.vmap(env.frame, (None, 0))(clips, episodes)]
+        played = {"outcome": outcome, "pose": pose, "target_pose": target_pose}
+        for name, qpos in (("error", pose), ("still_error", clips.qpos[first])):
+            errors = jnp.abs(env.body.joint_errors(target_pose, qpos))
+            played[name] = errors.sum(axis=1) / max(1, errors.shape[1])
+        return episodes, actions, played
 
-        def step(episodes: Episode, number: jax.Array) -> tuple[Episode, dict[str, Any]]:
-            state = network_state(moments, jax.vmap(env.observe, (None, 0))(clips, episodes))
-            keys = mixing.fold(jnp.asarray(seeds), number)
-            actions = network.apply(
-                {"params": params}, {"observation": {"state": state[:, None]}}, keys
-            )
-            episodes, outcome = jax.vmap(env.step, (None, 0, 0))(
-                clips, episodes, actions["action"][:, 0]
-            )
-            rows = clips.first[episodes.clip] + jax.vmap(env.frame, (None, 0))(clips, episodes)
-            target_pose, pose = clips.qpos[rows], episodes.physics["qpos"]
-            error, still = (
-                jnp.abs(env.body.joint_errors(target_pose, qpos)).sum(axis=1)
-                for qpos in (pose, begun.physics["qpos"])
-            )
-            joints = max(1, env.body.joint_errors(target_pose, pose).shape[1])
-            errors = {"error": error / joints, "still_error": still / joints}
-            return episodes, {
-                "outcome": outcome,
-                "pose": pose,
-                "target_pose": target_pose,
-                **errors,
-            }
 
-        return jax.lax.scan(step, begun, jnp.arange(self._lengths.max(), dtype=jnp.uint32))[1]
+@dataclasses.dataclass(frozen=True)
+class _Acting:
+    """A network as an `Act`. Equal ones share their compiled code."""
 
-    def _illustrate(self, played: Mapping[str, Any], folder: Path) -> list[str]:
-        def of_episode(number: int) -> tuple[np.ndarray, np.ndarray]:
-            steps = slice(self._lengths[number])
-            return played["pose"][steps, number], played["target_pose"][steps, number]
+    network: Any
+    deterministic: bool
 
-        body, name = self._env.body, self._task.clips.held_out_names[self._chosen[0]]
-        rewards = played["outcome"].reward[: self._lengths[0], 0]
-        pictures.draw_joints(
-            body, *of_episode(0), rewards, self._seconds, name, folder / "joints.png"
-        )
-        rendered = [
-            of_episode(number) for number in range(min(self._config.videos, len(self._chosen)))
-        ]
-        has_video = rendered and pictures.film(body, rendered, self._seconds, folder / "video.mp4")
-        return ["joints.png", "video.mp4"] if has_video else ["joints.png"]
+    def __call__(self, weights: Any, observation: Any, keys: jax.Array) -> jax.Array:
+        params, moments = weights
+        inputs = network_state(moments, observation), keys, self.deterministic
+        return self.network.apply({"params": params}, *inputs, method="act")

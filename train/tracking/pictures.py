@@ -12,10 +12,26 @@ import numpy as np
 from train.envs import video
 from train.runs.figures import grid_of_axes, save_figure
 from train.tracking.body import Body
+from train.tracking.hooks import Callback, Evaluation
 
 _MOST_JOINTS = 35
 _WIDTH, _HEIGHT, _MOST_FRAMES = 400, 300, 100
 _GHOST = (0.2, 0.5, 1.0, 0.35)
+
+
+class Pictures(Callback):
+    """The callback that every evaluation has. It plots the first clip, and films the first `videos`."""
+
+    def __init__(self, videos: int) -> None:
+        self._videos = videos
+
+    def on_evaluation(self, evaluation: Evaluation) -> list[str]:
+        body, seconds, folder = evaluation.body, evaluation.seconds, evaluation.folder
+        name, poses, targets, rewards = evaluation.clips[0]
+        draw_joints(body, poses, targets, rewards, seconds, name, folder / "joints.png")
+        filmed = [(clip.poses, clip.target_poses) for clip in evaluation.clips[: self._videos]]
+        has_video = filmed and film(body, filmed, seconds, folder / "video.mp4")
+        return ["joints.png", "video.mp4"] if has_video else ["joints.png"]
 
 
 def draw_joints(

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from trackway.config import to_json_data
 from trackway.data.config import DataConfig
 from trackway.data.fields.codec import action_key, state_key
 from trackway.data.fields.field_spec import FieldSpec
 from trackway.data.fields.structure import BatchSpec, Layout
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import Field
+from trackway.errors import TrackwayError
 from trackway.policies.execution import ExecutionConfig
-from trackway.policies.networks.intention import IntentionConfig
+from trackway.policies.networks.intention import PROPRIOCEPTION, REFERENCE, IntentionConfig
 from trackway.policies.spec import PolicySpec
 from train.envs.config import RecordConfig
 from train.runs.run import Run
@@ -21,6 +23,7 @@ from train.tracking.body import Body
 from train.tracking.clips import load_clips
 from train.tracking.config import TrackingConfig
 from train.tracking.environment import TrackingEnv
+from train.tracking.hooks import ENVIRONMENTS
 from train.tracking.moments import Moments
 
 ENVIRONMENT = "environment"  # Statistics are its own, whichever datasets the clips come from.
@@ -35,14 +38,13 @@ class Task:
         run: Run | None = None,
     ) -> None:
         body = Body(config)
-        self.env, self.clips = (
-            TrackingEnv(config, body),
-            load_clips(data, recordings, config, body, run),
-        )
+        self.env: TrackingEnv = ENVIRONMENTS[to_json_data(config.variant)["kind"]](config, body)
+        self.clips = load_clips(data, recordings, config, body, run)
         self.fingerprints = self.clips.fingerprints | {"env.model": body.fingerprint}
         zero = np.int32(0)
         first = jax.jit(lambda clips: self.env.observe(clips, self.env.start(clips, zero, zero)))
         self.example = jax.device_get(first(self.clips.train))
+        self._check_hooks()
         self.sizes = {name: len(values) for name, values in sorted(self.example.items())}
 
     def spec(self, network: IntentionConfig) -> PolicySpec:
@@ -77,3 +79,19 @@ class Task:
     def moments(self, statistics: Mapping[str, Any]) -> dict[str, Moments]:
         entries = statistics[ENVIRONMENT]
         return {name: Moments.from_statistics(entries[state_key(name)]) for name in self.sizes}
+
+    def _check_hooks(self) -> None:
+        """A user's own would otherwise fail later, deep inside JAX."""
+        shapes = jax.tree.map(np.shape, self.example)
+        if jax.tree.map(np.ndim, self.example) != {PROPRIOCEPTION: 1, REFERENCE: 1}:
+            raise TrackwayError(
+                f"The environment observes {shapes}. Its `observe` must give two vectors, "
+                f"'{PROPRIOCEPTION}' and '{REFERENCE}': join any other values to one of them."
+            )
+        randomization = self.env.randomization
+        drawn = jax.tree.map(np.shape, jax.eval_shape(randomization.draw, jax.random.key(0)))
+        if drawn != (nominal := jax.tree.map(np.shape, randomization.nominal())):
+            raise TrackwayError(
+                f"The randomization draws factors of the shapes {drawn}, and its nominal ones have "
+                f"{nominal}. Give both the same names and shapes."
+            )

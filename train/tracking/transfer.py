@@ -11,7 +11,7 @@ from trackway.config import to_json_data
 from trackway.data.fields.codec import state_key
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import load_policy
-from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig
+from trackway.policies.networks.intention import PROPRIOCEPTION, IntentionConfig, TrackingNetwork
 from train.tracking.moments import Moments
 
 
@@ -24,10 +24,15 @@ def transferred(
     """
     with checkpoints.open_checkpoint(place) as checkpoint, checkpoints.naming_earlier(place):
         old = load_policy(checkpoint)
-    if not isinstance(old.spec.network, IntentionConfig):
+    if not isinstance(old.spec.build_network(), TrackingNetwork):
         raise TrackwayError(f"{place} holds no tracking policy. Give a run of train.ppo.")
+    if decoder_is_frozen and "decoder" not in fresh:
+        raise TrackwayError(
+            "The network has no part named `decoder` to freeze, as that of "
+            f"'{IntentionConfig.kind}' has. Name one so, or set freeze_decoder=false."
+        )
     shapes = [jax.tree.map(jnp.shape, params) for params in (old.params, fresh)]
-    fitting = {name for name in fresh if shapes[0][name] == shapes[1][name]}
+    fitting = {name for name in fresh if shapes[0].get(name) == shapes[1][name]}
     observed, needed = old.spec.structure.state, {"decoder"} if decoder_is_frozen else set(fresh)
     same = [name for name, size in sizes.items() if observed[name] == size]
     if not (fitting >= needed and PROPRIOCEPTION in same):

@@ -53,8 +53,49 @@ class _Stack(nn.Module):
         return nn.Dense(self.size, kernel_init=init, name="output")(features)
 
 
-class IntentionNetwork(nn.Module):
-    """Its `state` is the normalised proprioception followed by the normalised reference."""
+class TrackingNetwork(nn.Module):
+    """What `trackway train ppo` trains. A subclass gives `distributions` and `value`.
+
+    Both take a `state` [..., S]: the normalised proprioception followed by the normalised reference.
+    Of its `config`, this class reads `latent_size` (0 if absent) and `deterministic` (true if absent).
+    docs/tracking.md has a whole one.
+    """
+
+    config: Any
+
+    @property
+    def latent_size(self) -> int:
+        return getattr(self.config, "latent_size", 0)
+
+    def distributions(
+        self, state: jax.Array, latent_noise: jax.Array
+    ) -> tuple[Normal | None, Normal]:
+        """The distribution of the intention, if there is one, and that of the action before its tanh.
+
+        `latent_noise` [..., latent_size] is standard normal, and draws the intention.
+        """
+        raise NotImplementedError
+
+    def value(self, state: jax.Array) -> jax.Array:
+        """The expected return [...]."""
+        raise NotImplementedError
+
+    def act(self, state: jax.Array, keys: jax.Array, deterministic: bool) -> jax.Array:
+        """Actions [B, A] within ±1, from states [B, S] and a uint32 key for each."""
+        spread = not deterministic
+        _, action = self.distributions(state, spread * normal_by_row(keys, (self.latent_size,)))
+        return jnp.tanh(action.shifted(spread * normal_by_row(keys, action.mean.shape[1:], draw=1)))
+
+    def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
+        state = inputs["observation"]["state"][:, 0]
+        if self.is_initializing():
+            self.value(state)
+        deterministic = getattr(self.config, "deterministic", True)
+        return {"action": self.act(state, keys, deterministic)[:, None]}
+
+
+class IntentionNetwork(TrackingNetwork):
+    """The built-in one: `encoder`, `decoder` and `critic`, each a stack of dense layers."""
 
     config: IntentionConfig
     proprioception_size: int
@@ -66,18 +107,7 @@ class IntentionNetwork(nn.Module):
         self.decoder = _Stack(config.decoder_dims, 2 * self.action_size, config.layers)
         self.critic = _Stack(config.value_dims, 1, config.layers, layer_norm=False)
 
-    def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
-        state, spread = inputs["observation"]["state"][:, 0], not self.config.deterministic
-        if self.is_initializing():
-            self.value(state)
-        _, action = self.distributions(
-            state, spread * normal_by_row(keys, (self.config.latent_size,))
-        )
-        sample = action.shifted(spread * normal_by_row(keys, (self.action_size,), draw=1))
-        return {"action": jnp.tanh(sample)[:, None]}
-
     def distributions(self, state: jax.Array, latent_noise: jax.Array) -> tuple[Normal, Normal]:
-        """The distribution of the intention, and that of the action before its tanh."""
         proprioception, reference = jnp.split(state, [self.proprioception_size], axis=-1)
         mean, log_variance = jnp.split(self.encoder(reference), 2, axis=-1)
         intention = Normal(mean, log_variance / 2 + math.log(self.config.initial_latent_std))
