@@ -5,7 +5,7 @@ from typing import Any
 
 def get_config() -> dict[str, Any]:
     return {
-        "steps": 600_000,
+        "steps": 320_000,
         "data": {"datasets": {"trots": {"path": "runs/data/quadruped"}}},
         "record": {"trots": {"env": "quadruped", "episodes": 100, "val_fraction": 0.1}},
         "env": {
@@ -25,6 +25,9 @@ def get_config() -> dict[str, Any]:
             "randomization": {"mass": [0.9, 1.1], "friction": [0.8, 1.2]},
         },
         "network": {"layers": "swish", "initial_latent_std": 0.05},
-        "discount": 0.95,
+        # At 0.95 the value's errors drown an action's effect. docs/tracking.md has the figures.
+        "discount": 0.9,
+        "learning_rate": 3e-3,
+        "schedule": "cosine",
         "reward_scale": 0.1,
     }
