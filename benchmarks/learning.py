@@ -41,9 +41,10 @@ _PLAIN_SAC = ("use_skills=false", _NO_DATA, "sac.backup_entropy=true", *_NO_RND)
 _SAC = (*_PLAIN_SAC, "updates_per_skill=0.25")
 _TWO_PERCENT = ("data.datasets.pointmaze.fraction=0.02",)
 _RUNS, _BYTES = "data.order=runs", "data.shuffle_bytes="
-_UNGUIDED = "network.guidance=1"
-_PUBLISHED = (_UNGUIDED, "data.normalize=none", "network.deterministic=false")
-_BLIND_ACTOR = (_UNGUIDED, "data.scales=4,16,64", "network.actor_fields=[]")
+_UNIFORM_GOALS, _GEOMETRIC_GOALS = ("data.goal.discount=null",), ("data.goal.discount=0.99",)
+_UNGUIDED = (*_UNIFORM_GOALS, "network.guidance=1")
+_PUBLISHED = (*_UNGUIDED, "data.normalize=none", "network.deterministic=false")
+_BLIND_ACTOR = (*_UNGUIDED, "data.scales=4,16,64", "network.actor_fields=[]")
 
 _PLANNER = Variant("ogbench-planner", "Planner", "tseq", "ogbench")
 _SUPE = Variant("supe", "SUPE", "supe", "pointmaze")
@@ -60,9 +61,11 @@ EXPERIMENTS = {
     "planner_forms": Experiment(
         [
             _PLANNER,
+            Variant("form-no-plan", "No plan", "tseq", "ogbench", ("data.scales=[]",)),
+            Variant("form-bc", "BC, with geometric goals", "bc", "ogbench", _GEOMETRIC_GOALS),
+            Variant("form-uniform", "Uniform goals", "tseq", "ogbench", _UNIFORM_GOALS),
+            Variant("form-unguided", "No guidance either", "tseq", "ogbench", _UNGUIDED),
             Variant("form-published", "The published form", "tseq", "ogbench", _PUBLISHED),
-            Variant("form-unguided", "No guidance", "tseq", "ogbench", (_UNGUIDED,)),
-            Variant("form-no-plan", "Guidance, no plan", "tseq", "ogbench", ("data.scales=[]",)),
             Variant("form-blind", "An actor of deltas alone", "tseq", "ogbench", _BLIND_ACTOR),
         ],
         episodes=250,

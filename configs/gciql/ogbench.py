@@ -8,7 +8,7 @@ from trackway.flags import read_preset
 def get_config() -> dict[str, Any]:
     cloning = read_preset("configs/bc/ogbench.py")
     return cloning | {
-        "steps": 100_000,
+        "steps": 30_000,
         "data": cloning["data"] | {"batch_size": 256},
         "network": {"actor_dims": [64, 64, 64], "value_dims": [64, 64, 64]},
         "optimizer": {"learning_rate": 1e-3, "schedule": "cosine"},

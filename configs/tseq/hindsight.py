@@ -9,5 +9,5 @@ from trackway.flags import read_preset
 def get_config() -> dict[str, Any]:
     return merged(
         read_preset("configs/bc/pointmaze_hindsight.py"),
-        {"steps": 5_000, "data": {"scales": [4, 16, 64]}, "network": {"actor_fields": []}},
+        {"steps": 5_000, "data": {"scales": [32]}, "network": {"guidance": 3.0}},
     )

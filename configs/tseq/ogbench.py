@@ -1,7 +1,8 @@
-"""The planner on the data and the goals of configs/bc/ogbench.py, sized for two cores.
+"""The planner on the data of configs/bc/ogbench.py, sized for two cores.
 
 Most goals drawn from anywhere later in an episode say nothing of the next move, so the mean plan is
-mostly the data's drift. Guidance takes that drift away.
+mostly the data's drift. So it draws nearer goals, geometrically, and guidance takes away the drift
+that is left.
 """
 
 from typing import Any
@@ -11,5 +12,9 @@ from trackway.flags import read_preset
 
 
 def get_config() -> dict[str, Any]:
-    changes = {"steps": 15_000, "data": {"scales": [32]}, "network": {"guidance": 3.0}}
+    changes = {
+        "steps": 10_000,
+        "data": {"scales": [32], "goal": {"discount": 0.99}},
+        "network": {"guidance": 3.0},
+    }
     return merged(read_preset("configs/bc/ogbench.py"), changes)

@@ -189,6 +189,29 @@ def test_the_device_feed_gives_the_same_frames(config, size, augment, tolerance)
     assert_same(batch, expected, 1e-4)
 
 
+@pytest.mark.parametrize(("convolves", "lengths"), [(False, [3]), (True, [1, 1, 1])])
+def test_a_cpu_keeps_convolutions_out_of_the_compiled_loop(config, monkeypatch, convolves, lengths):
+    def update(total, batch):
+        state = batch["observation"]["state"].ravel()
+        size = jax.numpy.convolve(state, state[::-1], "valid")[0] if convolves else state @ state
+        return total + size, {"size": size}
+
+    data = trackway.load(config)
+    feed, called = DeviceFeed(data), []
+    scan = feed._scan
+
+    def counted(*arguments):
+        called.append(len(arguments[-1]["key"]))
+        return scan(*arguments)
+
+    counted.trace = scan.trace
+    monkeypatch.setattr(feed, "_scan", counted)
+    total, metrics = feed.scan(update, np.float32(0), 5, 3)
+    sizes = [np.square(data.batch(step)["observation"]["state"]).sum() for step in (5, 6, 7)]
+    np.testing.assert_allclose([total, *metrics["size"]], [sum(sizes), *sizes], rtol=1e-4)
+    assert called == lengths
+
+
 def test_the_device_feed_refuses_what_it_cannot_hold(config, tmp_path, monkeypatch):
     cameras = config | {"images": {"cam": [8, 8]}}
     with pytest.raises(TrackwayError, match="no `resize_with_pad`"):

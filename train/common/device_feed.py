@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, subjaxprs
 
 from trackway.data.indexed import IndexedData
 from trackway.data.loader import Loader
@@ -52,13 +53,27 @@ class DeviceFeed:
         self._placement.check_batch_size(data.config.batch_size)
         self._tables = self._placement.replicate([self._table(name) for name in data.names])
         self._scan = jax.jit(self._run, static_argnums=0)
+        self._slow_in_a_loop: dict[Update, bool] = {}
 
     def scan(self, update: Update, state: Any, start_step: int, count: int) -> tuple[Any, Any]:
         """Run `count` updates from `start_step`. Return the state and each step's metrics.
 
-        Each new `update` function or `count` compiles once.
+        Each new `update` function or `count` compiles once. On a CPU, an update with convolutions
+        is called once for each step: inside a loop, XLA takes their gradients 20 times slower.
         """
-        return self._scan(update, self._tables, state, self._cursors(start_step, count))
+        cursors = self._cursors(start_step, count)
+        if update not in self._slow_in_a_loop:
+            self._slow_in_a_loop[update] = jax.default_backend() == "cpu" and _convolves(
+                self._scan.trace(update, self._tables, state, cursors).jaxpr.jaxpr
+            )
+        if not self._slow_in_a_loop[update]:
+            return self._scan(update, self._tables, state, cursors)
+        metrics = []
+        for step in range(count):
+            cursor = {key: values[step : step + 1] for key, values in cursors.items()}
+            state, latest = jax.block_until_ready(self._scan(update, self._tables, state, cursor))
+            metrics.append(latest)
+        return state, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *metrics)
 
     def batch(self, step: int) -> Batch:
         return jax.tree.map(lambda leaf: leaf[0], self.scan(_emit_batch, None, step, 1)[1])
@@ -172,6 +187,11 @@ class DeviceFeed:
             return parts[0]
         every = jnp.arange(len(datasets))
         return jax.tree.map(lambda *leaves: jnp.stack(leaves)[datasets, every], *parts)
+
+
+def _convolves(program: Jaxpr) -> bool:
+    is_here = any(step.primitive is jax.lax.conv_general_dilated_p for step in program.eqns)
+    return is_here or any(map(_convolves, subjaxprs(program)))
 
 
 class _DeviceSource(NamedTuple):
