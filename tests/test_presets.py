@@ -5,8 +5,10 @@ import importlib
 import jax
 import numpy as np
 import pytest
+import zarr
 
 import trackway
+from examples import mirror_pusht
 from tests.support import ROOT, demo, make_dataset, smooth_frames
 from tests.support.training import CONFIG_CLASSES
 from trackway.files import read_json
@@ -102,3 +104,27 @@ def test_pushts_mirror_image_is_a_symmetry_of_the_simulator():
     assert np.ptp(rewards) > 0.05 and same == pytest.approx(rewards, abs=0.01)
     places = (own["observation"]["state"][:, :4] for own in (mirror(played), reflected))
     np.testing.assert_allclose(*places, atol=1)
+
+
+def test_the_mirrored_demonstrations_are_what_the_simulator_shows(tmp_path, monkeypatch):
+    world = make_env("gym_pusht:gym_pusht/PushT-v0", {"obs_type": "pixels"}).unwrapped
+
+    def shown(state):
+        world.reset(seed=0)
+        world.agent.position, world.block.angle = state[:2].tolist(), state[4]
+        world.block.position = state[2:4].tolist()
+        return world.step(state[:2])[0]
+
+    states = np.array([[100, 200, 300, 150, 0.4], [400, 90, 180, 330, 2.5]])
+    steps = {"state": states, "action": states[:, :2], "img": np.float32(list(map(shown, states)))}
+    source = zarr.open_group(tmp_path / "one.zarr", mode="w")
+    for key, values in steps.items():
+        source.create_array(f"data/{key}", data=values)
+    source.create_array("meta/episode_ends", data=np.array([2]))
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "one.zarr"), str(tmp_path / "both.zarr")])
+    mirror_pusht.main()
+    both = zarr.open_group(tmp_path / "both.zarr", mode="r")
+    assert both["meta/episode_ends"][:].tolist() == [2, 4]
+    np.testing.assert_array_equal(both["data/action"][:], both["data/state"][:, :2])
+    frames, expected = both["data/img"][:].astype(int), list(map(shown, both["data/state"][:]))
+    assert np.abs(frames - expected).mean() < 0.2 * np.abs(frames[2:] - frames[:2]).mean()

@@ -1,7 +1,11 @@
-"""PushT from the camera and the pusher's own position, with an encoder small enough for a CPU."""
+"""PushT from the camera and the pusher's own position, with an encoder small enough for a CPU.
+
+Give the converted data with --data. examples/mirror_pusht.py doubles it.
+"""
 
 from typing import Any
 
+from trackway.config import merged
 from trackway.flags import read_preset
 
 
@@ -12,23 +16,25 @@ def get_config() -> dict[str, Any]:
         "fields": {"img": "pixels", "pusher": "agent_pos"},
     }
     return state | {
-        "steps": 8_000,
+        "steps": 24_000,
         "data": {
             "datasets": {"pusht": {"path": "data/pusht", "state": {"pusher": "state[0:2]"}}},
             "action": {"action": {"relative_to": "pusher"}},
             "n_obs": 2,
             "n_action": 16,
-            "batch_size": 64,
-            "images": {"img": (48, 48)},
-            "augment": {"scale_range": (0.92, 1.0)},
-            "image_cache_bytes": 1 << 30,
+            "batch_size": 128,
+            # Whole-pixel shifts cost only a copy, and keep the edges' shading, which places the block.
+            "images": {"img": (88, 88)},
+            "augment": {"scale_range": (88 / 96, 88 / 96)},
+            "feed": "device",
         },
         "network": {
-            "encoder": {"channels": (16, 32, 32), "coordinates": True, "pooling": "flatten"},
+            "encoder": {"kind": "patches", "channels": (32, 48, 48), "keypoints": 32},
             "image_history": False,
+            "magnify": [10, 30],
             "hidden_dims": [],
-            "head": state["network"]["head"],
+            "head": merged(state["network"]["head"], {"draws": 3, "denoiser": {"width": 160}}),
         },
-        "optimizer": {"learning_rate": 2e-3, "clip_gradient": 1.0},
+        "optimizer": state["optimizer"] | {"weight_decay": 0.03},
         "eval": state["eval"] | observed,
     }

@@ -43,6 +43,27 @@ def test_the_vit_has_twelve_layers_over_a_token_for_each_16_pixels():
     assert count(layers) == 12 * (12 * 384**2 + 13 * 384)
 
 
+def test_the_patches_encoder_equals_a_stack_of_convolutions():
+    frames = np.random.default_rng(0).integers(0, 256, (2, 24, 32, 3), np.uint8)
+    encoder = ImageEncoder(EncoderConfig("patches", (5, 6, 7), pooling="flatten"))
+    features, variables = jax.jit(encoder.init_with_output)(jax.random.key(0), frames)
+    maps = frames / np.float32(127.5) - 1
+    for layer, (side, stride) in enumerate([(4, 4), (2, 2), (2, 1)]):
+        kernel = variables["params"][f"layer_{layer}"]["kernel"]
+        kernel = kernel.reshape(side, side, maps.shape[-1], -1)
+        maps = jax.lax.conv_general_dilated(
+            maps, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        ).clip(0)
+    assert maps.shape == (2, 2, 3, 7) and maps.any()
+    np.testing.assert_allclose(features, maps.reshape(2, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(24, 28), (8, 24)])
+def test_frames_that_patches_cannot_tile_are_refused(size):
+    with pytest.raises(TrackwayError, match="multiples of 8, and 16 or more"):
+        ImageEncoder(EncoderConfig("patches")).init(jax.random.key(0), np.zeros((1, *size, 3)))
+
+
 def test_spatial_softmax_over_one_pixel_is_refused():
     encoder = ImageEncoder(EncoderConfig("resnet18"))
     with pytest.raises(TrackwayError, match=r"\[32, 32\] to one pixel"):

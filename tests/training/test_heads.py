@@ -126,6 +126,22 @@ def test_padding_changes_no_loss_or_gradient(kind):
 
 
 @pytest.mark.parametrize("kind", ["ddpm", "flow"])
+def test_more_draws_give_each_row_the_same_loss_with_less_noise(kind):
+    actions = np.repeat([0.0, 0.9], 2000).reshape(-1, 1, 1)
+    mask = np.ones_like(actions, bool)
+
+    def losses(draws):
+        head = HEADS[kind](parse(HeadConfig, KINDS[kind] | {"draws": draws}), (1, 1))
+        key, arguments = jax.random.key(0), (actions[:, 0], actions, mask)
+        run = jax.jit(lambda: head.init_with_output(key, *arguments, key, method="losses")[0])
+        return run().reshape(2, -1)
+
+    once, often = losses(1), losses(16)
+    np.testing.assert_allclose(often.mean(axis=1), once.mean(axis=1), rtol=0.12)
+    np.testing.assert_allclose(often.std(axis=1), once.std(axis=1) / 4, rtol=0.2)
+
+
+@pytest.mark.parametrize("kind", ["ddpm", "flow"])
 def test_sampling_does_not_read_the_columns_that_a_robot_lacks(kind):
     model, variables = network(kind, (2, 2))
     inputs = observed(np.zeros(1)) | {"action_mask": np.array([[[True, False]]])}

@@ -1,4 +1,4 @@
-"""Image encoders: a small convolution stack, ResNets with GroupNorm, and a ViT."""
+"""Image encoders: two small convolution stacks, ResNets with GroupNorm, and a ViT."""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ _RESNETS = {
 }
 _VIT_STEM = (32, 96, 192, 384)
 _VIT_HEAD_WIDTH = 64
+_PATCH_SIDES = (4, 2)  # of the first layers of `patches`
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class EncoderConfig(Config):
     """The settings of the built-in encoders."""
 
     kind: str = "conv"
-    channels: tuple[PositiveInt, ...] = (16, 32, 32)  # conv: one stride-2 layer each
+    channels: tuple[PositiveInt, ...] = (16, 32, 32)  # conv and patches: one layer each
     width: PositiveInt | None = None  # a ResNet's first stage (64), or a ViT's tokens (192)
     depth: PositiveInt = 12  # a ViT's layers
     pooling: Literal["spatial_softmax", "mean", "flatten"] = "spatial_softmax"  # not for a ViT
@@ -40,7 +41,7 @@ class EncoderConfig(Config):
         """The settings that this kind does not read."""
         if self.kind == "vit":
             return {"channels", "pooling", "keypoints"}
-        unused = {"depth", "width" if self.kind == "conv" else "channels"}
+        unused = {"depth", "width" if self.kind in ("conv", "patches") else "channels"}
         return unused if self.pooling == "spatial_softmax" else unused | {"keypoints"}
 
     def __post_init__(self) -> None:
@@ -99,6 +100,32 @@ class ConvEncoder(_Encoder):
         for layer, width in enumerate(self.config.channels):
             maps = nn.relu(nn.Conv(width, (3, 3), 2, dtype=self.dtype, name=f"layer_{layer}")(maps))
         return self.pooled(frames, maps, self.config.channels[-1])
+
+
+@register_encoder("patches", EncoderConfig)
+class PatchEncoder(_Encoder):
+    """Convolutions written as dense layers, which a CPU trains fastest, and Muon can update.
+
+    The first layer reads 4×4 patches and the second merges 2×2 of them. Each later one is a 2×2
+    convolution of stride 1, which widens what a feature sees by 8 pixels.
+    """
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        channels = self.config.channels
+        cell = math.prod(_PATCH_SIDES[: len(channels)])
+        least = cell * (1 + len(channels[len(_PATCH_SIDES) :]))
+        if any(side % cell or side < least for side in frames.shape[1:3]):
+            raise TrackwayError(
+                f"The patches encoder cannot tile frames of {list(frames.shape[1:3])}. Give "
+                f"`data.images` sides that are multiples of {cell}, and {least} or more."
+            )
+        maps = self.scaled(frames)
+        for layer, width in enumerate(channels):
+            is_tiled = layer < len(_PATCH_SIDES)
+            maps = _patches(maps, _PATCH_SIDES[layer]) if is_tiled else _neighbours(maps)
+            maps = nn.relu(nn.Dense(width, dtype=self.dtype, name=f"layer_{layer}")(maps))
+        return self.pooled(frames, maps, channels[-1])
 
 
 @register_encoder("resnet50", EncoderConfig)
@@ -208,6 +235,19 @@ class ViT(nn.Module):
             hidden = nn.gelu(nn.Dense(4 * width, dtype=dtype, name=f"mlp_in_{layer}")(hidden))
             tokens += nn.Dense(width, dtype=dtype, name=f"mlp_out_{layer}")(hidden)
         return nn.LayerNorm(name="norm")(tokens[:, 0])
+
+
+def _patches(maps: jax.Array, side: int) -> jax.Array:
+    """[N, H, W, C] to [N, H / side, W / side, side² C]."""
+    count, rows, columns = len(maps), maps.shape[1] // side, maps.shape[2] // side
+    tiles = maps.reshape(count, rows, side, columns, -1).swapaxes(2, 3)
+    return tiles.reshape(count, rows, columns, -1)
+
+
+def _neighbours(maps: jax.Array) -> jax.Array:
+    """[N, H, W, C] to every 2×2 window, [N, H - 1, W - 1, 4 C]."""
+    halves = slice(None, -1), slice(1, None)
+    return jnp.concatenate([maps[:, y, x] for y in halves for x in halves], axis=-1)
 
 
 def _grid(height: int, width: int) -> jax.Array:

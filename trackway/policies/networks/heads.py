@@ -33,14 +33,15 @@ class HeadConfig(Config):
     steps: PositiveInt | None = None  # ddpm: 100, flow: 10
     variance: Literal["fixed_small", "fixed_large"] = "fixed_small"
     denoiser: DenoiserConfig = field(default_factory=DenoiserConfig)
+    draws: PositiveInt = 1  # of noise and time for each sample, whose frames are encoded only once
 
     @property
     def unused(self) -> set[str]:
         """The settings that this kind does not read."""
         used = {
             "discrete": {"bins", "binning", "temperature"},
-            "ddpm": {"steps", "variance", "denoiser"},
-            "flow": {"steps", "temperature", "denoiser"},
+            "ddpm": {"steps", "variance", "denoiser", "draws"},
+            "flow": {"steps", "temperature", "denoiser", "draws"},
         }
         return set().union(*used.values()) - used.get(self.kind, set())
 
@@ -101,6 +102,16 @@ class _DenoisingHead(Head):
         network = UNet if self.config.denoiser.kind == "unet" else ResidualMLP
         self.denoiser = network(self.config.denoiser, self.dtype)
 
+    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        draws = self.config.draws
+        features, actions, mask = (jnp.repeat(part, draws, 0) for part in (features, actions, mask))
+        losses = self._noised_losses(features, actions, mask, key)
+        return losses.reshape(-1, draws, *self.shape).mean(axis=1)
+
+    def _noised_losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+        """With one draw of noise and time for each row."""
+        raise NotImplementedError
+
     def _iterate(self, step: Any, actions: jax.Array, steps: jax.Array) -> jax.Array:
         """Fold `step(module, actions, one of steps)` in a loop that compiles once."""
         if self.is_initializing():
@@ -148,7 +159,7 @@ class DDPMHead(_DenoisingHead):
 
         return self._iterate(step, normal_by_row(keys, self.shape), jnp.arange(len(betas))[::-1])
 
-    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+    def _noised_losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
         betas = cosine_betas(self.config.steps or 100)
         time_key, noise_key = jax.random.split(key)
         at = jax.random.randint(time_key, (len(actions),), 0, len(betas))
@@ -176,7 +187,7 @@ class FlowHead(_DenoisingHead):
         noise = self.config.temperature * normal_by_row(keys, self.shape)
         return self._iterate(step, noise, jnp.arange(steps) / steps)
 
-    def losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
+    def _noised_losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
         time_key, noise_key = jax.random.split(key)
         time = jax.random.uniform(time_key, (len(actions),))
         noise = jax.random.normal(noise_key, actions.shape)
