@@ -1,6 +1,6 @@
-"""SUPE from one corner of the large point maze to the other, by force, rewarded only on arrival.
+"""SUPE from a corner of the large point maze to a dead end 15 cells away, rewarded only on arrival.
 
-The point has inertia, and sees its position and its velocity.
+The point is driven by force, and sees its position and its velocity.
 """
 
 from typing import Any
@@ -19,9 +19,10 @@ def get_config() -> dict[str, Any]:
     return merged(
         read_preset("configs/supe/pointmaze.py"),
         {
-            "steps": 300_000,
+            "steps": 250_000,
+            "log_freq": 5_000,
             "eval_freq": 50_000,
-            "env": {"env": ENV},
+            "env": {"env": ENV, "reset_options": {"task_id": 5}},
             "data": data,
             "record": {"pointmaze": {"env": ENV}},
             "pretrain": {"data": {"n_action": 20, "batch_size": 64}},
