@@ -114,7 +114,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_has_the_flags_and_settings_that_it_is_given(page):
     for command in (command for _, command in examples(page) if command):
-        words = words_of(command)
+        # As local paths: opening a bucket's would look for credentials.
+        words = words_of(re.sub(r"\b(gs|s3)://", "", command))
         if words[1] == "train":
             if "my_parts.py" not in words:  # test_extending.py writes that file, and runs this.
                 parse_trainer(words)

@@ -93,6 +93,7 @@ NOT_SERVED = {
     "scales": [1],
     "delta_fields": ["state"],
     "goal": {},
+    "value_goal": {},
     "language": True,
     "extra": ["reward"],
     "transitions": True,
@@ -133,7 +134,7 @@ def test_every_setting_that_the_shortcut_does_not_list_turns_it_off(datasets):
 
     assert plan(data.config)
     for key, value in NOT_SERVED.items():
-        needed = {"discount": 0.9} if key == "n_step" else {}
+        needed = {"n_step": {"discount": 0.9}, "value_goal": {"goal": {}}}.get(key, {})
         assert plan(parse(DataConfig, base | needed | {key: value})) is None, key
     for key, value in DATASET_NOT_SERVED.items():
         changed = {"datasets": {"a": datasets["a"] | {key: value}}}
