@@ -41,6 +41,7 @@ _PLAIN_SAC = ("use_skills=false", _NO_DATA, "sac.backup_entropy=true", *_NO_RND)
 _SAC = (*_PLAIN_SAC, "updates_per_skill=0.25")
 _TWO_PERCENT = ("data.datasets.pointmaze.fraction=0.02",)
 _RUNS, _BYTES = "data.order=runs", "data.shuffle_bytes="
+_MIRRORED = ("data.datasets.pusht.path=data/pusht_mirrored",)
 _UNIFORM_GOALS, _GEOMETRIC_GOALS = ("data.goal.discount=null",), ("data.goal.discount=0.99",)
 _UNGUIDED = (*_UNIFORM_GOALS, "network.guidance=1")
 _PUBLISHED = (*_UNGUIDED, "data.normalize=none", "network.deterministic=false")
@@ -74,6 +75,13 @@ EXPERIMENTS = {
         [
             Variant("few-planner", "Planner", "tseq", "few_actions"),
             Variant("few-bc", "BC on those episodes", "bc", "pointmaze_inertia", _TWO_PERCENT),
+        ],
+        episodes=100,
+    ),
+    "hindsight": Experiment(
+        [
+            Variant("hindsight-planner", "Planner", "tseq", "hindsight"),
+            Variant("hindsight-bc", "BC", "bc", "pointmaze_hindsight"),
         ],
         episodes=100,
     ),
@@ -113,10 +121,10 @@ EXPERIMENTS = {
         ],
         episodes=50,
     ),
-    # These read the converted demonstrations from data/pusht.
+    # These read the converted demonstrations from data/pusht, and their doubles from beside it.
     "pusht": Experiment(
         [
-            Variant("pusht-pixels", "From pixels", "bc", "pusht_pixels"),
+            Variant("pusht-pixels", "From pixels", "bc", "pusht_pixels", _MIRRORED),
             Variant("pusht-state", "From state", "bc", "pusht"),
         ],
         episodes=200,

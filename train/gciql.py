@@ -17,6 +17,7 @@ from train.common.arguments import check_command
 if __name__ == "__main__":
     check_command("gciql", __doc__)
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -24,7 +25,7 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, TypeAdapter, ValidationError
 
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
@@ -45,10 +46,13 @@ from train.common.optimizer import Optimizer, TrainState
 _DATA_SETTINGS = BATCHES - {"n_action"} | {"n_obs", "goal", "value_goal", "transitions", "fps"}
 
 
+Discount = Annotated[float, Field(gt=0, lt=1)]
+
+
 @dataclass(frozen=True)
 class GCIQLConfig(OfflineConfig):
     network: GCIQLNetworkConfig = field(default_factory=GCIQLNetworkConfig)
-    discount: Annotated[float, Field(gt=0, lt=1)] = 0.99  # also spaces the default value goals
+    discount: Discount = 0.99  # also spaces the default value goals
     expectile: Annotated[float, Field(gt=0, lt=1)] = 0.9
     tau: Annotated[float, Field(gt=0, le=1)] = 0.005  # how fast the target critics follow
     alpha: NonNegativeFloat = 0.3  # the weight of cloning in the actor's loss
@@ -56,12 +60,9 @@ class GCIQLConfig(OfflineConfig):
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         discount = values.get("discount", cls.discount)
-        value_goal = {
-            "source": "mixed",
-            "p_curgoal": 0.2,
-            "p_randomgoal": 0.3,
-            "discount": discount,
-        }
+        value_goal = {"source": "mixed", "p_curgoal": 0.2, "p_randomgoal": 0.3}
+        with contextlib.suppress(ValidationError):  # Parsing then names the key that was set.
+            value_goal["discount"] = TypeAdapter(Discount).validate_python(discount)
         if flatten(values).get("data/value_goal/source", "mixed") != "mixed":
             value_goal = {}  # Another sampler has other settings.
         data = {"feed": "device", "normalize": {"action": "bounds"}}

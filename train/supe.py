@@ -34,6 +34,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trackway.config import merged
 from trackway.data.loader import Loader
+from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.networks.layers import gaussian_nll, log_tanh_slope
 from train.common.cli import run_trainer
@@ -69,6 +70,14 @@ class SUPEConfig(OnlineConfig):
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         return merged(super().defaults(values), {"sac": {"critics": 4, "backup_entropy": False}})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.env.sparse_reward and self.relabel == "gt" and self.offline_ratio:
+            raise TrackwayError(
+                "`env.sparse_reward` pays -1 and 0 online, while `relabel=gt` keeps the data's own "
+                "rewards. Use `relabel=min`, or put `reward_shift=-1` in place of `env.sparse_reward`."
+            )
 
 
 class Models(NamedTuple):

@@ -20,6 +20,7 @@ if __name__ == "__main__":
 
 import dataclasses
 import functools
+import itertools
 import logging
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
@@ -83,6 +84,8 @@ class TSeqConfig(OfflineConfig):
                 "`network.guidance` steers towards a goal. Set `data.goal`, with the source "
                 "`recorded` if the goal is a state field."
             )
+        if self.network.guidance == 1 and self.network.goal_dropout != PlannerConfig.goal_dropout:
+            raise TrackwayError("`network.goal_dropout` does nothing without `network.guidance`.")
 
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -94,16 +97,20 @@ class Planner(OfflineLearner):
         super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
         steps = config.steps_by_stage
         self._optimizers = {name: Optimizer(config.optimizer, steps[name]) for name in steps}
-        self._names = list(steps)
+        self._names, self._ends = list(steps), tuple(itertools.accumulate(steps.values()))
+        self.stage_steps = 0 if config.stage_steps else config.steps
         self.stages = [
             Stage(
                 actor_data if name == ACTOR else data,
                 functools.partial(self.update, stage),
                 functools.partial(self._validation_sums, stage),
-                steps[name],
             )
             for stage, name in enumerate(self._names)
         ]
+
+    @property
+    def stage_ends(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._ends
 
     def initial_state(self) -> State:
         params = self.initial_params()

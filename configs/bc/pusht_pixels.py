@@ -29,7 +29,7 @@ def get_config() -> dict[str, Any]:
             "feed": "device",
         },
         "network": {
-            "encoder": {"kind": "patches", "channels": (32, 48, 48), "keypoints": 32},
+            "encoder": {"kind": "tiles", "channels": (32, 48, 48), "keypoints": 32},
             "image_history": False,
             "magnify": [10, 30],
             "hidden_dims": [],

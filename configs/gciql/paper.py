@@ -1,6 +1,9 @@
 """OGBench's published GCIQL settings for pointmaze-medium-navigate. It needs a GPU.
 
 Stitch data has `data.goal.p_randomgoal` 0.5, and cube-single has `alpha` 1.
+
+Unlike in the reference, batches are drawn without replacement. Unless --data gives OGBench's own
+file, it trains on a fresh recording by the same recipe.
 """
 
 from typing import Any

@@ -8,7 +8,8 @@ Kitchen has `relabel` pred, `sac.target_critics` 2, `sac.initial_temperature` 1 
 `start_models` 5,000. OGBench has three layers of 512 in SAC.
 
 Unlike in the reference, an episode that ends within a skill earns only its own steps, at most a
-million offline windows are kept, and layers have Flax's default initialisation.
+million offline windows are kept, and layers have Flax's default initialisation. Offline
+skills get the least reward met online or in the data, where the reference looks at the data alone.
 """
 
 from typing import Any

@@ -12,6 +12,7 @@ from tests.support import ROOT, assert_same, convert, demo, make_dataset, read_e
 from tests.support.corridor import CORRIDOR, wander
 from tests.support.training import configure, metric, train
 from trackway import TrackwayError
+from trackway.config import parse
 from train import record, spirl, supe
 from train.common.optimizer import TrainState
 from train.online import pretrained
@@ -156,6 +157,17 @@ def test_offline_data_gets_the_tasks_least_reward_whatever_its_own_are(
     assert np.unique(batches.reward).tolist() == [label]
 
 
+def test_a_runs_own_fields_outrank_those_of_its_presets_pretraining(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("train.skills.train", lambda config, _: asked.append(config.data))
+    pretrain = {"data": {"state": {"state": {}}, "n_action": 4, "batch_size": 8}}
+    values = {"env": CORRIDOR, "pretrain": pretrain}
+    values["data"] = {"datasets": {"d": {"path": "anywhere"}}, "state": ["speed"], "n_action": 6}
+    config = parse(supe.SUPEConfig, values)
+    pretrained._pretrain(Run(tmp_path / "run", config), config, {})
+    assert [(list(d.state), d.n_action, d.batch_size) for d in asked] == [(["speed"], 6, 8)]
+
+
 @pytest.mark.long
 def test_plain_sac_needs_no_skills(wandering, tmp_path):
     off = {"use_skills": False, "offline_ratio": 0, "rnd_online": False, "steps": 500}
@@ -166,7 +178,6 @@ def test_plain_sac_needs_no_skills(wandering, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.long
 def test_a_run_that_never_meets_a_reward_says_so(wandering, tmp_path, caplog):
     env = {"env": CORRIDOR, "env_options": {"max_episode_steps": 1}}
     settings = {"use_skills": False, "offline_ratio": 0, "steps": 8, "env": env}
@@ -175,6 +186,7 @@ def test_a_run_that_never_meets_a_reward_says_so(wandering, tmp_path, caplog):
     assert [step for step, _ in metric(tmp_path / "run", "eval/return")] == [0, 8]
 
 
+@pytest.mark.long
 def test_skills_that_do_not_fit_are_refused_with_the_reason(pretrain, wandering, tmp_path):
     train(tmp_path / "bc", {"d": wandering}, steps=1)
     for dataset, changes, message in (

@@ -155,7 +155,11 @@ def test_a_scaled_model_with_torque_actuators_moves_as_one_written_so(tmp_path):
     ("settings", "reason"),
     [
         ({"joints": ["wrist"]}, "no joint 'wrist' to observe. .* shoulder, elbow"),
-        ({"termination": {"height_body": "torso"}}, "no body 'torso'. Choose from: upper, lower"),
+        (
+            {"termination": {"height": [0, 1], "height_body": "torso"}},
+            "no body 'torso'. Choose from: upper, lower",
+        ),
+        ({"termination": {"height_body": "upper"}}, "whose `height` is limited. Set that too"),
         ({"physics": {"torque_actuators": True}}, "actuator '0' .* has no `forcerange`"),
     ],
 )

@@ -17,6 +17,7 @@ from trackway import TrackwayError
 from trackway.config import merged, parse
 from trackway.flags import read_config
 from train import ppo
+from train.envs.evaluation import summary
 from train.tracking import hooks
 from train.tracking.environment import TrackingEnv
 
@@ -54,6 +55,9 @@ def test_a_users_four_parts_train_and_the_physics_compiles_once(settings, tmp_pa
 
     result = json.loads((folder / "eval.json").read_text())
     assert result["joint_error"] < result["joint_error_holding_still"] / 2
+    still = result["joint_error_holding_still"]
+    assert metric(folder, "eval/joint_error_holding_still")[-1][1] == pytest.approx(still, 1e-3)
+    assert summary(result).endswith(f"holding still has a joint error of {still:.3f}")
     assert result["reward_terms"]["speed"] < 0 and result["files"] == ["joints.png", "worst.txt"]
     assert np.abs(state.episodes.factors["push"]).max() == pytest.approx(0.4, abs=0.1)
     noted = [line.split()[0] for line in (folder / "worst.txt").read_text().splitlines()]

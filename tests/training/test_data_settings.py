@@ -254,7 +254,7 @@ def test_every_other_setting_reaches_pretraining(folder, tmp_path, monkeypatch, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", [case for case in REFUSED if case not in (*PRETRAINING, "gciql")])
+@pytest.mark.parametrize("case", [case for case in REFUSED if case not in PRETRAINING])
 def test_every_other_setting_changes_what_a_trainer_learns(
     folder, tmp_path, monkeypatch, case, caplog
 ):

@@ -43,9 +43,9 @@ def test_the_vit_has_twelve_layers_over_a_token_for_each_16_pixels():
     assert count(layers) == 12 * (12 * 384**2 + 13 * 384)
 
 
-def test_the_patches_encoder_equals_a_stack_of_convolutions():
+def test_the_tiles_encoder_equals_a_stack_of_convolutions():
     frames = np.random.default_rng(0).integers(0, 256, (2, 24, 32, 3), np.uint8)
-    encoder = ImageEncoder(EncoderConfig("patches", (5, 6, 7), pooling="flatten"))
+    encoder = ImageEncoder(EncoderConfig("tiles", (5, 6, 7), pooling="flatten"))
     features, variables = jax.jit(encoder.init_with_output)(jax.random.key(0), frames)
     maps = frames / np.float32(127.5) - 1
     for layer, (side, stride) in enumerate([(4, 4), (2, 2), (2, 1)]):
@@ -59,9 +59,9 @@ def test_the_patches_encoder_equals_a_stack_of_convolutions():
 
 
 @pytest.mark.parametrize("size", [(24, 28), (8, 24)])
-def test_frames_that_patches_cannot_tile_are_refused(size):
+def test_frames_that_tiles_cannot_divide_are_refused(size):
     with pytest.raises(TrackwayError, match="multiples of 8, and 16 or more"):
-        ImageEncoder(EncoderConfig("patches")).init(jax.random.key(0), np.zeros((1, *size, 3)))
+        ImageEncoder(EncoderConfig("tiles")).init(jax.random.key(0), np.zeros((1, *size, 3)))
 
 
 def test_spatial_softmax_over_one_pixel_is_refused():

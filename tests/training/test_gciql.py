@@ -107,6 +107,9 @@ def test_value_goals_default_to_the_protocols_and_follow_the_discount():
     assert (goal.p_curgoal, goal.p_randomgoal, goal.discount) == (0.2, 0.3, 0.9)
     other = parse(gciql.GCIQLConfig, {"data": {"value_goal": {"source": "onward"}}})
     assert other.data.value_goal.source == "onward"
+    with pytest.raises(TrackwayError, match="discount") as refusal:
+        parse(gciql.GCIQLConfig, {"discount": 1.5})
+    assert "value_goal" not in str(refusal.value)
 
 
 def test_actions_beyond_the_actors_reach_are_refused(tmp_path):

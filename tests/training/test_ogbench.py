@@ -255,6 +255,8 @@ def test_a_sparse_reward_is_reported_as_0_or_1_and_learned_as_1_less(name):
 def test_a_sparse_reward_is_not_shifted_a_second_time():
     with pytest.raises(TrackwayError, match="Drop `reward_shift`"):
         parse(SUPEConfig, {"env": {"env": MEDIUM, "sparse_reward": True}, "reward_shift": -1})
+    with pytest.raises(TrackwayError, match="keeps the data's own rewards"):
+        parse(SUPEConfig, {"env": {"env": MEDIUM, "sparse_reward": True}, "relabel": "gt"})
 
 
 def test_a_point_with_inertia_gathers_speed_coasts_and_stops_at_a_wall():

@@ -123,6 +123,7 @@ def test_each_stage_takes_its_own_number_of_steps_and_its_own_schedule(folder, t
     [
         ({"stage_steps": {"scale_3": 1}}, "stages are: scale_16, scale_4, scale_1, actor"),
         ({"network": {"guidance": 2}}, "steers towards a goal"),
+        ({"network": {"goal_dropout": 0.3}}, "does nothing without `network.guidance`"),
     ],
 )
 def test_settings_that_name_nothing_in_the_planner_are_refused(settings, message):

@@ -33,7 +33,6 @@ class Stage(NamedTuple):
     data: Loader
     update: Update
     validation_sums: Sums
-    steps: int | None = None  # by default `config.steps`
 
 
 class OfflineLearner(Learner):
@@ -42,7 +41,7 @@ class OfflineLearner(Learner):
     def __init__(self, config: OfflineConfig, data: Loader, spec: PolicySpec) -> None:
         self.config, self.spec, self.statistics = config, spec, data.statistics
         self.examples = {name: data.example(name) for name in data.names}
-        self.placement = Placement()
+        self.placement, self.stage_steps = Placement(), config.steps
         self.network = spec.build_network(jnp.dtype(config.precision))
         self._feeding: tuple[int, HostFeeding | ScannedFeeding] | None = None
         self._device_feeds: dict[int, DeviceFeed] = {}
@@ -50,9 +49,7 @@ class OfflineLearner(Learner):
 
     @property
     def stage_ends(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(
-            itertools.accumulate(stage.steps or self.config.steps for stage in self.stages)
-        )
+        return tuple(self.stage_steps * (number + 1) for number in range(len(self.stages)))
 
     def initial_state(self) -> Any:
         raise NotImplementedError
@@ -80,7 +77,7 @@ class OfflineLearner(Learner):
 
     def validate(self, state: Any, step: int) -> dict[str, float]:
         """Means over each dataset's held-out samples, with the same noise at every step."""
-        data, _, sums, _ = self.stages[bisect.bisect_left(self.stage_ends, step)]
+        data, _, sums = self.stages[bisect.bisect_left(self.stage_ends, step)]
         if sums not in self._jitted_sums:
             self._jitted_sums[sums] = jax.jit(
                 lambda params, batch, number: sums(params, batch, jax.random.key(number)),

@@ -20,7 +20,8 @@ EVAL_FILE = "eval.json"
 
 _LOGGED = (
     *("return", "success", "length", "best_reward", "score", "score_std"),
-    *("coverage", "training_coverage", "joint_error", "reward", "reward_terms", "terminations"),
+    *("coverage", "training_coverage", "reward", "reward_terms", "terminations"),
+    *("joint_error", "joint_error_holding_still"),
 )
 
 MakePolicy = Callable[[str], Any]  # for a dataset's name
@@ -110,7 +111,10 @@ def summary(result: Mapping[str, Any]) -> str:
         for name, form in (("success", ".0%"), ("joint_error", ".3f"), ("return", ".4g"))
         if name in result
     ]
-    return f"{result['env']}: {', '.join(figures)} over {result['episodes']} episodes"
+    line = f"{result['env']}: {', '.join(figures)} over {result['episodes']} episodes"
+    if (still := result.get("joint_error_holding_still")) is not None:
+        line += f"; holding still has a joint error of {still:.3f}"
+    return line
 
 
 def _combined(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -6,11 +6,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from train.envs.maze import GoalMaze
+from train.envs.maze import POINT_STEP, GoalMaze
 
 _ID = re.compile(r"(pointmaze-\w+)-inertia(-v0)")
 _KEPT = 0.9  # the share of the velocity that outlasts a step
-_STEP = 0.2  # how far OGBench's point moves at a velocity of 1
 _ORACLE_GAIN = 2.0
 
 
@@ -40,7 +39,7 @@ class InertialMaze(GoalMaze):
     def step(self, action: Any) -> Any:
         before, velocity = self.maze.get_xy(), _KEPT * self._velocity + (1 - _KEPT) * action
         observation, *rest = super().step(velocity)
-        moved = (self.maze.get_xy() - before) / _STEP
+        moved = (self.maze.get_xy() - before) / POINT_STEP
         self._velocity = np.clip(moved, np.minimum(velocity, 0), np.maximum(velocity, 0))
         return observation | {"velocity": self._velocity}, *rest
 

@@ -12,6 +12,8 @@ Cell = tuple[int, int]
 
 _PIXELS_PER_CELL = 24
 
+POINT_STEP = 0.2  # how far OGBench's point moves for a unit action
+
 
 class GoalMaze(SeededTasks):
     """Observes `state`, and the goal's (x, y) as `goal`. `reset`'s info has its whole `state`."""

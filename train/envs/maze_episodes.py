@@ -14,10 +14,9 @@ from trackway.errors import TrackwayError
 from trackway.progress import progress_bar
 from train.envs.config import RecordConfig
 from train.envs.inertia import InertialMaze
-from train.envs.maze import GoalMaze
+from train.envs.maze import POINT_STEP, GoalMaze
 from train.envs.registry import make_env
 
-_STEP_SIZE = 0.2  # of a unit action
 _START_SPEED = 0.1  # the deviation of `qvel` after a reset
 _STITCH_CELLS = 4  # from the start to the goal, by path
 _AROUND = np.array(list(itertools.product((-1, 0, 1), repeat=2)))
@@ -65,7 +64,7 @@ class _Maze:
         """The next positions and velocities."""
         simulator = self._env.maze
         model, data = simulator.model, simulator.data
-        positions, velocities = positions + _STEP_SIZE * actions, np.zeros_like(positions)
+        positions, velocities = positions + POINT_STEP * actions, np.zeros_like(positions)
         for row in np.flatnonzero(self._touch_walls(positions)):
             data.qpos, data.qvel, data.qacc_warmstart = positions[row], 0, 0
             mujoco.mj_step(model, data, simulator.frame_skip)

@@ -109,7 +109,8 @@ def open_execution(
     with needs_extra("sim"):
         from train.envs.registry import vectorised
         from train.envs.rollouts import make_recorded
-    make = functools.partial(make_recorded, env, list(policy.observation_fields), False)
+    fields = list(policy.observation_fields)
+    make = functools.partial(make_recorded, env, fields, False, policy.longest_episode)
     with vectorised(make, count, subprocesses) as envs:
         yield SkillExecution(envs, policy)
 

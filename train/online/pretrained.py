@@ -27,6 +27,8 @@ from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
+_FIXED_BY_SKILLS = ("state", "action", "n_action", "normalize")
+
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
@@ -143,6 +145,8 @@ def _pretrain(run: Run, config: OnlineConfig, usual: dict[str, Any]) -> Any:
     data = {key: value for key, value in to_json_data(config.data).items() if value != unset[key]}
     shared = {"seed": config.seed, "data": data, "record": to_json_data(config.record)}
     settings = merged(merged(usual, shared), config.pretrain)
+    # The skills fix these for the run, so what it asks for outranks a preset's `pretrain`.
+    settings["data"] |= {key: data[key] for key in _FIXED_BY_SKILLS if key in data}
     place = run.place.with_name(f"{run.place.name}-skills")
     if config.debug:
         place, settings = run.folder / "skills", settings | {"steps": 100}

@@ -22,7 +22,7 @@ _MOST_PANELS, _COLUMNS, _MOST_POINTS, _MOST_IN_LEGEND = 12, 3, 400, 6
 _PANELS = {
     "success": ("train/success", "eval/success", "eval/*/success"),
     "return": ("train/return", "eval/return", "eval/*/return"),
-    "joint error": ("eval/joint_error",),
+    "joint error": ("eval/joint_error", "eval/joint_error_holding_still"),
     "reward for each step": ("reward", "eval/reward"),
     "loss of each stage": ("*/loss",),
     "loss": ("loss", "val/*/loss"),

@@ -90,7 +90,8 @@ def check_same_config(place: AnyPath, checkpoint: Path, config: RunConfig) -> No
             f"{place} is already at step {checkpoint.name}, past steps={config.steps}. "
             "Raise `steps`, or choose another --name."
         )
-    if config.steps != before["steps"] and "optimizer" in before:
+    has_schedule = "optimizer" in before or before.get("schedule") == "cosine"
+    if config.steps != before["steps"] and has_schedule:
         log.warning(
             "`steps` was %d, so the learning rate now follows another curve.", before["steps"]
         )

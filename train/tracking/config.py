@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from trackway.config import Config
 from trackway.data.config import RatioRange
+from trackway.errors import TrackwayError
 from train.tracking.hooks import ENVIRONMENTS, RANDOMIZATIONS
 
 
@@ -55,6 +56,10 @@ class TerminationConfig(Config):
     joints: PositiveFloat | None = 20.0
     orientation: PositiveFloat | None = 1.0
     height_body: str | None = None  # whose height is limited; by default the free base
+
+    def __post_init__(self) -> None:
+        if self.height_body and not self.height:
+            raise TrackwayError("`height_body` says whose `height` is limited. Set that too.")
 
 
 @dataclass(frozen=True)

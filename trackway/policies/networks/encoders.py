@@ -21,7 +21,7 @@ _RESNETS = {
 }
 _VIT_STEM = (32, 96, 192, 384)
 _VIT_HEAD_WIDTH = 64
-_PATCH_SIDES = (4, 2)  # of the first layers of `patches`
+_PATCH_SIDES = (4, 2)  # of the first layers of `tiles`
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class EncoderConfig(Config):
     """The settings of the built-in encoders."""
 
     kind: str = "conv"
-    channels: tuple[PositiveInt, ...] = (16, 32, 32)  # conv and patches: one layer each
+    channels: tuple[PositiveInt, ...] = (16, 32, 32)  # conv and tiles: one layer each
     width: PositiveInt | None = None  # a ResNet's first stage (64), or a ViT's tokens (192)
     depth: PositiveInt = 12  # a ViT's layers
     pooling: Literal["spatial_softmax", "mean", "flatten"] = "spatial_softmax"  # not for a ViT
@@ -41,7 +41,7 @@ class EncoderConfig(Config):
         """The settings that this kind does not read."""
         if self.kind == "vit":
             return {"channels", "pooling", "keypoints"}
-        unused = {"depth", "width" if self.kind in ("conv", "patches") else "channels"}
+        unused = {"depth", "width" if self.kind in ("conv", "tiles") else "channels"}
         return unused if self.pooling == "spatial_softmax" else unused | {"keypoints"}
 
     def __post_init__(self) -> None:
@@ -102,11 +102,11 @@ class ConvEncoder(_Encoder):
         return self.pooled(frames, maps, self.config.channels[-1])
 
 
-@register_encoder("patches", EncoderConfig)
-class PatchEncoder(_Encoder):
+@register_encoder("tiles", EncoderConfig)
+class TileEncoder(_Encoder):
     """Convolutions written as dense layers, which a CPU trains fastest, and Muon can update.
 
-    The first layer reads 4×4 patches and the second merges 2×2 of them. Each later one is a 2×2
+    The first layer reads 4x4 patches and the second merges 2x2 of them. Each later one is a 2x2
     convolution of stride 1, which widens what a feature sees by 8 pixels.
     """
 
@@ -117,7 +117,7 @@ class PatchEncoder(_Encoder):
         least = cell * (1 + len(channels[len(_PATCH_SIDES) :]))
         if any(side % cell or side < least for side in frames.shape[1:3]):
             raise TrackwayError(
-                f"The patches encoder cannot tile frames of {list(frames.shape[1:3])}. Give "
+                f"The tiles encoder cannot divide frames of {list(frames.shape[1:3])}. Give "
                 f"`data.images` sides that are multiples of {cell}, and {least} or more."
             )
         maps = self.scaled(frames)
@@ -245,7 +245,7 @@ def _patches(maps: jax.Array, side: int) -> jax.Array:
 
 
 def _neighbours(maps: jax.Array) -> jax.Array:
-    """[N, H, W, C] to every 2×2 window, [N, H - 1, W - 1, 4 C]."""
+    """[N, H, W, C] to every 2x2 window, [N, H - 1, W - 1, 4 C]."""
     halves = slice(None, -1), slice(1, None)
     return jnp.concatenate([maps[:, y, x] for y in halves for x in halves], axis=-1)
 
