@@ -63,7 +63,8 @@ def test_supe_learns_with_a_frozen_decoder_and_resumes_without_its_skills(
         for name in ("temperature_loss", "temperature", "entropy")
     )
     loss, temperature, entropy = logged
-    assert loss == pytest.approx(temperature * (entropy + 1), abs=1e-5)  # Skills have 2 dimensions.
+    # Skills have 2 dimensions. Each value is a mean over the row's updates, so this is not exact.
+    assert loss == pytest.approx(temperature * (entropy + 1), abs=0.05 * temperature)
     # RND took a step for each skill from step 800 on, and skills last about 4 steps.
     assert 190 < first.skills_run - first.algorithm.novelty.step < 220
     frozen = trackway.load_policy(skills).params["vae"]

@@ -253,8 +253,9 @@ def test_every_other_setting_reaches_pretraining(folder, tmp_path, monkeypatch, 
         assert getattr(stopped.value.args[0], name) == getattr(parse(DataConfig, data), name), key
 
 
+# GCIQL refuses the `stream` feed that some settings need, since that cannot draw its random goals.
 @pytest.mark.long
-@pytest.mark.parametrize("case", [case for case in REFUSED if case not in PRETRAINING])
+@pytest.mark.parametrize("case", [case for case in REFUSED if case not in (*PRETRAINING, "gciql")])
 def test_every_other_setting_changes_what_a_trainer_learns(
     folder, tmp_path, monkeypatch, case, caplog
 ):
