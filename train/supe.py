@@ -50,6 +50,7 @@ from train.runs.run import Run
 log = logging.getLogger("trackway.train")
 
 _DEBUG_STEPS = 1_000
+_RND_WAVES = 32
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class SUPEConfig(OnlineConfig):
     rnd_offline: bool = True
     rnd_scale: NonNegativeFloat = 8.0
     rnd_features: PositiveInt = 256
+    rnd_frequency: NonNegativeFloat = 0.0  # above 0, RND sees random Fourier features of the state
     interpolate: bool = False  # also store the windows that straddle two skills
 
     @classmethod
@@ -148,8 +150,8 @@ class SUPE(OnlineLearner):
         return self.spec.initial_params(keys[0])["actor"], Models(
             self.sac.optimizer.init(self._scalar.init(keys[1], *inputs)),
             self.sac.optimizer.init(self._scalar.init(keys[2], *inputs)),
-            self.sac.optimizer.init(self._features.init(keys[3], *inputs)),
-            self._features.init(keys[4], *inputs),
+            self.sac.optimizer.init(self._features.init(keys[3], *self._novelty_inputs(like))),
+            self._features.init(keys[4], *self._novelty_inputs(like)),
             Windows(states, actions, rewards, jnp.zeros(count, int), jnp.zeros(count, bool)),
         )
 
@@ -272,9 +274,19 @@ class SUPE(OnlineLearner):
     def _mask_loss(self, params: Any, rows: Transitions) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(self._estimate(params, rows), rows.mask).mean()
 
+    def _novelty_inputs(self, rows: Transitions) -> tuple[jax.Array, jax.Array]:
+        """A random MLP of a few coordinates is so smooth that it is guessed between visited places."""
+        if not (frequency := self._config.rnd_frequency):
+            return rows.state, rows.action
+        shape = rows.state.shape[-1], _RND_WAVES
+        phases = (
+            frequency * rows.state @ jax.random.normal(jax.random.key(self._config.seed), shape)
+        )
+        return jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], axis=-1), rows.action
+
     def _surprise(self, params: Any, models: Models, rows: Transitions) -> jax.Array:
         guess, target = (
-            jnp.asarray(self._features.apply(weights, rows.state, rows.action))
+            jnp.asarray(self._features.apply(weights, *self._novelty_inputs(rows)))
             for weights in (params, models.novelty_target)
         )
         return jnp.square(guess - target).mean(axis=-1)

@@ -29,5 +29,6 @@ def get_config() -> dict[str, Any]:
             "reward_scale": 0.05,
             "reward_shift": -0.05,
             "num_envs": 16,
+            "rnd_frequency": 1.0,  # The dead end lies between corridors that are visited early.
         },
     )

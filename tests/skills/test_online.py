@@ -158,6 +158,21 @@ def test_offline_data_gets_the_tasks_least_reward_whatever_its_own_are(
     assert np.unique(batches.reward).tolist() == [label]
 
 
+def test_waves_let_rnd_tell_states_apart_as_a_gaussian_kernel_does(tmp_path):
+    datasets = {"d": make_dataset(tmp_path / "d", [demo(9)])}
+    settings = {"use_skills": False, "offline_ratio": 0, "rnd_frequency": 2}
+    config = configure(supe.SUPEConfig, datasets, **SUPE | settings)
+    learner = supe.SUPE(
+        config, pretrained.without_skills(Run(tmp_path / "r", config), config), None
+    )
+    distances = np.array([0, 0.2, 0.5, 3])
+    states = 5 + distances[:, None] * [0.6, 0, 0.8]
+    waves, _ = learner._novelty_inputs(Replay.empty(4, 3, 2).rows._replace(state=states))
+    likeness = waves @ waves[0] / (waves[0] @ waves[0])
+    # Rahimi and Recht's limit, which 32 waves meet to about 0.12.
+    np.testing.assert_allclose(likeness, np.exp(-np.square(2 * distances) / 2), atol=0.25)
+
+
 def test_a_runs_own_fields_outrank_those_of_its_presets_pretraining(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr("train.skills.train", lambda config, _: asked.append(config.data))
