@@ -16,7 +16,7 @@ def get_config() -> dict[str, Any]:
         "fields": {"img": "pixels", "pusher": "agent_pos"},
     }
     return state | {
-        "steps": 24_000,
+        "steps": 32_000,
         "data": {
             "datasets": {"pusht": {"path": "data/pusht", "state": {"pusher": "state[0:2]"}}},
             "action": {"action": {"relative_to": "pusher"}},

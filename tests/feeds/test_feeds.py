@@ -193,7 +193,8 @@ def test_the_device_feed_gives_the_same_frames(config, size, augment, tolerance)
 def test_a_cpu_keeps_convolutions_out_of_the_compiled_loop(config, monkeypatch, convolves, lengths):
     def update(total, batch):
         state = batch["observation"]["state"].ravel()
-        size = jax.numpy.convolve(state, state[::-1], "valid")[0] if convolves else state @ state
+        line = state[None, None]
+        size = jax.lax.conv(line, line, [1], "VALID").sum() if convolves else state @ state
         return total + size, {"size": size}
 
     data = trackway.load(config)
@@ -202,6 +203,9 @@ def test_a_cpu_keeps_convolutions_out_of_the_compiled_loop(config, monkeypatch, 
 
     def counted(*arguments):
         called.append(len(arguments[-1]["key"]))
+        program = scan.trace(*arguments).jaxpr
+        outermost = {equation.primitive.name for equation in program.eqns}
+        assert ("conv_general_dilated" in outermost) == convolves
         return scan(*arguments)
 
     counted.trace = scan.trace

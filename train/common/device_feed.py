@@ -148,7 +148,11 @@ class DeviceFeed:
         # Drawn for all steps at once: the permutation loops until it lands, which suits no scan body.
         with np.errstate(over="ignore"):  # The hash wraps around, also in its NumPy constants.
             draws = jax.vmap(self._draw)(cursors)
-        return jax.lax.scan(step, state, draws)
+        if len(cursors["key"]) > 1:
+            return jax.lax.scan(step, state, draws)
+        # Even a scan of one step would compile to a loop.
+        state, metrics = step(state, jax.tree.map(lambda rows: rows[0], draws))
+        return state, jax.tree.map(lambda value: jnp.asarray(value)[None], metrics)
 
     def _draw(self, cursor: Any) -> tuple[Any, Any, Any]:
         mixer, size = self._data.mixer, self._data.config.batch_size
