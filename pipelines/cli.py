@@ -5,11 +5,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pipelines.commands import convert, index, inspect, mix, programs, where
+from pipelines.commands import convert, index, inspect, mix, programs, serve, where
 from trackway import __version__, flags
 from trackway.errors import run_command
 
-_COMMANDS = {"convert": convert, "index": index, "inspect": inspect, "mix": mix, "where": where}
+_COMMANDS = {
+    "convert": convert,
+    "index": index,
+    "inspect": inspect,
+    "mix": mix,
+    "serve": serve,
+    "where": where,
+}
 
 
 def main() -> None:

@@ -34,22 +34,46 @@ BASE = {
 DATA = [f"trackway.data.{name}" for name in ("storage", "stats", "fields", "sampling", "images")]
 DATA.append("trackway.data")
 SHARED = {"trackway.data.config", "trackway.data.stride", "trackway.data.windows"}
-CORE = {*DATA, "trackway.policies", "trackway.policies.networks"}
+CORE = {*DATA, "trackway.policies", "trackway.policies.networks", "trackway.policies.pretrained"}
 # Each layer, and those that it may import besides itself.
 LAYERS = {
     **{layer: set(DATA[:depth]) for depth, layer in enumerate(DATA)},
     "trackway.policies.networks": {"trackway.data.fields", "trackway.data.sampling"},
+    "trackway.policies.pretrained": {"trackway.policies.networks"},
     "trackway.policies": CORE,
+    "trackway.serving": CORE,
     "trackway.inspection": set(DATA),
     "trackway.pages": {*DATA, "trackway.inspection"},
     "train.distributed": CORE,
     "train.runs": {*CORE, "train.distributed"},
-    "train.common": {*CORE, "train.distributed", "train.runs", "train.envs", "pipelines"},
+    "train.common": {
+        *CORE,
+        "train.distributed",
+        "train.runs",
+        "train.envs",
+        "train.finetuning",
+        "pipelines",
+    },
+    "train.finetuning": CORE,
     "train.envs": {*CORE, "train.runs", "train"},
-    "train": {*CORE, "train.distributed", "train.runs", "train.common", "train.envs", "pipelines"},
-    "pipelines": {*CORE, "trackway.inspection", "trackway.pages"},
+    "train": {
+        *CORE,
+        "train.distributed",
+        "train.runs",
+        "train.common",
+        "train.envs",
+        "train.finetuning",
+        "pipelines",
+    },
+    "pipelines": {*CORE, "trackway.inspection", "trackway.pages", "trackway.serving"},
 }
 JAX = {"jax", "flax", "orbax"}
+# What a folder may import besides the base packages.
+FURTHER = {
+    "policies": JAX,
+    "pretrained": {"huggingface_hub", "safetensors", "scipy", "tokenizers"},
+    "serving": {"msgpack", "websockets"},
+}
 
 
 def imported(path, top_level_only=False):
@@ -127,7 +151,7 @@ def test_our_modules_are_imported_by_string_in_few_places():
 
 def test_the_core_needs_only_base_packages_and_jax_only_for_policies():
     for path in sources("trackway"):
-        allowed = BASE | (JAX if "policies" in path.parts else set())
+        allowed = BASE.union(*(FURTHER.get(part, ()) for part in path.relative_to(ROOT).parts))
         assert set(imported(path)) - OURS - sys.stdlib_module_names <= allowed, path
 
 

@@ -152,7 +152,7 @@ def _import_networks() -> None:
 
 
 def _import_encoders() -> None:
-    from trackway.policies.networks import encoders  # noqa: F401
+    from trackway.policies.networks import encoders, pretrained_encoders  # noqa: F401
 
 
 def _import_heads() -> None:

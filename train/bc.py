@@ -8,7 +8,8 @@ The head's loss is the squared or absolute error, a cross-entropy over bins, or 
 predicted noise or velocity. Padded steps and columns reach neither the loss nor a denoiser's input.
 
 `CloningNetwork.loss` holds the sum, each head's `losses` the term, and `BehaviourCloning.update`
-the step. docs/cloning.md has the settings.
+the step. docs/cloning.md has the settings, and docs/pretrained.md those for pretrained encoders,
+instructions and `--init`.
 """
 
 from train.common.arguments import check_command
@@ -18,6 +19,7 @@ if __name__ == "__main__":
 
 import logging
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -30,9 +32,10 @@ from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.policies.augment import augment_batch
-from trackway.policies.checkpoint import read_spec
+from trackway.policies.checkpoint import read_spec, read_text_encoder
 from trackway.policies.execution import ExecutionConfig
 from trackway.policies.networks.cloning import NetworkConfig
+from trackway.policies.pretrained.text import TextEncoder, TextEncoderConfig
 from trackway.policies.spec import PolicySpec
 from trackway.registry import NETWORKS
 from train.common.action_bounds import require_bounded_actions
@@ -42,12 +45,14 @@ from train.common.data import open_training_data, require_actions
 from train.common.data_settings import BATCHES, CAMERAS, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Optimizer, TrainState
+from train.finetuning.config import InitConfig
+from train.finetuning.start import read_old_run, relative_rates, starting_params
 from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
 
 _OTHER_TRAINERS = {"planner": "tseq", "gciql": "gciql", "skills": "skills", "intention": "ppo"}
-_DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences", "fps"}
+_DATA_SETTINGS = BATCHES | CAMERAS | {"n_obs", "goal", "sequences", "fps", "language"}
 # Its loss gets the whole batch.
 _FOR_A_USERS_NETWORK = {
     "scales",
@@ -64,6 +69,11 @@ _FOR_A_USERS_NETWORK = {
 class BCConfig(OfflineConfig):
     network: Annotated[NetworkConfig, NETWORKS] = field(default_factory=NetworkConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+    text_encoder: TextEncoderConfig = field(
+        default_factory=TextEncoderConfig
+    )  # for `data.language`
+    init: InitConfig = field(default_factory=InitConfig)
+    freeze: tuple[str, ...] = ()  # parts of the network, such as `encoder` or `trunk.layer_0`
 
     @classmethod
     def defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -83,14 +93,27 @@ class BCConfig(OfflineConfig):
 
 
 class BehaviourCloning(OfflineLearner):
-    def __init__(self, config: BCConfig, data: Loader) -> None:
+    def __init__(self, config: BCConfig, data: Loader, resumed: Path | None = None) -> None:
+        """A run that is `resumed` from a checkpoint finds all there, and loads nothing else."""
         _check_data(config, data)
-        super().__init__(config, data, PolicySpec.for_data(data, config.network, config.execution))
-        self._optimizer = Optimizer(config.optimizer, config.steps)
+        self._config, self._is_new, self._old = config, resumed is None, None
+        if self._is_new and config.init.run:
+            self._old = read_old_run(config.init.run, config.text_encoder)
+        if config.data.language:
+            self.text_encoder = self._open_text_encoder(resumed)
+        width = self.text_encoder.width if self.text_encoder else None
+        spec = PolicySpec.for_data(data, config.network, config.execution, width)
+        super().__init__(config, data, spec)
+        shapes = jax.eval_shape(spec.initial_params, jax.random.key(0))
+        rates = relative_rates(shapes, spec, config.freeze, config.optimizer.learning_rate)
+        self._optimizer = Optimizer(config.optimizer, config.steps, rates)
         self.stages = [Stage(data, self.update, self._validation_sums)]
 
     def initial_state(self) -> TrainState:
-        return self._optimizer.init(self.initial_params())
+        config, params = self._config, self.initial_params()
+        if self._is_new:
+            params = starting_params(params, self.spec, self._old, config.init, config.freeze)
+        return self._optimizer.init(params)
 
     def inference_params(self, state: TrainState) -> Any:
         return state.inference_params
@@ -109,6 +132,14 @@ class BehaviourCloning(OfflineLearner):
         loss = self.apply(params, "loss", batch, key)
         return {"loss": loss} | action_error_sums(self.network, params, batch, key)
 
+    def _open_text_encoder(self, resumed: Path | None) -> TextEncoder:
+        if resumed:
+            return read_text_encoder(resumed, remembered=None)
+        if self._old and self._old.text_encoder:
+            return self._old.text_encoder
+        settings = self._config.text_encoder
+        return TextEncoder(settings.weights, settings.revision, remembered=None)
+
 
 def _needs_bounds(network: Any) -> bool:
     return getattr(getattr(network, "head", network), "needs_bounds", False)
@@ -117,11 +148,15 @@ def _needs_bounds(network: Any) -> bool:
 def _warn_of_unused(config: BCConfig) -> None:
     """Not refused, because changing a preset's `kind` alone leaves the old kind's settings behind."""
     network = config.network
+    if changed_settings(config.text_encoder) and not config.data.language:
+        log.warning("`text_encoder` does nothing without `data.language`.")
     if network.kind != "bc":
         return
     for key in changed_settings(network):
         if key in ("encoder", "image_history") and not config.data.images:
             log.warning("`network.%s` does nothing without `data.images`.", key)
+        if key == "language_width" and not config.data.language:
+            log.warning("`network.%s` does nothing without `data.language`.", key)
     for name, part in (("encoder", network.encoder), ("head", network.head)):
         for key in set(changed_settings(part)).intersection(getattr(part, "unused", ())):
             log.warning("`network.%s.%s` does nothing with this %s.", name, key, name)
@@ -155,16 +190,39 @@ def _decoding_as_begun(data: DataConfig, run: Run) -> DataConfig:
     return replace(data, reduced_decoding=max(reductions, default=1) > 1)
 
 
+def _ignoring_language_as_begun(config: BCConfig, run: Run) -> BCConfig:
+    """Trackway 0.1.0 took `data.language` and read no instruction. Such a run resumes as it was."""
+    if not (run.latest and config.data.language) or read_spec(run.latest).instruction_width:
+        return config
+    log.warning("`data.language` is ignored: this run began without reading instructions.")
+    return replace(config, data=replace(config.data, language=False))
+
+
+def _log_statistics(config: BCConfig, data: Loader) -> None:
+    for name in data.names if config.init.run else ():
+        settings = data.config.datasets[name]
+        source = getattr(settings.statistics, "path", settings.statistics)
+        if source:
+            log.info("Statistics of '%s': the old ones, from %s.", name, source)
+        elif not settings.statistics_of:
+            log.info(
+                "Statistics of '%s': new ones, measured on its data. On the same robot, "
+                "--config.init.statistics=old keeps the old ones.",
+                name,
+            )
+
+
 def train(config: BCConfig, folder: AnyPath) -> TrainState:
     run = open_run(folder, config)
     more: set[str] = set() if config.network.kind == "bc" else _FOR_A_USERS_NETWORK
     check_data_settings(run, config, "bc", _DATA_SETTINGS | more)
     _warn_of_unused(config)
-    data = open_training_data(
-        _decoding_as_begun(config.data, run), config.record, run.saved_statistics(), run
-    )
+    config = _ignoring_language_as_begun(config, run)
+    settings = config.init.with_statistics(_decoding_as_begun(config.data, run))
+    data = open_training_data(settings, config.record, run.saved_statistics(), run)
     run.check_same_data(data.fingerprints)
-    return BehaviourCloning(config, data).train(run)
+    _log_statistics(config, data)
+    return BehaviourCloning(config, data, run.latest).train(run)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from trackway.trees import flatten, map_leaves
 # A stored key, or ("camera", its declared name), to a value for each of N episodes.
 Step = dict[Any, np.ndarray]
 
-_INSTRUCTION_KEYS = "language_instruction", "prompt"
+INSTRUCTION_KEYS = "language_instruction", "prompt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +116,8 @@ class ObservationHistory:
     def add(self, observation: Any, goal: Any, count: int) -> None:
         """A goal holds until the next one. An observation's own `goal` entry also gives one."""
         step = self._checked(observation, count, of_goal=False)
-        instruction = _instruction_in(observation) if self._spec.layout else None
-        instruction = self._instruction if instruction is None else instruction
+        stated = instructions_in(observation, 1) if self._spec.layout else None
+        instruction = stated[0] if stated else self._instruction
         if goal is not None and not self._takes_goal:
             raise TrackwayError(
                 "This policy was not trained on relabelled goals, so it takes no `goal` argument. "
@@ -235,7 +235,7 @@ class ObservationHistory:
         needed = list(fields)
         if not isinstance(raw, Mapping) and len(needed) == 1:
             spec = self._layout.state[names[0]] if len(names) == 1 else None
-            size = np.size(raw) // count
+            size = _as_array(f"The {what}", raw).size // count
             is_declared = spec and spec.stored_width == size != fields[needed[0]].size
             raw = {names[0] if is_declared else needed[0]: raw}
         entries = flatten(raw) if isinstance(raw, Mapping) else {}
@@ -284,14 +284,20 @@ def padding_masks(codec: Codec, count: int) -> dict[str, Any]:
     return {name: np.broadcast_to(mask, (count, *mask.shape)) for name, mask in masks.items()}
 
 
-def _instruction_in(observation: Any) -> str | None:
-    """Of the one episode that a layout's processor serves."""
-    for key in _INSTRUCTION_KEYS if isinstance(observation, Mapping) else ():
+def instructions_in(observation: Any, count: int) -> list[str] | None:
+    """One for each of `count` episodes, or None if the observation states none. A lone one serves all."""
+    for key in INSTRUCTION_KEYS if isinstance(observation, Mapping) else ():
         if observation.get(key) is not None:
-            text = np.asarray(observation[key], object).ravel().tolist()
-            if len(text) != 1 or not isinstance(text[0], str | bytes):
-                raise TrackwayError(f"The observation's '{key}' is no text. Pass one string.")
-            return text[0] if isinstance(text[0], str) else text[0].decode(errors="replace")
+            texts = np.asarray(observation[key], object).ravel().tolist()
+            texts = [
+                text.item() if isinstance(text, np.ndarray) and text.size == 1 else text
+                for text in texts
+            ]
+            if len(texts) not in (1, count) or not all(isinstance(t, str | bytes) for t in texts):
+                each = " for each episode" * (count > 1)
+                raise TrackwayError(f"The observation's '{key}' is no text. Pass one string{each}.")
+            texts = [t if isinstance(t, str) else t.decode(errors="replace") for t in texts]
+            return texts * (count // len(texts))
     return None
 
 
@@ -321,9 +327,17 @@ def _checked_numbers(
     return values.reshape(count, -1).astype(np.float32 if is_narrow else np.float64)
 
 
+def _as_array(label: str, raw: Any) -> np.ndarray:
+    try:
+        return np.asarray(raw)
+    except ValueError:
+        raise TrackwayError(f"{label} has rows of different lengths. Pass an array.") from None
+
+
 def _checked_frame(label: str, raw: Any, camera: Camera) -> np.ndarray:
-    frame = np.atleast_3d(raw)
-    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
+    frame = np.atleast_3d(_as_array(label, raw))
+    is_picture = frame.ndim == 3 and frame.shape[2] in (1, 3, 4) and frame.size
+    if frame.dtype != np.uint8 or not is_picture:
         raise TrackwayError(
             f"{label} is {frame.dtype}{list(frame.shape)}. Pass uint8 RGB [H, W, 3]."
         )
@@ -335,7 +349,7 @@ def _checked_frame(label: str, raw: Any, camera: Camera) -> np.ndarray:
 
 
 def _checked_depth(label: str, raw: Any, camera: Camera) -> np.ndarray:
-    frame = np.asarray(raw)
+    frame = _as_array(label, raw)
     is_plane = frame.ndim >= 2 and frame.shape[2:] in ((), (1,)) and frame.size
     if not is_plane or frame.dtype.kind not in "fiu" or frame.itemsize == 1:
         raise TrackwayError(

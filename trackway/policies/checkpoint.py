@@ -17,6 +17,7 @@ from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, write_json
 from trackway.policies.execution import ExecutionConfig
 from trackway.policies.policy import Policy
+from trackway.policies.pretrained.text import TextEncoder
 from trackway.policies.probe import Examples, replay_probe, write_probe
 from trackway.policies.spec import PolicySpec
 from trackway.policies.weights import restore_tree, save_tree
@@ -30,13 +31,16 @@ def save_policy(
     params: Any,
     statistics: Mapping[str, Statistics],
     examples: Examples,
+    text_encoder: TextEncoder | None = None,
 ) -> None:
+    if text_encoder:
+        text_encoder.save(folder / checkpoints.TEXT_ENCODER_FOLDER)
     save_tree(folder / checkpoints.PARAMS_FOLDER, params)
     checkpoints.write_statistics(folder, statistics)
     content = {"spec": to_json_data(spec), "statistics_fingerprint": fingerprint(statistics)}
     content |= {"spec_fingerprint": fingerprint(content["spec"]), "has_checksums": True}
     write_json(folder / checkpoints.POLICY_FILE, content, checkpoints.POLICY_VERSION)
-    write_probe(folder, spec, params, examples)
+    write_probe(folder, spec, params, examples, text_encoder)
     checkpoints.write_checksums(folder)
 
 
@@ -47,6 +51,12 @@ def read_spec(checkpoint: Path) -> PolicySpec:
 def read_params(checkpoint: Path, spec: PolicySpec) -> Any:
     like = jax.eval_shape(spec.initial_params, jax.random.key(0))
     return restore_tree(checkpoint / checkpoints.PARAMS_FOLDER, like)
+
+
+def read_text_encoder(checkpoint: Path, **options: Any) -> TextEncoder:
+    # First, since a file that is missing here must not be looked for on the Hub.
+    checkpoints.verify_checksums(checkpoint, [checkpoints.TEXT_ENCODER_FOLDER])
+    return TextEncoder(checkpoint.resolve() / checkpoints.TEXT_ENCODER_FOLDER, **options)
 
 
 def load_policy(
@@ -60,7 +70,7 @@ def load_policy(
                 checkpoints.read_saved_spec(folder),
                 checkpoints.read_statistics(folder),
             )
-        spec = parse(PolicySpec, saved)
+        spec = as_saved = parse(PolicySpec, saved)
         if execution is not None:
             if getattr(spec.network, "acts_step_by_step", False):
                 raise TrackwayError(f"{path} acts one step at a time. Drop `execution`.")
@@ -71,13 +81,21 @@ def load_policy(
                 "%s has not begun to train its actor, so its actions mean nothing yet.", path
             )
         with checkpoints.naming_earlier(path):
-            policy = make_policy(spec, read_params(folder, spec), name, statistics[name])
+            text_encoder = read_text_encoder(folder) if spec.instruction_width else None
+            params = read_params(folder, spec)
+            policy = make_policy(as_saved, params, name, statistics[name], text_encoder)
             replay_probe(folder, policy)
             # Last, because the checks above can say more about a fault that they find.
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
-    return policy
+    return Policy(spec, policy.params, name, statistics[name], text_encoder)
 
 
-def make_policy(spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> Policy:
+def make_policy(
+    spec: PolicySpec,
+    params: Any,
+    dataset: str,
+    statistics: Statistics,
+    text_encoder: TextEncoder | None = None,
+) -> Policy:
     """`params` may be spread over devices and processes. The policy keeps a copy on one device."""
-    return Policy(spec, jax.device_put(jax.device_get(params)), dataset, statistics)
+    return Policy(spec, jax.device_put(jax.device_get(params)), dataset, statistics, text_encoder)

@@ -14,6 +14,7 @@ class ExecutionConfig(Config):
     steps: PositiveInt | None = None  # actions taken between plans: half a chunk, or 1 to ensemble
     ensemble: bool = False  # average every chunk that covers the step
     ensemble_decay: float = 0.0  # m: the i-th oldest chunk weighs exp(-m i)
+    denoising_steps: PositiveInt | None = None  # DDIM's for a `ddpm` head, or Euler's for `flow`
 
     def steps_per_plan(self, n_action: int) -> int:
         if (self.steps or 1) > n_action:
@@ -24,6 +25,16 @@ class ExecutionConfig(Config):
 
 
 Fields = dict[str, np.ndarray]
+
+
+def overlap_weights(length: int, elapsed: int, delay: int) -> np.ndarray:
+    """Real-time chunking's soft mask [length], for a chunk that starts `elapsed` steps after the last.
+
+    It is 1 for the `delay` actions that run before the chunk arrives, and decays to 0 where the last ends.
+    """
+    overlap = max(length - elapsed, 0)
+    ramp = np.clip((overlap - np.arange(length)) / (overlap - min(delay, overlap) + 1), 0, 1)
+    return (ramp * np.expm1(ramp) / np.expm1(1)).astype(np.float32)
 
 
 class Chunks:

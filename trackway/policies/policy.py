@@ -7,11 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from trackway.data.fields.instructions import BLANK
+from trackway.data.observations import instructions_in
 from trackway.data.processor import Action, Observation, Processor, as_one_row
 from trackway.data.sampling import mixing
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.schema import Field
-from trackway.policies.execution import Chunks, Fields
+from trackway.errors import TrackwayError
+from trackway.policies.execution import Chunks, Fields, overlap_weights
+from trackway.policies.pretrained.text import TextEncoder
 from trackway.policies.spec import PolicySpec
 from trackway.trees import map_leaves
 
@@ -34,10 +38,19 @@ class Policy:
         dataset: The dataset whose names and units it takes and gives.
         statistics: That dataset's statistics.
         processor: Its transforms, which hold the observation history.
+        text_encoder: What embeds its instructions, if it was trained with `data.language`.
     """
 
-    def __init__(self, spec: PolicySpec, params: Any, dataset: str, statistics: Statistics) -> None:
+    def __init__(
+        self,
+        spec: PolicySpec,
+        params: Any,
+        dataset: str,
+        statistics: Statistics,
+        text_encoder: TextEncoder | None = None,
+    ) -> None:
         self.spec, self.params, self.dataset, self.statistics = spec, params, dataset, statistics
+        self.text_encoder = text_encoder
         self.processor = Processor(spec.processor, dataset, statistics)
         self.codec, self._history = self.processor.codec, self.processor.history
         self.network = spec.build_network()
@@ -52,6 +65,16 @@ class Policy:
     def goal_fields(self) -> dict[str, Field]:
         """What its `goal` needs. Empty unless it was trained on relabelled goals."""
         return self.processor.goal_fields
+
+    @property
+    def needs_instruction(self) -> bool:
+        """Whether it was trained with this dataset's instructions, and so acts only when given one."""
+        return bool(self.spec.instruction_width) and self.codec.layout.language not in (None, BLANK)
+
+    @property
+    def chunks_in_real_time(self) -> bool:
+        """Whether `chunk` can go on smoothly from one that is under way. That takes the `flow` head."""
+        return self.spec.head_kind == "flow"
 
     @property
     def fps(self) -> float | None:
@@ -81,6 +104,7 @@ class Policy:
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
                 [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
+                A `language_instruction`, or `prompt`, is any text. It holds until the next or `reset`.
             goal: Each of `goal_fields`. It holds until the next goal or `reset`.
 
         Returns:
@@ -93,13 +117,40 @@ class Policy:
 
     def observe(self, observation: Observation, goal: Observation | None = None) -> None:
         """Add an observation to the history without acting."""
-        self._history.add(as_one_row(observation), as_one_row(goal), 1)
+        self._add(as_one_row(observation), as_one_row(goal), 1)
+
+    def chunk(self, elapsed: int | None = None, delay: int = 0) -> Action:
+        """Plan from what `observe` has seen, for a caller that carries out the chunk itself.
+
+        Args:
+            elapsed: For real-time chunking, the steps since the observation of the last chunk.
+                The new one then agrees with the rest of that one. See `chunks_in_real_time`.
+            delay: How many more of that one's actions will run before the new one is ready.
+
+        Returns:
+            The commands [T, ...] from the newest observation on, each as `act` would give it.
+
+        Example:
+            >>> import trackway
+            >>> policy = trackway.load_policy("runs/first")
+            >>> policy.observe({"state": [0.1, 0.2, 0.3]})
+            >>> policy.chunk().shape
+            (1, 2)
+        """
+        return map_leaves(lambda rows: rows[0], self.chunk_batch(elapsed, delay))
+
+    def forget_observations(self) -> None:
+        """Empty the history, the goal and the instruction. Unlike `reset`, keep the last chunk."""
+        self.processor.reset()
+        self._language: dict[str, np.ndarray] | None = None
 
     def reset_batch(self, seeds: Sequence[int]) -> None:
         """Start an episode for each seed. Each goes as it would alone."""
         self._keys = np.array([mixing.make_key(int(seed)) for seed in seeds])
-        self.processor.reset()
+        self.forget_observations()
         self._chunks = Chunks(self.spec.execution, self.spec.n_action)
+        self._last_chunk: Fields = {}
+        self._chunks_given = 0
         self._plan: Fields = {}
         self._skill: np.ndarray | None = None
 
@@ -107,19 +158,35 @@ class Policy:
         self, observations: Observation, goals: Observation | None = None
     ) -> dict[str, Any]:
         """As `observe`, with a leading axis over the episodes. Return `network_input()`."""
-        self._history.add(observations, goals, len(self._keys))
-        return self._history.batch()
+        self._add(observations, goals, len(self._keys))
+        return self.network_input()
 
     def act_batch(self, observations: Observation, goals: Observation | None = None) -> Action:
         """As `act`, with a leading axis over the episodes."""
-        self._history.add(observations, goals, len(self._keys))
+        self._add(observations, goals, len(self._keys))
         if self._chunks.needs_plan:
-            self._replan()
+            self._chunks.add(self._replan(self._chunks.step, self.network_input()))
         actions, weights = self._chunks.take()
         specs = self.codec.layout.action.items()
         return self.processor.as_stored(
             {n: s.unselect(s.average(actions[n], weights)) for n, s in specs}
         )
+
+    def chunk_batch(self, elapsed: int | None = None, delay: int = 0) -> Action:
+        """As `chunk`, with a leading axis over the episodes."""
+        if self._history.is_empty:
+            raise TrackwayError("The policy has seen nothing to plan from. Call `observe` first.")
+        inputs = self.network_input()
+        if elapsed is not None:
+            inputs["previous"] = self._under_way(elapsed, delay)
+        chunk = self._replan(self._chunks_given, inputs)
+        self._chunks_given += 1
+        specs, leading = self.codec.layout.action, next(iter(chunk.values())).shape[:2]
+        commands = {
+            n: specs[n].unselect(plain.reshape(-1, plain.shape[2])) for n, plain in chunk.items()
+        }
+        stored = self.processor.as_stored(commands)
+        return map_leaves(lambda rows: rows.reshape(*leading, *rows.shape[1:]), stored)
 
     def plan(self, episode: int = 0) -> Fields:
         """A planner's latest plan: where each field will be after each of `spec.scales` steps.
@@ -129,8 +196,11 @@ class Policy:
         return {name: waypoints[episode] for name, waypoints in self._plan.items()}
 
     def network_input(self) -> dict[str, Any]:
-        """The history as the loader would give it: a batch's `observation`, and any `goal`."""
-        return self._history.batch()
+        """The history as the loader would give it: a batch's `observation`, and any `goal`.
+
+        A policy that reads instructions also gets `language`, their `embedding` and its `mask`.
+        """
+        return self._history.batch() | ({"language": self._language} if self._language else {})
 
     def predict(self, inputs: Mapping[str, Any], keys: np.ndarray) -> dict[str, Any]:
         """The network's normalised outputs. `keys` holds a uint32 for each row."""
@@ -141,13 +211,44 @@ class Policy:
         commands = self.codec.commands(chunks, self._history.read, self._history.now)
         return self.processor.as_stored({name: values[:, 0] for name, values in commands.items()})
 
-    def _replan(self) -> None:
-        step, inputs = self._chunks.step, self._history.batch()
+    def _add(self, observations: Any, goals: Any, count: int) -> None:
+        """Nothing is kept of a step that is refused."""
+        language = self._language
+        if self.text_encoder:
+            texts = instructions_in(observations, count)
+            if texts or language is None:
+                language = self.text_encoder.embed(texts or [""] * count)
+            if self.needs_instruction and not language["mask"].all():
+                raise TrackwayError(
+                    "This policy was trained with instructions, and has none, or a blank one. Give "
+                    "the observation a `language_instruction` or a `prompt`, such as 'open the drawer'."
+                )
+        self._history.add(observations, goals, count)
+        self._language = language
+
+    def _under_way(self, elapsed: int, delay: int) -> dict[str, np.ndarray]:
+        """The rest of the last chunk, as the network would give it from the newest observation."""
+        if not self.chunks_in_real_time:
+            raise TrackwayError("Real-time chunking needs the `flow` head. Drop `elapsed`.")
+        if not self._last_chunk:
+            raise TrackwayError("There is no earlier chunk to go on from. Drop `elapsed` at first.")
+        if min(elapsed, delay) < 0:
+            raise TrackwayError("`elapsed` and `delay` count steps. Give 0 or more.")
+        length = self.spec.n_action
+        steps = np.minimum(np.arange(length) + min(elapsed, length), length - 1)
+        rest = {name: plain[:, steps] for name, plain in self._last_chunk.items()}
+        return {
+            "action": self.codec.normalized_actions(rest, self._history.read, self._history.now),
+            "weights": overlap_weights(length, elapsed, delay),
+        }
+
+    def _replan(self, step: int, inputs: dict[str, Any]) -> Fields:
         if self._skill is not None and (age := step % self.spec.n_action):
             inputs |= {"skill": self._skill, "age": age}  # A skill is under way.
         keys = mixing.fold(self._keys, np.full_like(self._keys, step))
         outputs = jax.device_get(self.predict(inputs, keys))
         place, self._skill = (self._history.read, self._history.now), outputs.get("skill")
-        self._chunks.add(self.codec.plain_actions(outputs["action"], *place))
+        self._last_chunk = self.codec.plain_actions(outputs["action"], *place)
         if "delta" in outputs:
             self._plan = self.codec.waypoints(outputs["delta"], *place)
+        return self._last_chunk

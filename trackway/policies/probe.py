@@ -13,23 +13,32 @@ from trackway.data.sampling.features import Batch
 from trackway.data.storage.schema import OBSERVATION
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy, predict
+from trackway.policies.pretrained.text import TextEncoder
 from trackway.policies.spec import PolicySpec
 
 # In normalised units: above rounding between machines and decoders, below any real fault.
 _STATE_TOLERANCE, _IMAGE_TOLERANCE = 1e-3, 2e-2
 _KEYS = np.zeros(1, np.uint32)
+_INSTRUCTION = "Pick up the red block."  # Saved probes depend on these words.
 
 # Dataset name -> one step's stored fields, and the batch that the loader makes of it.
 Examples = Mapping[str, tuple[Mapping[str, np.ndarray], Batch]]
 
 
-def write_probe(folder: Path, spec: PolicySpec, params: Any, examples: Examples) -> None:
+def write_probe(
+    folder: Path,
+    spec: PolicySpec,
+    params: Any,
+    examples: Examples,
+    text_encoder: TextEncoder | None = None,
+) -> None:
+    language = {"language": text_encoder.embed([_INSTRUCTION])} if text_encoder else {}
     probe: dict[str, Any] = {}
     for number, dataset in enumerate(spec.structure.layouts):
         raw, batch = examples[dataset]
         probe |= {f"{number}/input/{key.removeprefix(OBSERVATION)}": v for key, v in raw.items()}
         # From the loader's batch, so that replaying compares the policy's path with training's.
-        outputs = predict(spec.build_network(), params, _inputs(spec, batch), _KEYS)
+        outputs = predict(spec.build_network(), params, _inputs(spec, batch) | language, _KEYS)
         probe[f"{number}/action"] = np.asarray(outputs["action"])
     np.savez(folder / PROBE_FILE, allow_pickle=False, **probe)
 
@@ -38,7 +47,9 @@ def read_example(folder: Path, policy: Policy) -> tuple[dict[str, np.ndarray], B
     """The raw observation that was kept, and the network input that `policy` makes of it."""
     raw = {name: _read(folder, policy, f"input/{name}") for name in policy.observation_fields}
     policy.reset(seed=0)
-    policy.observe(raw, raw if policy.goal_fields else None)
+    policy.observe(
+        {"language_instruction": _INSTRUCTION} | raw, raw if policy.goal_fields else None
+    )
     inputs = policy.network_input()
     policy.reset(seed=0)
     return raw, inputs

@@ -15,6 +15,7 @@ from trackway.data.loader import Loader
 from trackway.data.observations import ProcessorSpec
 from trackway.errors import TrackwayError
 from trackway.policies.execution import ExecutionConfig
+from trackway.policies.networks.heads import DDPM_STEPS
 from trackway.registry import NETWORKS
 
 AnyNetwork = Any  # the settings of a registered kind
@@ -36,15 +37,44 @@ class PolicySpec(Config):
     can_act: bool = True  # false until training has reached the part that gives actions
     resize: Resize = "bilinear"
     pads_frames: bool = False
+    instruction_width: int | None = None  # of an embedded instruction, if it reads one
+
+    def __post_init__(self) -> None:
+        if not (steps := self.denoising_steps):
+            return
+        if self.head_kind not in ("ddpm", "flow"):
+            raise TrackwayError(
+                "Only the `ddpm` and `flow` heads denoise. Drop `execution.denoising_steps`."
+            )
+        if self.head_kind == "ddpm" and steps > (most := self.network.head.steps or DDPM_STEPS):
+            raise TrackwayError(
+                f"execution.denoising_steps={steps} is more than the head has. Use at most {most}."
+            )
 
     @classmethod
     def for_data(
-        cls, data: Loader, network: AnyNetwork, execution: ExecutionConfig | None = None
+        cls,
+        data: Loader,
+        network: AnyNetwork,
+        execution: ExecutionConfig | None = None,
+        instruction_width: int | None = None,
     ) -> "PolicySpec":
         if data.config.layout:
             raise TrackwayError("Trackway's networks take its own batches. Drop `layout`.")
         processor = ProcessorSpec.for_data(data.config, data.structure)
-        return cls(network, execution or ExecutionConfig(), **_processor_fields(processor))
+        shared = _processor_fields(processor)
+        return cls(
+            network, execution or ExecutionConfig(), **shared, instruction_width=instruction_width
+        )
+
+    @property
+    def head_kind(self) -> str | None:
+        """That of the built-in cloning network's head. None for any other network."""
+        return self.network.head.kind if self.network.kind == "bc" else None
+
+    @property
+    def denoising_steps(self) -> int | None:
+        return self.execution.denoising_steps
 
     @property
     def processor(self) -> ProcessorSpec:
@@ -72,6 +102,9 @@ class PolicySpec(Config):
         if self.goal:
             inputs["goal"] = {"state": np.zeros((1, sum(self.structure.goal.values())), np.float32)}
             inputs["goal"] |= self._blank_frames(1) if self.has_goal_images else {}
+        if self.instruction_width:
+            embedding = np.zeros((1, self.instruction_width), np.float32)
+            inputs["language"] = {"embedding": embedding, "mask": np.ones(1, bool)}
         return self.build_network().init(key, inputs, np.zeros(1, np.uint32))["params"]
 
     def _blank_frames(self, *leading: int) -> dict[str, Any]:

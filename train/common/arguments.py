@@ -35,6 +35,12 @@ def parse_flags(
     )
     parser.add_argument("--config", metavar="FILE", help="a preset, or your own .py or .json")
     flags.add_data_flag(parser)
+    if name == "bc":
+        parser.add_argument(
+            "--init",
+            metavar="RUN",
+            help="start from its weights, and without --config from its model",
+        )
     parser.add_argument("--path", default="runs", help="a folder or bucket of runs (default: runs)")
     parser.add_argument("--name", default=name, help=f"this run's folder (default: {name})")
     parser.add_argument("--project", help="also log to this Weights & Biases project")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from trackway import buckets, cache, flags
-from trackway.config import parse
+from trackway.config import merged, parse
 from trackway.data.flags import with_data
 from trackway.errors import run_command
 from trackway.extras import check_installed
@@ -17,6 +17,7 @@ from trackway.files import AnyPath, cache_folder
 from train.common.arguments import parse_flags
 from train.common.config import TrainConfig
 from train.distributed import hosts
+from train.finetuning.config import inherited_settings
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -51,6 +52,10 @@ def cache_compiled_code() -> None:
 
 def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[str, Any]) -> C:
     values = flags.read_config(parsed.config)
+    if init := getattr(parsed, "init", None):
+        if not parsed.config:
+            values = inherited_settings(init, buckets.as_path(parsed.path) / parsed.name)
+        values = merged(values, {"init": {"run": init}})
     values |= {key: getattr(parsed, key) for key in ("project", "debug") if getattr(parsed, key)}
     # After the config file has run, because it may register kinds with settings of their own.
     overrides = flags.typed(overrides, config_class)

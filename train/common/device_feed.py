@@ -19,6 +19,7 @@ from trackway.data.sampling.measure import lost_in_float32
 from trackway.data.sampling.rows import SampleRows
 from trackway.data.stride import Stride
 from trackway.errors import TrackwayError
+from trackway.policies.pretrained.text import TextEncoder
 from train.common.device_frames import DeviceFrames
 from train.common.precision import in_32_bits, is_resolved
 from train.distributed.sharding import Placement
@@ -34,20 +35,30 @@ class DeviceFeed:
     Data that float32 cannot resolve, such as small steps on a large offset, is refused.
 
     Args:
-        data: What `trackway.load` returned, with no depth and no language. Its cameras' frames are
+        data: What `trackway.load` returned, with no depth. Its cameras' frames are
             decoded once and kept on the devices, so they must fit there.
         placement: The devices to use. By default all of them.
+        text_encoder: Needed with `language`. The devices hold no text, so in place of
+            `language_instruction` a batch has `language`, as the encoder's `embed` gives it.
     """
 
-    def __init__(self, data: Loader, placement: Placement | None = None) -> None:
+    def __init__(
+        self,
+        data: Loader,
+        placement: Placement | None = None,
+        text_encoder: TextEncoder | None = None,
+    ) -> None:
         if not isinstance(data, IndexedData):
             raise TrackwayError('The `device` feed needs an index. Load with "feed": "device".')
         if data.config.layout:
             raise TrackwayError(
                 "The `device` feed gives Trackway's own batches alone. Drop `layout`, or use `indexed`."
             )
-        if data.config.language:
-            raise TrackwayError("The `device` feed holds no text. Drop `language`.")
+        if data.config.language and not text_encoder:
+            raise TrackwayError(
+                "The `device` feed holds no text. Drop `language`, or give it a `text_encoder`."
+            )
+        self._text_encoder = text_encoder if data.config.language else None
         self._frames = DeviceFrames(data)
         self._data, self._placement = data, placement or Placement()
         self._placement.check_batch_size(data.config.batch_size)
@@ -91,7 +102,8 @@ class DeviceFeed:
         firsts = np.cumsum(lengths) - lengths
         steps = np.arange(len(episodes)) - firsts[episodes]
         everything = np.arange(len(lengths)), 0 * lengths, lengths - 1
-        _hold = train.source.hold(dict.fromkeys(keys, everything))
+        spoken = [layout.language] if self._text_encoder and layout.language else []
+        _hold = train.source.hold(dict.fromkeys([*keys, *spoken], everything))
         stored = {key: train.values(key, episodes, steps) for key in keys}
         columns = {key: in_32_bits(values) for key, values in stored.items()}
         self._check_precision(name, stored, columns)
@@ -104,7 +116,12 @@ class DeviceFeed:
             "ids": train.source.ids,
             "stored_steps": train.source.stored_steps(episodes, steps),
         }
-        table = {key: values.astype(np.int32) for key, values in integers.items()}
+        table: dict[str, Any] = {key: values.astype(np.int32) for key, values in integers.items()}
+        if self._text_encoder:
+            texts = train.texts(layout.language, episodes, steps)
+            numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+            table["instructions"] = np.array([numbers[text] for text in texts], np.int32)
+            table["language"] = self._text_encoder.embed(numbers)
         frames = self._frames.decoded(name, episodes, steps)
         return table | {"terminal": train.terminal, "columns": columns, "frames": frames}
 
@@ -182,6 +199,9 @@ class DeviceFeed:
             rows = rows._replace(keys=keys, goal_draw=source.uniform(keys, 0))
             rows = with_goals(data.config.goal, rows, jnp)
             batch, steps = samples.build(data.config, data.codecs[name], rows, jnp)
+            if self._text_encoder:
+                at = batch.pop("language_instruction")
+                batch["language"] = {key: values[at] for key, values in table["language"].items()}
             places = {
                 part: table["firsts"][(rows.goal if part == "goal" else rows).episode, None] + at
                 for part, at in steps.items()
@@ -238,6 +258,10 @@ class _DeviceSource(NamedTuple):
 
     def stored_steps(self, episodes: Any, steps: Any) -> Any:
         return self.table["stored_steps"][self.table["firsts"][episodes] + steps]
+
+    def texts(self, key: str | None, episodes: Any, steps: Any) -> Any:
+        """As rows of the table's `language`."""
+        return self.table["instructions"][self.table["firsts"][episodes] + steps]
 
     def values(self, key: str, episodes: Any, steps: Any) -> Any:
         return self.table["columns"][key][self.table["firsts"][episodes] + steps]

@@ -10,6 +10,7 @@ import numpy as np
 from trackway.data.loader import Loader
 from trackway.data.sampling.features import Batch
 from trackway.errors import TrackwayError
+from trackway.policies.pretrained.text import TextEncoder
 from train.common.device_feed import DeviceFeed, Update
 from train.common.loop import Advance
 from train.common.precision import in_32_bits, is_resolved
@@ -20,8 +21,14 @@ _EPISODES_NAMED = 256  # for each dataset
 
 
 class HostFeeding:
-    def __init__(self, data: Loader, update: Update, placement: Placement) -> None:
-        self._data, self._placement = data, placement
+    def __init__(
+        self,
+        data: Loader,
+        update: Update,
+        placement: Placement,
+        text_encoder: TextEncoder | None = None,
+    ) -> None:
+        self._data, self._placement, self._text_encoder = data, placement, text_encoder
         self._batches: Iterator[Batch] | None = None
         self.update = jax.jit(update, donate_argnums=0, out_shardings=placement.replicated)
 
@@ -34,7 +41,7 @@ class HostFeeding:
         )
         batch = next(self._batches)
         waited = time.perf_counter() - start
-        state, metrics = self.update(state, on_devices(batch, self._placement))
+        state, metrics = self.update(state, on_devices(batch, self._placement, self._text_encoder))
         ids = np.stack([batch["dataset_id"], batch["episode_id"]], axis=1)
 
         def describe(_: int) -> str:
@@ -60,7 +67,11 @@ class ScannedFeeding:
         return Advance(state, stop, metrics, samples, describe_batch=describe)
 
 
-def on_devices(batch: Batch, placement: Placement) -> Batch:
+def on_devices(
+    batch: Batch, placement: Placement, text_encoder: TextEncoder | None = None
+) -> Batch:
+    if text_encoder:
+        batch = batch | {"language": text_encoder.embed(batch["language_instruction"])}
     for key, values in batch.get("extra", {}).items():
         if not is_resolved(values, in_32_bits(values)):
             raise TrackwayError(

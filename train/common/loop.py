@@ -15,6 +15,7 @@ import numpy as np
 from trackway.data.stats.statistics import Statistics
 from trackway.errors import TrackwayError
 from trackway.policies.checkpoint import make_policy, save_policy
+from trackway.policies.pretrained.text import TextEncoder
 from trackway.policies.probe import Examples
 from trackway.policies.spec import PolicySpec
 from trackway.progress import progress_bar
@@ -56,6 +57,7 @@ class Learner:
     network: Any
     statistics: Mapping[str, Statistics]
     examples: Examples
+    text_encoder: TextEncoder | None = None
     stage_steps = 0
     stage_ends: tuple[int, ...] = ()
     evaluates_at_start = False
@@ -92,14 +94,14 @@ class Learner:
         return self.network.apply({"params": params}, *inputs, method=method, **options)
 
     def policy(self, state: Any, dataset: str) -> Any:
-        return make_policy(
-            self.spec, self.inference_params(state), dataset, self.statistics_of(state)[dataset]
-        )
+        params, statistics = self.inference_params(state), self.statistics_of(state)[dataset]
+        return make_policy(self.spec, params, dataset, statistics, self.text_encoder)
 
     def save_policy(self, state: Any, step: int, folder: Path) -> None:
         params = jax.device_get(self.inference_params(state))
         spec = dataclasses.replace(self.spec, can_act=self.can_act(step))
-        save_policy(folder, spec, params, self.statistics_of(state), self.examples_of(state))
+        statistics, examples = self.statistics_of(state), self.examples_of(state)
+        save_policy(folder, spec, params, statistics, examples, self.text_encoder)
 
 
 def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:

@@ -87,11 +87,10 @@ class OfflineLearner(Learner):
         metrics: dict[str, float] = {}
         for name in data.names:
             batches = data.validation(name, jax.process_index(), jax.process_count())
+            placed = (on_devices(batch, self.placement, self.text_encoder) for batch in batches)
             parts = [
-                jax.device_get(
-                    self._jitted_sums[sums](params, on_devices(batch, self.placement), n)
-                )
-                for n, batch in enumerate(itertools.islice(batches, self.config.val_steps))
+                jax.device_get(self._jitted_sums[sums](params, batch, n))
+                for n, batch in enumerate(itertools.islice(placed, self.config.val_steps))
             ]
             totals = (
                 jax.tree.map(lambda *values: np.sum(values, 0, np.float64), *parts) if parts else {}
@@ -102,10 +101,12 @@ class OfflineLearner(Learner):
 
     def _feed(self, stage: Stage) -> HostFeeding | ScannedFeeding:
         if stage.data.config.feed != "device":
-            return HostFeeding(stage.data, stage.update, self.placement)
+            return HostFeeding(stage.data, stage.update, self.placement, self.text_encoder)
         assert isinstance(stage.data, IndexedData)
         if id(stage.data) not in self._device_feeds:  # Only one mixture is kept on the devices.
-            self._device_feeds = {id(stage.data): DeviceFeed(stage.data, self.placement)}
+            self._device_feeds = {
+                id(stage.data): DeviceFeed(stage.data, self.placement, self.text_encoder)
+            }
         feed = self._device_feeds[id(stage.data)]
         return ScannedFeeding(stage.data, stage.update, feed, self.config.scan_steps)
 

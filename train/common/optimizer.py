@@ -57,7 +57,13 @@ class TrainState(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, steps: int) -> None:
+    """`rates` is a tree like the weights, of factors on the learning rate.
+
+    Weights whose factor is 0 are frozen: they get no gradient and no state, and keep every bit.
+    """
+
+    def __init__(self, config: OptimizerConfig, steps: int, rates: Any = None) -> None:
+        self._rates = rates
         self._decay, self._schedule = config.ema_decay, make_schedule(config, steps)
         limit, decay = config.clip_gradient, config.weight_decay
         self._transform = optax.chain(
@@ -77,7 +83,9 @@ class Optimizer:
 
     def init(self, params: Any) -> TrainState:
         average = jax.tree.map(jnp.copy, params) if self._decay else None
-        return TrainState(jnp.int32(0), params, self._transform.init(params), average)
+        return TrainState(
+            jnp.int32(0), params, self._transform.init(self._trained(params)), average
+        )
 
     def apply_loss(
         self,
@@ -89,19 +97,36 @@ class Optimizer:
 
         Where a trainer has several losses, `name` tells their metrics apart.
         """
-        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
-        changes, optimizer = self._transform.update(gradients, state.optimizer, state.params)
-        params, average = optax.apply_updates(state.params, changes), None
+        trained, average = self._trained(state.params), None
+        (value, metrics), gradients = jax.value_and_grad(
+            lambda trained: loss(_filled(trained, state.params)), has_aux=True
+        )(trained)
+        changes, optimizer = self._transform.update(gradients, state.optimizer, trained)
+        if self._rates is not None:
+            changes = jax.tree.map(jnp.multiply, changes, self._trained(self._rates))
+        trained = optax.apply_updates(trained, changes)
+        params = _filled(trained, state.params)
         if self._decay:
             # The memory starts short, or the random initial weights would linger in a brief run.
             decay = jnp.minimum(self._decay, (1 + state.step) / (10 + state.step))
-            average = optax.incremental_update(params, state.average, 1 - decay)
+            average = optax.incremental_update(trained, self._trained(state.average), 1 - decay)
+            average = _filled(average, state.average)
         summary = {"loss": value, "gradient_norm": optax.tree.norm(gradients)}
         if name:
             summary = {f"{name}_{key}": item for key, item in summary.items()}
         else:
             summary["learning_rate"] = self._schedule(state.step)
         return TrainState(state.step + 1, params, optimizer, average), summary | metrics
+
+    def _trained(self, params: Any) -> Any:
+        """With None for each frozen array."""
+        if self._rates is None:
+            return params
+        return jax.tree.map(lambda rate, array: array if rate else None, self._rates, params)
+
+
+def _filled(trained: Any, params: Any) -> Any:
+    return jax.tree.map(lambda old, new: old if new is None else new, params, trained)
 
 
 def _direction(kind: str) -> optax.GradientTransformation:

@@ -29,6 +29,9 @@ class EnvConfig(Config):
     score_range: tuple[float, float] | None = None  # the returns that score 0 and 100
     # Reward success alone. Returns count 1 for it and 0 otherwise, and online learning sees 0 and -1.
     sparse_reward: bool = False
+    instruction: str | None = (
+        None  # for a policy that reads one, unless the environment observes it
+    )
 
 
 @dataclass(frozen=True)

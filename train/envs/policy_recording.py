@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 from typing import Any
 
@@ -9,6 +10,7 @@ import h5py
 import numpy as np
 
 from trackway import buckets, checkpoints
+from trackway.data.observations import INSTRUCTION_KEYS
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, atomic_path
 from trackway.policies.checkpoint import load_policy
@@ -84,6 +86,8 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
 def _write(group: Any, rollout: Rollout) -> None:
     steps = [flatten(observation) for observation in rollout.observations]
     columns = {name: np.array([step[name] for step in steps]) for name in steps[0]}
+    for key in columns.keys() & INSTRUCTION_KEYS:  # As RoboCasa keeps it.
+        group.attrs["ep_meta"] = json.dumps({"lang": str(columns.pop(key)[0])})
     if len(rollout.frames) == len(steps):
         columns["image"] = np.array(rollout.frames)
     for name, values in columns.items():

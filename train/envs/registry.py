@@ -132,7 +132,9 @@ class Named(gymnasium.Wrapper):
             name: gymnasium.spaces.Box(-np.inf, np.inf, value.shape, np.float64)
             for name, value in self._added.items()
         }
-        self.observation_space = gymnasium.spaces.Dict(self._renamed(spaces) | boxes)
+        self._stated = {"language_instruction": config.instruction} if config.instruction else {}
+        texts = {name: gymnasium.spaces.Text(len(text)) for name, text in self._stated.items()}
+        self.observation_space = gymnasium.spaces.Dict(self._renamed(spaces) | boxes | texts)
         self._collected, self._steps = 0.0, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -172,7 +174,8 @@ class Named(gymnasium.Wrapper):
             else:
                 rate = (target - self._collected) / max(1, time_limit(self.env) - self._steps)
             self._added[RETURN_TO_GO] = np.array(rate)
-        return self._renamed({self._lone: observation} if self._lone else observation) | self._added
+        observed = self._renamed({self._lone: observation} if self._lone else observation)
+        return observed | self._added | self._stated
 
     def _renamed(self, observed: Mapping[str, Any]) -> dict[str, Any]:
         return {

@@ -44,6 +44,10 @@ def values(
         plain = spec.compose(increments, shares, xp)
     else:
         plain = spec.select(read(spec.key, steps), xp)
+    return _seen_from(spec, plain, read, now, xp)
+
+
+def _seen_from(spec: FieldSpec, plain: Any, read: Read, now: Any, xp: Any = np) -> Any:
     if origin := spec.origin:
         plain = spec.subtract(plain, origin.select(read(origin.key, now), xp), origin.kind, xp)
     if heading := spec.heading:
@@ -146,6 +150,19 @@ class Codec:
                     fields[name], origin.select(read(origin.key, now)), origin.kind
                 )
         return fields
+
+    def normalized_actions(
+        self, fields: Mapping[str, np.ndarray], read: Read, now: np.ndarray
+    ) -> np.ndarray:
+        """The inverse of `plain_actions`, for a policy that may since have moved on to `now`."""
+        specs, steps = self.layout.action, next(iter(fields.values()))[..., 0]
+        return _pack(
+            self.structure.action,
+            self.action_normalizers,
+            lambda name: _seen_from(specs[name], fields[name], read, now),
+            steps,
+            np,
+        )
 
     def waypoints(self, deltas: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `delta`: where each field will be, [B, K, D] in the stored units."""

@@ -9,6 +9,8 @@ from trackway.data.fields.lookup import find_key
 from trackway.data.storage.schema import LANGUAGE_KEYS, TEXT, Field, Schema
 from trackway.errors import TrackwayError
 
+BLANK = repr("")  # the name of a constant instruction that says nothing
+
 
 class Instruction(NamedTuple):
     name: str  # the key under which feeds offer the text

@@ -27,21 +27,29 @@ class NetworkConfig(Config):
     state_history: bool = True  # false zeroes all but the newest state
     image_history: bool = True  # false encodes the newest frames alone
     kind: Literal["bc"] = "bc"
+    language_width: PositiveInt = 64  # an instruction's embedding is projected to this
 
 
 class CloningNetwork(nn.Module):
-    """Maps a batch's `observation` and `goal` to normalised action chunks [B, T, A]."""
+    """Maps a batch's `observation`, `goal` and `language` to normalised action chunks [B, T, A].
+
+    With `previous`, a chunk goes on from one that is under way, as `FlowHead` describes.
+    """
 
     config: NetworkConfig
     action_shape: tuple[int, int]
     dtype: Any = jnp.float32
+    denoising_steps: int | None = None
 
     def setup(self) -> None:
         self.head = HEADS[self.config.head.kind](self.config.head, self.action_shape, self.dtype)
 
     def __call__(self, inputs: Mapping[str, Any], keys: jax.Array) -> dict[str, jax.Array]:
         columns = inputs["action_mask"].any(1, keepdims=True) if "action_mask" in inputs else True
-        return {"action": self.head(self._features(inputs), keys, columns)}
+        # A user's own head takes neither.
+        options = {"steps": self.denoising_steps, "previous": inputs.get("previous")}
+        options = {name: value for name, value in options.items() if value is not None}
+        return {"action": self.head(self._features(inputs), keys, columns, **options)}
 
     def loss(self, batch: Mapping[str, Any], key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The summed loss, and the number of real actions that it covers."""
@@ -61,6 +69,11 @@ class CloningNetwork(nn.Module):
         ]
         if config.magnify:
             constants.append(_magnified(state, config.magnify))
+        if language := inputs.get("language"):
+            # At unit length its entries would be too small for a new layer.
+            embedding = language["embedding"] * language["embedding"].shape[1] ** 0.5
+            project = nn.Dense(config.language_width, dtype=self.dtype, name="language")
+            constants.append(project(embedding) * language["mask"][:, None])
         goal_views = _views(goal)
         for number, (camera, frames) in enumerate(_views(observation).items()):
             frames = frames if config.image_history else frames[:, -1:]
@@ -81,7 +94,7 @@ class CloningNetwork(nn.Module):
 
 @register_network("bc", NetworkConfig)
 def build(config: NetworkConfig, spec: NetworkSpec, dtype: Any) -> CloningNetwork:
-    return CloningNetwork(config, spec.action_shape, dtype)
+    return CloningNetwork(config, spec.action_shape, dtype, spec.denoising_steps)
 
 
 def _views(part: Mapping[str, Any]) -> dict[str, jax.Array]:

@@ -75,22 +75,6 @@ class _Encoder(nn.Module):
         grid = jnp.broadcast_to(_grid(*maps.shape[1:3]), (*maps.shape[:3], 2))
         return jnp.concatenate([maps, grid], axis=-1)
 
-    @nn.nowrap
-    def pooled(self, frames: jax.Array, maps: jax.Array, usual_keypoints: int) -> jax.Array:
-        config = self.config
-        if config.pooling == "mean":
-            return maps.mean(axis=(1, 2))
-        if config.pooling == "flatten":
-            return maps.reshape(len(maps), -1)
-        if maps.shape[1:3] == (1, 1):
-            raise TrackwayError(
-                f"The {config.kind} encoder shrinks frames of {list(frames.shape[1:3])} to one pixel, "
-                "where spatial softmax sees nothing. Use larger `data.images`, or `pooling` mean."
-            )
-        # In float32: bfloat16 could not place a keypoint within a pixel.
-        keypoints = nn.Dense(config.keypoints or usual_keypoints, name="keypoints")
-        return spatial_softmax(keypoints(maps))
-
 
 @register_encoder("conv", EncoderConfig)
 class ConvEncoder(_Encoder):
@@ -99,7 +83,7 @@ class ConvEncoder(_Encoder):
         maps = self.scaled(frames)
         for layer, width in enumerate(self.config.channels):
             maps = nn.relu(nn.Conv(width, (3, 3), 2, dtype=self.dtype, name=f"layer_{layer}")(maps))
-        return self.pooled(frames, maps, self.config.channels[-1])
+        return pool(self.config, frames, maps, self.config.channels[-1])
 
 
 @register_encoder("tiles", EncoderConfig)
@@ -125,7 +109,7 @@ class TileEncoder(_Encoder):
             is_tiled = layer < len(_PATCH_SIDES)
             maps = _patches(maps, _PATCH_SIDES[layer]) if is_tiled else _neighbours(maps)
             maps = nn.relu(nn.Dense(width, dtype=self.dtype, name=f"layer_{layer}")(maps))
-        return self.pooled(frames, maps, channels[-1])
+        return pool(self.config, frames, maps, channels[-1])
 
 
 @register_encoder("resnet50", EncoderConfig)
@@ -136,7 +120,7 @@ class ResNetEncoder(_Encoder):
     def __call__(self, frames: jax.Array) -> jax.Array:
         blocks, bottleneck, keypoints = _RESNETS[self.config.kind]
         resnet = ResNet(blocks, bottleneck, self.config.width or 64, self.dtype, name="resnet")
-        return self.pooled(frames, resnet(self.scaled(frames)), keypoints)
+        return pool(self.config, frames, resnet(self.scaled(frames)), keypoints)
 
 
 @register_encoder("vit", EncoderConfig)
@@ -162,6 +146,22 @@ def depth_channels(metres: jax.Array, mask: jax.Array) -> jax.Array:
     """
     logarithm = jnp.log(jnp.where(mask, metres, 1.0))
     return jnp.concatenate([127.5 * (logarithm + 1), jnp.where(mask, 255.0, 0.0)], axis=-1)
+
+
+def pool(config: Any, frames: jax.Array, maps: jax.Array, usual_keypoints: int) -> jax.Array:
+    """Maps [N, h, w, C] to features [N, F]. Any weights belong to the calling module."""
+    if config.pooling == "mean":
+        return maps.mean(axis=(1, 2))
+    if config.pooling == "flatten":
+        return maps.reshape(len(maps), -1)
+    if maps.shape[1:3] == (1, 1):
+        raise TrackwayError(
+            f"The {config.kind} encoder shrinks frames of {list(frames.shape[1:3])} to one pixel, "
+            "where spatial softmax sees nothing. Use larger `data.images`, or `pooling` mean."
+        )
+    # In float32: bfloat16 could not place a keypoint within a pixel.
+    keypoints = nn.Dense(config.keypoints or usual_keypoints, name="keypoints")
+    return spatial_softmax(keypoints(maps))
 
 
 def spatial_softmax(maps: jax.Array) -> jax.Array:

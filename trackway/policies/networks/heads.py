@@ -7,6 +7,7 @@ zero where the mask is false.
 
 import math
 import statistics
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -20,6 +21,9 @@ from trackway.config import Config
 from trackway.policies.networks.denoisers import DenoiserConfig, ResidualMLP, UNet
 from trackway.policies.networks.layers import normal_by_row, uniform_by_row
 from trackway.registry import register_head
+
+DDPM_STEPS, FLOW_STEPS = 100, 10
+_MOST_GUIDANCE = 5.0  # real-time chunking's beta
 
 
 @dataclass(frozen=True)
@@ -132,10 +136,14 @@ class _DenoisingHead(Head):
 
 @register_head("ddpm", HeadConfig)
 class DDPMHead(_DenoisingHead):
-    """Predicts the noise, and samples ancestrally."""
+    """Predicts the noise. It samples ancestrally, or given `steps` by DDIM (Song et al.)."""
 
-    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
-        betas = cosine_betas(self.config.steps or 100)
+    def __call__(
+        self, features: jax.Array, keys: jax.Array, columns: Any = True, steps: int | None = None
+    ) -> jax.Array:
+        if steps:
+            return self._ddim(features, keys, columns, steps)
+        betas = cosine_betas(self.config.steps or DDPM_STEPS)
         kept = np.cumprod(1 - betas)
         before = np.concatenate([[1.0], kept[:-1]])
         posterior = betas * (1 - before) / (1 - kept)
@@ -159,8 +167,25 @@ class DDPMHead(_DenoisingHead):
 
         return self._iterate(step, normal_by_row(keys, self.shape), jnp.arange(len(betas))[::-1])
 
+    def _ddim(self, features: jax.Array, keys: jax.Array, columns: Any, steps: int) -> jax.Array:
+        betas = cosine_betas(self.config.steps or DDPM_STEPS)
+        # Evenly spaced from the noisiest level, which is where sampling starts, down to none.
+        levels = np.rint(np.linspace(len(betas), 0, steps + 1)).astype(int)
+        kept = np.cumprod([1.0, *(1 - betas)])[levels]
+        times, signal, spread = jnp.array([(levels - 1) / len(betas), kept**0.5, (1 - kept) ** 0.5])
+
+        def step(head: "DDPMHead", noisy: jax.Array, at: jax.Array) -> jax.Array:
+            noise = head.denoiser(features, columns * noisy, jnp.full(len(noisy), times[at]))
+            clean = jnp.clip((noisy - spread[at] * noise) / signal[at], -1, 1)
+            noise = (noisy - signal[at] * clean) / spread[
+                at
+            ]  # The one that fits the clipped chunk.
+            return signal[at + 1] * clean + spread[at + 1] * noise
+
+        return self._iterate(step, normal_by_row(keys, self.shape), jnp.arange(steps))
+
     def _noised_losses(self, features: Any, actions: Any, mask: Any, key: Any) -> jax.Array:
-        betas = cosine_betas(self.config.steps or 100)
+        betas = cosine_betas(self.config.steps or DDPM_STEPS)
         time_key, noise_key = jax.random.split(key)
         at = jax.random.randint(time_key, (len(actions),), 0, len(betas))
         noise = jax.random.normal(noise_key, actions.shape)
@@ -174,14 +199,34 @@ class DDPMHead(_DenoisingHead):
 
 @register_head("flow", HeadConfig)
 class FlowHead(_DenoisingHead):
-    """Predicts the velocity along a straight line from noise, at time 0, to the actions, at 1."""
+    """Predicts the velocity along a straight line from noise, at time 0, to the actions, at 1.
 
-    def __call__(self, features: jax.Array, keys: jax.Array, columns: Any = True) -> jax.Array:
-        steps = self.config.steps or 10
+    Given `previous`, it samples by real-time chunking (Black et al., arXiv 2506.07339). Each step then
+    draws the chunk that it foresees towards `previous["action"]` [B, T, A], by `previous["weights"]` [T].
+    """
+
+    def __call__(
+        self,
+        features: jax.Array,
+        keys: jax.Array,
+        columns: Any = True,
+        steps: int | None = None,
+        previous: Mapping[str, jax.Array] | None = None,
+    ) -> jax.Array:
+        steps = steps or self.config.steps or FLOW_STEPS
 
         def step(head: "FlowHead", noisy: jax.Array, time: jax.Array) -> jax.Array:
+            times = jnp.full(len(noisy), time)
+            if previous is None:
+                return noisy + head.denoiser(features, columns * noisy, times) / steps
+            denoiser, variables = head.denoiser.unbind()  # JAX cannot differentiate a bound module.
+
+            def velocity(chunk: jax.Array) -> Any:
+                return denoiser.apply(variables, features, columns * chunk, times)
+
+            weights = columns * previous["weights"][:, None]
             return (
-                noisy + head.denoiser(features, columns * noisy, jnp.full(len(noisy), time)) / steps
+                noisy + guided_velocity(velocity, noisy, time, previous["action"], weights) / steps
             )
 
         noise = self.config.temperature * normal_by_row(keys, self.shape)
@@ -194,6 +239,25 @@ class FlowHead(_DenoisingHead):
         velocity = self._hide_padding(actions, mask) - noise
         noisy = noise + time[:, None, None] * velocity
         return mask * jnp.square(self.denoiser(features, _columns(mask) * noisy, time) - velocity)
+
+
+def guided_velocity(
+    velocity: Callable[[jax.Array], jax.Array],
+    noisy: jax.Array,
+    time: Any,
+    target: Any,
+    weights: Any,
+) -> jax.Array:
+    """The flow's velocity, plus the pseudoinverse guidance that draws its end towards `target`."""
+
+    def foreseen(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unguided = velocity(chunk)
+        return chunk + (1 - time) * unguided, unguided
+
+    clean, pull_back, unguided = jax.vjp(foreseen, noisy, has_aux=True)
+    (correction,) = pull_back(weights * (target - clean))
+    gain = jnp.divide(time**2 + (1 - time) ** 2, time * (1 - time))
+    return unguided + jnp.minimum(gain, _MOST_GUIDANCE) * correction
 
 
 def _columns(mask: Any) -> jax.Array:

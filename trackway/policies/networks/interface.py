@@ -17,3 +17,7 @@ class NetworkSpec(Protocol):
     @property
     def action_shape(self) -> tuple[int, int]:
         """(T, A): the steps of a chunk, and the width of an action."""
+
+    @property
+    def denoising_steps(self) -> int | None:
+        """How many steps to sample in, if not in as many as training used."""

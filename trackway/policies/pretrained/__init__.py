@@ -1,0 +1,1 @@
+"""Published weights: where they come from, and how they become Trackway's."""

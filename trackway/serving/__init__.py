@@ -1,0 +1,1 @@
+"""A policy behind openpi's websocket protocol, and a client that hides its latency."""

@@ -1,0 +1,58 @@
+"""The settings of `--init`, and those that a run takes over from the one that it starts from."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from trackway import checkpoints
+from trackway.config import Config
+from trackway.data.config import DataConfig
+from trackway.errors import TrackwayError
+from trackway.files import AnyPath, read_json
+
+# What gives the old weights their meaning. Budgets, data and environments belong to the new run.
+_INHERITED = ("network", "text_encoder", "execution")
+_INHERITED_DATA = (
+    *("n_obs", "n_action", "state", "action", "normalize", "goal", "language"),
+    *("images", "augment", "resize", "resize_with_pad"),
+)
+
+
+@dataclass(frozen=True)
+class InitConfig(Config):
+    """Starting from another run's weights.
+
+    Attributes:
+        run: That run, or one of its checkpoints, on a disk or in a bucket.
+        statistics: `new` measures the new data, as another robot needs. `old` keeps that run's
+            units, so that on the same robot its weights act as they did.
+        reset: Parts that start anew, although they would fit.
+    """
+
+    run: str | None = None
+    statistics: Literal["new", "old"] = "new"
+    reset: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.run and (self.reset or self.statistics == "old"):
+            raise TrackwayError("These settings need a run to start from. Give --init RUN.")
+
+    def with_statistics(self, data: DataConfig) -> DataConfig:
+        """`data`, with the old run's statistics for each dataset that names no others."""
+        if self.statistics == "new":
+            return data
+        datasets = {
+            name: dataset
+            if dataset.statistics or dataset.statistics_of
+            else replace(dataset, statistics=self.run)
+            for name, dataset in data.datasets.items()
+        }
+        return replace(data, datasets=datasets)
+
+
+def inherited_settings(init: str, folder: AnyPath) -> dict[str, Any]:
+    """The model's settings in the run `init`. Once the run in `folder` has begun, that one may be gone."""
+    has_begun = folder.exists() and checkpoints.list_checkpoints(folder)
+    source = folder if has_begun else checkpoints.find_checkpoint(init)
+    saved = read_json(source / checkpoints.CONFIG_FILE)
+    data = {key: saved["data"][key] for key in _INHERITED_DATA if key in saved["data"]}
+    return {key: saved[key] for key in _INHERITED if key in saved} | {"data": data}
