@@ -6,6 +6,7 @@ Finished runs are kept, so repeating the command only evaluates.
 
 import argparse
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ SEEDS = (10, 11, 12)  # Settings were chosen on seeds from 100 on, and on other 
 CONFIG = {
     "steps": 6_000,
     "save_freq": 0,
+    "curves": False,
     "log_freq": 1_000,
     "data": {"state": ["state"], "language": True, "feed": "device"},
     "network": {"hidden_dims": [256, 256, 256]},
@@ -38,18 +40,21 @@ POLICIES: dict[str, dict[str, Any]] = {
 }
 
 
-def demonstrations(name: str, attempts: int, **options: Any) -> str:
-    """The converted dataset of that name, recorded if it is missing."""
-    folder = RUNS / "data" / name
+def demonstrations() -> str:
+    """The converted dataset, recorded if it is missing."""
+    folder = RUNS / "data" / "scene"
     if not (folder / "dataset_info.json").exists():
-        rate = scene.record(folder.with_suffix(".hdf5"), attempts, **options)
+        rate = scene.record(folder.with_suffix(".hdf5"), attempts=1_400)
         print(f"The oracles succeed in {rate:.1%} of their episodes.")
         convert(folder.with_suffix(".hdf5"), folder)
     return str(folder)
 
 
-def trained(name: str, dataset: str, seed: int, changes: dict[str, Any]) -> Path:
-    settings = {"seed": seed, "data": {"seed": seed, "datasets": {"scene": {"path": dataset}}}}
+def trained(
+    name: str, dataset: str, seed: int, changes: dict[str, Any], exclude: Sequence[int] = ()
+) -> Path:
+    datasets = {"scene": {"path": dataset, "exclude": exclude}}
+    settings = {"seed": seed, "data": {"seed": seed, "datasets": datasets}}
     bc.train(parse(bc.BCConfig, merged(merged(CONFIG, settings), changes)), RUNS / name)
     return RUNS / name
 
@@ -60,7 +65,7 @@ def success(run: Path, episodes: int, first_seed: int = 1_000_000, **options: An
         scene.ENV, options, episodes=episodes, seed=first_seed, parallel=7, videos=0
     )
     rollouts = Simulator(config, config, policy.observation_fields).roll_out(policy)
-    return float(np.mean([rollout.success for rollout in rollouts]))
+    return float(np.mean([bool(rollout.success) for rollout in rollouts]))
 
 
 def cells(rates: list[float]) -> tuple[str, str]:
@@ -73,7 +78,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=350)
     parsed = parser.parse_args()
     cache_compiled_code()
-    start, dataset, rows = time.perf_counter(), demonstrations("scene", 1_400), []
+    start, dataset, rows = time.perf_counter(), demonstrations(), []
     print(f"The data took {time.perf_counter() - start:.0f} s.")
     for name, changes in POLICIES.items():
         start = time.perf_counter()

@@ -73,22 +73,20 @@ class InstructedScene(gymnasium.Env):
         }
 
 
-gymnasium.register("InstructedScene-v0", InstructedScene, max_episode_steps=100)
+gymnasium.register("InstructedScene-v0", f"{__name__}:InstructedScene", max_episode_steps=100)
 
 
-def record(
-    path: Path, attempts: int, most: int | None = None, seed: int = 0, **options: Any
-) -> float:
-    """Write the noisy oracles' successful episodes, at `most` so many. Return their success rate."""
-    env, outcomes = gymnasium.make(ENV, disable_env_checker=True, **options), []
+def record(path: Path, attempts: int) -> float:
+    """Write the noisy oracles' successful episodes, from seed 0 on. Return their success rate."""
+    env, outcomes = gymnasium.make(ENV, disable_env_checker=True), []
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file, progress_bar("Recording", attempts, unit="episode") as bar:
-        while len(outcomes) < attempts and sum(outcomes) != most:
-            observations, actions, success = _demonstration(env, seed + len(outcomes))
+        for seed in range(attempts):
+            observations, actions, success = _demonstration(env, seed)
             outcomes.append(success)
             bar.update()
             if success:
-                demo = file.create_group(f"data/demo_{len(outcomes)}")
+                demo = file.create_group(f"data/demo_{seed}")
                 demo.attrs["ep_meta"] = json.dumps(
                     {"lang": observations[0]["language_instruction"]}
                 )

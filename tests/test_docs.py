@@ -21,12 +21,12 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
 NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
-# test_own_loop.py and test_extending.py run the first two, and the third holds full-length runs.
-ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/benchmarks.md")
+# test_own_loop.py, test_extending.py and test_client.py run the first three. The last has full-length runs.
+ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/serving.md", "docs/benchmarks.md")
 SLOW = [
     f"docs/{name}.md"
     for name in ("cloning", "goals", "planner", "policies", "skills", "tracking", "training")
-]
+] + ["docs/pretrained.md"]
 
 
 def examples(page):
@@ -117,7 +117,8 @@ def test_every_command_has_the_flags_and_settings_that_it_is_given(page):
         # As local paths: opening a bucket's would look for credentials.
         words = words_of(re.sub(r"\b(gs|s3)://", "", command))
         if words[1] == "train":
-            if "my_parts.py" not in words:  # test_extending.py writes that file, and runs this.
+            # These two read files, which test_extending.py and the test above make.
+            if not {"my_parts.py", "--init"} & set(words):
                 parse_trainer(words)
             continue
         with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit):

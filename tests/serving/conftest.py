@@ -30,7 +30,10 @@ def run_of(tmp_path_factory):
             data |= {"images": {"top": [24, 32]}, "language": True}
             settings |= {"text_encoder": {"weights": write_bert(root / "bert")}}
         elif kind == "parts":
-            sources = {"arm": "action[0:2]", "grip": "action[3]"}  # Not every column, so it is a dict.
+            sources = {
+                "arm": "action[0:2]",
+                "grip": "action[3]",
+            }  # Not every column, so it is a dict.
             path = {"path": make_dataset(root / kind, [demo(20, action=4)]), "action": sources}
             data |= {"action": list(sources)}
         elif kind == "choices":

@@ -1,5 +1,7 @@
 """The client that asks for the next chunk while the robot runs the current one."""
 
+import json
+import re
 import sys
 import threading
 from concurrent.futures import Future
@@ -7,12 +9,14 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from tests.support import run
+from tests.support import ROOT, run
 from tests.support.serving import chunk_for, served
 from trackway import TrackwayError
+from trackway.config import parse
 from trackway.errors import MachineFailure
 from trackway.serving import client as module
 from trackway.serving.client import Client, RealTimeClient
+from trackway.serving.config import ServeConfig
 from trackway.serving.session import Session
 
 
@@ -97,7 +101,7 @@ def test_a_client_logs_each_kind_of_warning_once_and_says_when_the_server_is_gon
     policy_of, caplog
 ):
     with served(policy_of("state"), api_key="sesame") as server:
-        with pytest.raises(MachineFailure, match="401.*the API key"):
+        with pytest.raises(MachineFailure, match=r"401.*the API key"):
             Client(server.url)
         client = Client(server.url, "sesame")
         for value in (100, 200):
@@ -108,7 +112,20 @@ def test_a_client_logs_each_kind_of_warning_once_and_says_when_the_server_is_gon
 
 
 def test_the_client_imports_only_numpy_msgpack_and_websockets():
-    code = "import sys; old = set(sys.modules); import trackway.serving.client; print(*sys.modules.keys() - old)"
+    code = "import sys; old = set(sys.modules); import trackway.serving.client"
+    code += "; print(*sys.modules.keys() - old)"
     packages = {name.split(".")[0] for name in run("python", "-c", code).stdout.split()}
     others = {name for name in packages - sys.stdlib_module_names if "cython" not in name}
     assert others == {"trackway", "numpy", "msgpack", "websockets"}
+
+
+def test_the_manuals_examples_run(policy_of):
+    page = (ROOT / "docs/serving.md").read_text()
+    names = {"state": np.zeros(3)}
+    with served(policy_of("state")) as server:
+        for code in re.findall(r"```python\n(.*?)```", page, re.S):
+            exec(code.replace("8000", str(server.port)), names)
+    assert names["actions"].shape == (4, 2) and names["action"].shape == (2,)
+    (settings,) = re.findall(r"```json\n(.*?)```", page, re.S)
+    assert parse(ServeConfig, json.loads(settings)).fields["top"].channels_first
+    assert all(f"`{key}`" in page for key in server.metadata.keys() - {"trackway", "dataset"})

@@ -5,6 +5,7 @@ import numpy as np
 from tests.support import demo, make_dataset, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
 from tests.support.bags import widowx_messages, write_bag
+from tests.support.language import instructed_dataset
 from tests.support.open_x import write_open_x
 from tests.support.recordings import READER, write_recordings
 from tests.support.samples import write_zarr
@@ -73,5 +74,6 @@ STAND_INS = {
     "data/clips": lambda path: make_dataset(path, [{"obs": own["obs"]} for own in episodes()[:3]]),
     "data/pusht": dataset(state=5, scale=100),
     "data/open_x": write_open_x,
+    "data/told": instructed_dataset,
     "runs/maze": maze_run,
 }

@@ -93,8 +93,10 @@ OF_SPEED = {"image_cache_bytes", "disk_cache_bytes", "datasets.a.cache_key", "da
 OF_SPEED |= {"datasets.a.fps"}
 # These need data or files of their own, so the loader's tests show their effect.
 OF_OTHER_DATA = {"datasets.a.require_language", "datasets.a.statistics"}
+LANGUAGE = {"language", "datasets.a.language"}  # test_language.py shows theirs.
+OF_OTHER_DATA |= LANGUAGE
 
-NEVER = {"language", "transitions", "extra", "datasets.a.language"}
+NEVER = LANGUAGE | {"transitions", "extra"}
 NEVER |= {"layout", "keep_image_prob", "n_step", "discount", "value_goal"}
 CAMERAS = {"images", "augment", "image_cache_bytes", "datasets.a.images"}
 CAMERAS |= {"resize", "reduced_decoding", "resize_with_pad", "datasets.a.depth_units"}
@@ -104,7 +106,7 @@ PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_l
 PPO_TAKES |= {"filter", "transform", "cache_key", "index"}
 PPO_TAKES |= {"drop_first", "drop_last", "require_language", "fps"}
 REFUSED = {
-    "bc": NEVER | {"scales", "delta_fields"},
+    "bc": NEVER - LANGUAGE | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
     "gciql": NEVER - {"transitions", "value_goal"}
     | CAMERAS

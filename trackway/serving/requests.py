@@ -86,7 +86,7 @@ class RequestReader:
             else:
                 fields[name] = _joined(source.key, values) if values[1:] else values[0]
         for name in fields.keys() & self._cameras.keys():
-            shape = getattr(fields[name], "shape", ())
+            shape: Any = getattr(fields[name], "shape", ())
             if len(shape) == 3 and shape[0] == 3 and shape[2] > 4:
                 raise TrackwayError(
                     f"'{name}' has shape {list(shape)}. Send [H, W, 3], or start the server with "
@@ -109,7 +109,8 @@ class RequestReader:
         return np.ascontiguousarray(frame[::-1, ::-1] if source.rotated else frame)
 
     def _instruction(self, fields: Mapping[str, Any]) -> str | None:
-        (text,) = instructions_in(fields, 1) or [self._config.default_prompt]
+        stated = instructions_in(fields, 1)
+        text = stated[0] if stated else self._config.default_prompt
         if text and len(text) > MOST_PROMPT_CHARACTERS:
             raise TrackwayError(
                 f"'prompt' has over {MOST_PROMPT_CHARACTERS} characters. Shorten it."

@@ -92,7 +92,7 @@ def _backbones(layers: Layers, spec: PolicySpec) -> set[Path]:
 def _from_publisher(layers: Layers, spec: PolicySpec, loaded: Layers) -> Layers:
     """The backbones' layers that the old run did not give. With none, nothing is downloaded."""
     missing = _backbones(layers, spec) - loaded.keys()
-    arrays = {}
+    arrays: dict[Path, Any] = {}
     for encoder in {path[0] for name in missing for path in layers[name]}:
         backbone = published_backbone(spec.network.encoder, params_of(layers)[encoder][BACKBONE])
         arrays |= traverse_util.flatten_dict({encoder: {BACKBONE: backbone}})

@@ -152,11 +152,11 @@ class _Block(nn.Module):
             self.param(f"{n}_scale", nn.initializers.ones, (width,)) for n in ("attention", "mlp")
         ]
         normed = nn.LayerNorm(name="attention_norm")(tokens)
-        by_head = (
+        query, key, value = (
             dense(width, name=name)(normed).reshape(*tokens.shape[:2], self.heads, -1)
             for name in ("query", "key", "value")
         )
-        mixed = nn.dot_product_attention(*by_head).reshape(tokens.shape)
+        mixed = nn.dot_product_attention(query, key, value).reshape(tokens.shape)
         tokens += gains[0] * dense(width, name="attention_out")(mixed)
         hidden = dense(4 * width, name="mlp_in")(nn.LayerNorm(name="mlp_norm")(tokens))
         return tokens + gains[1] * dense(width, name="mlp_out")(nn.gelu(hidden, approximate=False))

@@ -91,7 +91,7 @@ class TextEncoder:
                 f"{files[hub.WEIGHTS_FILE]} lacks {error}. Give the weights of its {_CONFIG_FILE}."
             ) from None
 
-    def embed(self, texts: Iterable[str | bytes]) -> dict[str, np.ndarray]:
+    def embed(self, texts: Iterable[str | bytes]) -> dict[str, Any]:
         """A network's `language`: `embedding` float32 [N, width], and `mask` [N]. A blank is zeros."""
         decoded = (
             text if isinstance(text, str) else text.decode(errors="replace") for text in texts
