@@ -117,7 +117,9 @@ EXPERIMENTS = {
         [
             Variant("large-supe", "SUPE", "supe", "large_maze"),
             Variant("large-spirl", "SPiRL", "spirl", "large_maze"),
-            Variant("large-sac", "SAC without skills", "supe", "large_maze", _SAC),
+            Variant(
+                "large-sac", "SAC without skills", "supe", "large_maze", (*_SAC, "steps=500000")
+            ),
             Variant("large-rnd", "SUPE with plain RND", "supe", "large_maze", ("rnd_frequency=0",)),
         ],
         episodes=50,

@@ -85,7 +85,8 @@ class GCIQL(OfflineLearner):
         super().__init__(config, data, PolicySpec.for_data(data, config.network))
         self._config, self._optimizer = config, Optimizer(config.optimizer, config.steps)
         dims, dtype = config.network.value_dims, jnp.dtype(config.precision)
-        self._scalar = GeluMLP(dims, layer_norm=True, dtype=dtype)
+        frequencies = config.network.frequencies
+        self._scalar = GeluMLP(dims, layer_norm=True, dtype=dtype, frequencies=frequencies)
         self.stages = [Stage(data, self.update, self._validation_sums)]
 
     def initial_state(self) -> State:

@@ -10,6 +10,7 @@ from tests.support import demo, make_dataset
 from tests.support.training import configure, metric
 from trackway import TrackwayError
 from trackway.config import parse
+from trackway.policies.networks.gciql import GeluMLP
 from train import gciql
 
 
@@ -116,3 +117,11 @@ def test_actions_beyond_the_actors_reach_are_refused(tmp_path):
     path = make_dataset(tmp_path / "d", [demo(9, scale=5)])
     with pytest.raises(TrackwayError, match=r"GCIQL's actor gives actions within ±1.*=bounds"):
         learn(tmp_path / "run", path, {"normalize": "none"})
+
+
+def test_fourier_features_are_of_the_state_and_the_goal_but_not_the_action():
+    state, goal, action = np.array([[[0.1]], [[0.2]], [[0.3]]])
+    params = {"output": {"kernel": np.eye(7), "bias": np.zeros(7)}}
+    features = GeluMLP((), 7, frequencies=[5]).apply({"params": params}, state, goal, action)
+    expected = [0.1, 0.2, 0.3, np.sin(0.5), np.sin(1), np.cos(0.5), np.cos(1)]
+    np.testing.assert_allclose(features[0], expected, 1e-6)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.policies.networks.interface import NetworkSpec
@@ -22,20 +22,25 @@ class GCIQLNetworkConfig(Config):
     actor_dims: tuple[PositiveInt, ...] = (256, 256, 256)
     value_dims: tuple[PositiveInt, ...] = (256, 256, 256)
     kind: Literal["gciql"] = "gciql"
+    frequencies: tuple[PositiveFloat, ...] = ()  # of Fourier features of the state and the goal
 
 
 class GeluMLP(nn.Module):
-    """Maps any arrays [B, ...], joined, to [B, size]."""
+    """Maps a state, a goal and any action, each [B, ...], to [B, size]."""
 
     hidden_dims: Sequence[int]
     size: int = 1
     layer_norm: bool = False
     output_scale: float = 1.0  # of the last layer's initial variance
     dtype: Any = jnp.float32
+    frequencies: Sequence[float] = ()
 
     @nn.compact
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        features = jnp.concatenate([flat(part) for part in inputs], axis=1)
+        # Without waves, a small network's values leak through thin walls.
+        angles = [flat(part) * frequency for part in inputs[:2] for frequency in self.frequencies]
+        waves = (*map(jnp.sin, angles), *map(jnp.cos, angles))
+        features = jnp.concatenate([flat(part) for part in (*inputs, *waves)], axis=1)
         for layer, width in enumerate(self.hidden_dims):
             # bfloat16 could not tell a state from the next one.
             dtype = self.dtype if layer else jnp.float32
@@ -60,8 +65,9 @@ class Actor(nn.Module):
     @nn.compact
     def mean(self, state: jax.Array, goal: jax.Array) -> jax.Array:
         """[B, A], not clipped."""
-        dims, size = self.config.actor_dims, self.action_size
-        return GeluMLP(dims, size, output_scale=0.01, dtype=self.dtype, name="mlp")(state, goal)
+        dims, frequencies = self.config.actor_dims, self.config.frequencies
+        mlp = GeluMLP(dims, self.action_size, False, 0.01, self.dtype, frequencies, name="mlp")
+        return mlp(state, goal)
 
 
 @register_network("gciql", GCIQLNetworkConfig)
