@@ -46,7 +46,8 @@ from train.common.data_settings import BATCHES, CAMERAS, check_data_settings
 from train.common.offline import OfflineLearner, Stage, action_error_sums, open_run
 from train.common.optimizer import Optimizer, TrainState
 from train.finetuning.config import InitConfig
-from train.finetuning.start import read_old_run, relative_rates, starting_params
+from train.finetuning.old_run import OldRun
+from train.finetuning.start import relative_rates, starting_params
 from train.runs.run import Run
 
 log = logging.getLogger("trackway.train")
@@ -98,7 +99,7 @@ class BehaviourCloning(OfflineLearner):
         _check_data(config, data)
         self._config, self._is_new, self._old = config, resumed is None, None
         if self._is_new and config.init.run:
-            self._old = read_old_run(config.init.run, config.text_encoder)
+            self._old = OldRun(config.init.run, config.text_encoder)
         if config.data.language:
             self.text_encoder = self._open_text_encoder(resumed)
         width = self.text_encoder.width if self.text_encoder else None

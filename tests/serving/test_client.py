@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT, run
-from tests.support.serving import chunk_for, served
+from tests.support.serving import served
 from trackway import TrackwayError
 from trackway.config import parse
 from trackway.errors import MachineFailure
@@ -66,7 +66,8 @@ def test_a_reply_that_comes_too_late_is_waited_for_and_counted(monkeypatch, capl
     client, (planned, meant_for) = play(monkeypatch, server, 12)
     assert meant_for == list(range(12)) and planned == [0] * 8 + [3] * 3 + [9]
     assert client.stalls == 2 and caplog.text.count("A chunk ran out") == 1
-    assert all(request.keys() == {"state"} for request in server.requests)
+    assert all(request.keys() == {"state"} for request in server.requests[1:])
+    assert server.requests[0]["episode_start"]
 
 
 def test_steps_beyond_the_chunk_are_refused():
@@ -91,7 +92,10 @@ def test_the_robot_goes_on_acting_while_a_real_server_plans(policy_of, monkeypat
         with pytest.raises(TrackwayError, match="lacks 'state'"):
             client.act({})
         assert client.act(states[0]).shape == (2,)
-    first = chunk_for(policy, states[0])
+    policy.reset(seed=0)
+    policy.reset()
+    policy.observe(states[0])
+    first = policy.chunk()
     for state in states[3:5]:
         policy.observe(state)
     np.testing.assert_array_equal(actions, [*first, policy.chunk(elapsed=4, delay=4)[4]])

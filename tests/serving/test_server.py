@@ -1,6 +1,7 @@
 """The server, through openpi's own client."""
 
 import http.client
+import itertools
 import signal
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from websockets.sync.client import connect
 
 import trackway
 from pipelines import cli
-from tests.support import BIN, smooth_frames
+from tests.support import BIN, ROOT, smooth_frames
 from tests.support.serving import chunk_for, openpi_client, served
 from trackway import TrackwayError
 from trackway.serving.server import address_to_bind
@@ -188,6 +189,45 @@ def test_a_bad_request_gets_an_error_that_names_the_field_and_the_client_goes_on
         assert "Send a binary one" in client._ws.recv()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_refused_request_leaves_the_chunk_under_way(policy_of, monkeypatch):
+    going_on = STATE | {"real_time": {"elapsed": 2, "delay": 1}}
+    with served(policy_of("flow")) as server:
+        clients = [openpi_client(server) for _ in range(2)]
+        for client in clients:
+            client.infer(STATE)
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="not finite"):
+            patch.setattr(
+                trackway.Policy, "predict", lambda *_: {"action": np.full((1, 8, 2), np.nan)}
+            )
+            clients[0].infer(STATE)
+        np.testing.assert_array_equal(*(client.infer(going_on)["actions"] for client in clients))
+
+
+def test_an_episodes_start_ends_the_skill_under_way():
+    with served(trackway.load_policy(ROOT / "tests/stored/v1/runs/spirl")) as server:
+        actions = {}
+        for starts, before in itertools.product((False, True), (-1, 1)):
+            client = openpi_client(server)
+            client.infer({"state": [before]})
+            reply = client.infer({"state": [0.3], "episode_start": starts})
+            actions[starts, before] = reply["actions"].item()
+    assert actions[True, -1] == actions[True, 1] and actions[False, -1] != actions[False, 1]
+
+
+def test_statistics_without_extremes_report_only_what_is_many_deviations_away():
+    policy = trackway.load_policy(ROOT / "tests/stored/v1/runs/ppo")
+    rows = {name: policy.statistics[f"observation/{name}"] for name in policy.observation_fields}
+    with served(policy) as server:
+        near, far = (
+            openpi_client(server).infer(
+                {k: np.add(v["mean"], n * np.array(v["std"])) for k, v in rows.items()}
+            )
+            for n in (2, 20)
+        )
+    assert "warnings" not in near and "far_outside/proprioception" in far["warnings"]
+
+
 def test_a_fault_in_the_history_is_placed_there(policy_of):
     with (
         served(policy_of("flow")) as server,
@@ -231,7 +271,7 @@ def test_commands_are_held_to_their_limits_to_the_last_bit(policy_of):
     policy = policy_of("state")
     free = chunk_for(policy, STATE)
     low = float(np.median(free[:, 0].astype(float))) + 1e-12
-    with served(policy, limits={"low": [low, None], "high": 99}) as server:
+    with served(policy, limits={"low": [low, None], "high": "99,null"}) as server:
         reply = openpi_client(server).infer(STATE)
     np.testing.assert_allclose(reply["actions"], np.maximum(free, [low, -99]), 1e-6)
     assert reply["actions"].astype(float)[:, 0].min() >= low
@@ -258,6 +298,7 @@ def test_a_dict_of_actions_is_joined_and_an_integer_stays_one(policy_of):
         ({"fields": {"stat": "x"}}, r"`fields\.stat` is no field.*It has: state"),
         ({"fields": {"state": {"key": "x", "rotated": True}}}, "Only a camera"),
         ({"default_prompt": "go"}, "reads no instructions"),
+        ({"default_prompt": " "}, "is blank"),
         ({"chunk_length": 5}, "the policy gives 4"),
         ({"limits": {"low": [1, 2, 3]}}, "has 3 values, and an action 2"),
         ({"limits": {"low": 1, "high": 0}}, "no command is allowed"),

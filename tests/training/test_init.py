@@ -47,24 +47,27 @@ def old(root):
 def start(root, old, tmp_path, caplog):
     caplog.set_level(logging.INFO, "trackway")
 
-    def start(dataset="same_robot", data=None, init=None, sources=None, **settings):
+    def start(dataset="same_robot", data=None, init=None, **settings):
         data = cameras("top", "wrist") | {"n_action": 2} | (data or {})
         settings = {"network": NETWORK, "steps": 1, "optimizer": STILL} | settings
         init = {"run": str(root / "old")} | (init or {})
-        datasets = {"b": {"path": str(root / dataset)} | (sources or {})}
+        datasets = {"b": {"path": str(root / dataset)}}
         return train(tmp_path / "new", datasets, data, init=init, **settings)
 
     return start
 
 
 def differing(first, second):
-    """The layers whose arrays are not the same."""
+    """The layers whose arrays are not the same, but for what `STILL` adds to a zero."""
     first, second = flatten(first), flatten(second)
-    return {
-        k.rpartition("/")[0]
-        for k in first
-        if k not in second or not np.array_equal(first[k], second[k])
-    }
+
+    def is_same(key):
+        return (
+            first[key].shape == np.shape(second.get(key))
+            and abs(first[key] - second[key]).max() < 1e-20
+        )
+
+    return {key.rpartition("/")[0] for key in first if not is_same(key)}
 
 
 def test_with_the_old_statistics_the_same_robot_acts_as_it_did(root, tmp_path, start, caplog):
@@ -81,9 +84,13 @@ def test_with_the_old_statistics_the_same_robot_acts_as_it_did(root, tmp_path, s
 def test_another_robot_gets_new_statistics_and_new_ends_and_the_log_says_so(
     root, old, tmp_path, start, caplog
 ):
-    assert differing(start("other_robot"), old) == {"trunk/layer_0", "head/output"}
+    new = start("other_robot")
+    assert differing(new, old) == {"trunk/layer_0", "head/output"}
+    kernel, old_kernel = (params["trunk"]["layer_0"]["kernel"] for params in (new, old))
+    np.testing.assert_allclose(kernel, [*np.zeros((5, 8)), *old_kernel[3:]], atol=1e-20)
     assert f"Loaded from {root / 'old'}, checkpoint 5: encoder, trunk.layer_1." in caplog.messages
-    assert "New, with random weights: head, trunk.layer_0." in caplog.messages
+    assert "Loaded in part, with new inputs or outputs: trunk.layer_0." in caplog.messages
+    assert "New, with random weights: head." in caplog.messages
     assert "Statistics of 'b': new ones" in caplog.text
     states = demo(10, 2, state=5, scale=100)["obs"]["state"]
     statistics = trackway.load_policy(tmp_path / "new").statistics
@@ -104,7 +111,7 @@ def test_an_encoder_follows_its_camera_whatever_its_number(old, start, caplog):
 def test_reset_parts_start_anew_and_freezing_one_is_warned_of(old, start, caplog):
     new = start(init={"reset": ["encoder.wrist.keypoints", "head"]}, freeze=["head"])
     assert differing(new, old) == {"encoder_1/keypoints", "head/output"}
-    assert "`freeze` keeps random weights in: head." in caplog.messages
+    assert "`freeze` keeps new weights untrained in: head." in caplog.messages
 
 
 @pytest.mark.parametrize("kind", ["adam", "muon"])
@@ -141,12 +148,53 @@ def test_a_head_of_another_kind_is_new_although_its_shapes_fit(root, tmp_path):
     assert {layer.split("/")[0] for layer in differing(new, old)} == {"head"}
 
 
-def test_other_fields_of_the_same_width_are_warned_of(start, caplog):
-    start(
-        data={"action": ["grip", "move"]},
-        sources={"action": {"grip": "action[0]", "move": "action[1]"}},
-    )
-    assert "The action is {'grip': 1, 'move': 1} here and {'action': 2}" in caplog.text
+def test_outputs_that_merely_have_the_same_number_are_new(start, caplog):
+    start("other_robot", {"n_action": 1})  # 1 step of 4 columns, where the old run has 2 of 2
+    assert "New, with random weights: head." in caplog.messages
+
+
+FLOW = {"kind": "flow", "steps": 2, "denoiser": {"width": 4, "blocks": 1, "expansion": 1}}
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"dense": 3, "magnify": [2, 5], "head": {"kind": "discrete", "bins": 5, "temperature": 0}},
+        {"hidden_dims": [], "image_history": False, "head": FLOW},
+    ],
+    ids=["dense", "flow"],
+)
+def test_a_mixtures_robot_acts_as_it_did_with_a_renamed_camera_and_a_longer_history(
+    root, tmp_path, network
+):
+    datasets = {"a": str(root / "first"), "wide": str(root / "other_robot")}
+    settings = {"network": NETWORK | network, "steps": 3, "optimizer": {"learning_rate": 0.1}}
+    data = {"n_action": 2, "goal": {"images": False}}
+    train(tmp_path / "old", datasets, data | cameras("top", "wrist") | {"n_obs": 2}, **settings)
+    settings |= {"optimizer": STILL, "init": {"run": str(tmp_path / "old"), "statistics": "old"}}
+    renamed = {"a": {"path": datasets["a"], "images": {"hand": "wrist"}}}  # It now sorts first.
+    train(tmp_path / "new", renamed, data | cameras("top", "hand") | {"n_obs": 3}, **settings)
+    old, new = (trackway.load_policy(tmp_path / name, "a") for name in ("old", "new"))
+    for step in range(3):
+        frames = dict(zip(("top", "wrist"), smooth_frames(2, (8, 8), step), strict=True))
+        for policy in (old, new):
+            policy.observe(frames | {"state": [step / 3, -1, 0.5]}, goal=np.ones(3))
+
+    def output(policy, width):
+        """Of the last layer, which for `flow` gets the same noisy chunk in both."""
+        noisy = np.pad(np.float32([[[0.1, 0.2], [0.3, 0.4]]]), ((0, 0), (0, 0), (0, width - 2)))
+
+        def last_layer(module, inputs):
+            features = module._features(inputs)
+            if network["head"] is FLOW:
+                return module.head.denoiser(features, noisy, np.float32([0.5]))
+            return module.head._logits(features)
+
+        return policy.network.apply(
+            {"params": policy.params}, policy.network_input(), method=last_layer
+        )
+
+    np.testing.assert_allclose(output(new, 2), output(old, 4)[:, :, :2], atol=1e-5)
 
 
 def test_another_trainers_run_is_refused(root, tmp_path, start):
@@ -154,7 +202,7 @@ def test_another_trainers_run_is_refused(root, tmp_path, start):
     tseq.train(config, tmp_path / "planner")
     with pytest.raises(TrackwayError, match="has the network 'planner'"):
         start(init={"run": str(tmp_path / "planner")})
-    with pytest.raises(TrackwayError, match=r"is trained by train\.tseq"):
+    with pytest.raises(TrackwayError, match=r"not trained by train\.bc"):
         parse_command(
             "bc", bc.BCConfig, ["--init", str(tmp_path / "planner"), "--path", str(tmp_path)]
         )
@@ -169,6 +217,26 @@ def test_the_flag_takes_over_the_model_and_resumes_once_the_old_run_is_gone(root
     assert jax.tree.map(np.shape, bc.train(config, folder).params) == jax.tree.map(np.shape, old)
     shutil.rmtree(copy)
     assert bc.train(*parse_command("bc", bc.BCConfig, [*flags, "--config.steps=2"])).step == 2
+
+
+def test_the_flag_keeps_a_datasets_sources_but_no_default_and_never_its_own_run(root, tmp_path):
+    datasets = {"first": {"path": str(root / "first"), "state": {"x": "state[0]"}}}
+    train(tmp_path / "bc", datasets, {"state": ["x"]}, steps=1)
+    flags = [
+        f"--config.init.run={tmp_path / 'bc'}",
+        "--path",
+        str(tmp_path),
+        "--config.network.head=ddpm",
+    ]
+    flags += ["--data", str(root / "first"), "--data", str(root / "same_robot")]
+    with pytest.raises(TrackwayError, match="Choose another --name"):
+        parse_command("bc", bc.BCConfig, flags)
+    data = parse_command("bc", bc.BCConfig, [*flags, "--name", "next"])[0].data
+    assert (data.datasets["first"].state["x"].key, data.datasets["same_robot"].state) == (
+        "state[0]",
+        {},
+    )
+    assert list(data.state) == ["x"] and data.normalize["action"] == "bounds"
 
 
 def test_a_config_file_is_the_whole_model(root, old, tmp_path):

@@ -70,7 +70,7 @@ def test_each_episode_of_a_batch_has_its_own_instruction(run):
     np.testing.assert_allclose(actions, [[1], [-1]], atol=0.1)
 
 
-@pytest.mark.parametrize("stated", [{}, {"prompt": ""}, {"prompt": " \n"}, {"prompt": None}])
+@pytest.mark.parametrize("stated", [{}, {"prompt": ""}, {"prompt": " \n\u200b"}, {"prompt": None}])
 def test_a_policy_refuses_to_act_without_an_instruction(run, stated):
     policy = trackway.load_policy(run)
     with pytest.raises(TrackwayError, match=r"trained with instructions.*`language_instruction`"):

@@ -171,13 +171,17 @@ class RealTimeClient:
         if self._pending and age >= len(self._chunk):
             self.stalls += bool(self._step)
             if self.stalls == 1 and self._step:
-                log.warning("A chunk ran out before the next came. Lower `steps`, or the latency.")
+                log.warning(
+                    "A chunk ran out before the next came. It must cover both `steps` and the delay."
+                )
             self._switch(self._pending)
 
     def _request(self, age: int) -> dict[str, Any]:
         *earlier, newest = self._history
         request = {**newest, "history": earlier} if self._history.maxlen != 1 else {**newest}
-        if self._step and self._client.metadata.get("real_time"):
+        if not self._step:
+            request["episode_start"] = True
+        elif self._client.metadata.get("real_time"):
             request["real_time"] = {"elapsed": age, "delay": max(self._delays)}
         return request
 

@@ -8,6 +8,11 @@ from pydantic import Field, PositiveInt
 
 from trackway.config import Config
 
+# A list on the command line arrives as words.
+Limit = Annotated[
+    float | None, pydantic.BeforeValidator(lambda word: None if word == "null" else word)
+]
+
 
 @dataclass(frozen=True)
 class RequestField(Config):
@@ -41,8 +46,8 @@ class Limits(Config):
     None leaves a column free.
     """
 
-    low: tuple[float | None, ...] = (None,)
-    high: tuple[float | None, ...] = (None,)
+    low: tuple[Limit, ...] = (None,)
+    high: tuple[Limit, ...] = (None,)
 
 
 @dataclass(frozen=True)

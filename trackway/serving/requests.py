@@ -9,6 +9,7 @@ from trackway.data.observations import INSTRUCTION_KEYS, instructions_in
 from trackway.data.storage.schema import OBSERVATION
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy
+from trackway.policies.pretrained.text import is_blank
 from trackway.serving.config import RequestField, ServeConfig
 from trackway.trees import flatten
 
@@ -18,6 +19,7 @@ MOST_PROMPT_CHARACTERS = 10_000
 class Request(NamedTuple):
     steps: list[dict[str, Any]]  # oldest first
     has_history: bool
+    starts_episode: bool
     goal: Any
     real_time: dict[str, int]  # the arguments of `Policy.chunk`
 
@@ -52,6 +54,8 @@ class RequestReader:
                     f"The dataset's '{name}' has frames of several sizes, so there is no shape to "
                     f"crop to. Drop `fields.{name}.padded`, and send frames without bars."
                 )
+        if config.default_prompt is not None and is_blank(config.default_prompt):
+            raise TrackwayError("`default_prompt` is blank. Give it words, or drop it.")
         if config.default_prompt and not policy.text_encoder:
             raise TrackwayError("The policy reads no instructions. Drop `default_prompt`.")
 
@@ -63,7 +67,10 @@ class RequestReader:
         if self._policy.text_encoder:
             instruction = dict.fromkeys(INSTRUCTION_KEYS, self._instruction(steps[-1]))
             steps = [step | instruction for step in steps]
-        return Request(steps, "history" in message, self._goal(message), _real_time(message))
+        if not isinstance(starts := message.get("episode_start", False), bool | np.bool_):
+            raise TrackwayError("'episode_start' must be true or false.")
+        has_history = "history" in message or bool(starts)
+        return Request(steps, has_history, bool(starts), self._goal(message), _real_time(message))
 
     def _fields(self, message: Mapping[str, Any], needed: Any = None) -> dict[str, Any]:
         entries = {key: value for key, value in flatten(message).items() if value is not None}

@@ -1,5 +1,6 @@
 """One client's conversation with a policy, apart from any network."""
 
+import copy
 import time
 from typing import Any
 
@@ -34,13 +35,19 @@ class Session:
 
     def answer(self, message: dict[str, Any]) -> dict[str, Any]:
         """The reply to a request. One that is refused raises `TrackwayError`, and changes nothing."""
-        policy, request = self.policy, self._reader.read(message)
+        # A copy, which takes the policy's place only if the request is answered.
+        policy, request = copy.copy(self.policy), self._reader.read(message)
+        if request.starts_episode:
+            policy.reset()
         policy.forget_observations()
         for age, observation in enumerate(request.steps, 1 - len(request.steps)):
             try:
                 policy.observe(observation, request.goal)
             except TrackwayError as error:
-                raise TrackwayError(f"In 'history': {error}" if age else str(error)) from None
+                is_earlier = age and not str(error).startswith("The goal")
+                raise TrackwayError(
+                    f"In 'history': {error}" if is_earlier else str(error)
+                ) from None
         start = time.perf_counter()
         actions = _as_matrix(policy.chunk(**request.real_time))[: self._config.chunk_length]
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
@@ -54,7 +61,7 @@ class Session:
         if policy.spec.n_obs > 1 and not request.has_history:
             warnings["no_history"] = _NO_HISTORY.format(policy.spec.n_obs)
         self._bounds = self._bounds or _bounds(self._config, actions)
-        held = actions.clip(*self._bounds)
+        self.policy, held = policy, actions.clip(*self._bounds)
         if columns := np.flatnonzero((held != actions).any(axis=0)).tolist():
             warnings["limits"] = f"Commands were clipped to their limits in columns {columns}."
         return {"actions": held, "policy_timing": timing} | (

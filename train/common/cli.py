@@ -52,9 +52,12 @@ def cache_compiled_code() -> None:
 
 def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[str, Any]) -> C:
     values = flags.read_config(parsed.config)
-    if init := getattr(parsed, "init", None):
+    if "init" in parsed and (
+        init := parsed.init or getattr(overrides, "texts", {}).get("init.run")
+    ):
         if not parsed.config:
-            values = inherited_settings(init, buckets.as_path(parsed.path) / parsed.name)
+            names = with_data({}, parsed.data, {})["data"].get("datasets", {})
+            values = inherited_settings(init, buckets.as_path(parsed.path) / parsed.name, names)
         values = merged(values, {"init": {"run": init}})
     values |= {key: getattr(parsed, key) for key in ("project", "debug") if getattr(parsed, key)}
     # After the config file has run, because it may register kinds with settings of their own.

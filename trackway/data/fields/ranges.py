@@ -21,6 +21,8 @@ class DataRanges:
             rows = quantities(statistics[state_key(name)])
             reach = _DEVIATIONS * rows["std"]
             low, high = rows.get("min", rows["mean"] - reach), rows.get("max", rows["mean"] + reach)
+            if (low == high).all():  # A tracking run's running moments keep no extremes.
+                low, high = low - reach, high + reach
             least = _LEAST_MARGIN * ((high - low).max(initial=0) or np.abs(high).max(initial=1))
             margin = np.maximum(high - low, least)
             self._ranges[name] = low, high, low - margin, high + margin

@@ -59,6 +59,7 @@ class CloningNetwork(nn.Module):
 
     @nn.compact
     def _features(self, inputs: Mapping[str, Any]) -> jax.Array:
+        """`train.finetuning.columns` labels these in the same order."""
         config, observation, goal = self.config, inputs["observation"], inputs.get("goal", {})
         state = observation["state"]
         if not config.state_history:

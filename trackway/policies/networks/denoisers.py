@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 from trackway.config import Config
 from trackway.policies.networks.layers import dropout, flat
 
-_UNET_KERNEL, _UNET_GROUPS, _UNET_TIME_WIDTH, _MLP_TIME_WIDTH = 5, 8, 128, 64
+_UNET_KERNEL, _UNET_GROUPS, _UNET_TIME_WIDTH, MLP_TIME_WIDTH = 5, 8, 128, 64
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ResidualMLP(nn.Module):
     @nn.compact
     def __call__(self, features: jax.Array, actions: jax.Array, time: jax.Array) -> jax.Array:
         config, dtype = self.config, self.dtype
-        inputs = jnp.concatenate([features, flat(actions), _sinusoids(time, _MLP_TIME_WIDTH)], 1)
+        inputs = jnp.concatenate([features, flat(actions), _sinusoids(time, MLP_TIME_WIDTH)], 1)
         hidden = nn.Dense(config.width, name="input")(inputs)
         for block in range(config.blocks):
             branch = dropout(self, nn.LayerNorm(name=f"norm_{block}")(hidden), config.dropout)

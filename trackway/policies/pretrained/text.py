@@ -34,7 +34,7 @@ class TextEncoderConfig(Config):
 
 
 def is_blank(text: str) -> bool:
-    return not text.replace("\0", "").strip()
+    return not any(letter.isprintable() and not letter.isspace() for letter in text)
 
 
 class TextEncoder:
