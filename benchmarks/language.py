@@ -34,7 +34,7 @@ CONFIG = {
     "network": {"hidden_dims": [256, 256, 256]},
 }
 POLICIES: dict[str, dict[str, Any]] = {
-    "words": {},
+    "words": {"network": {"language_noise": 1.5}},  # chosen by holding out trained wordings
     "one-hot": {"data": {"state": ["state", "task"], "language": False}},
     "blind": {"data": {"language": False}},
 }
@@ -76,12 +76,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--episodes", type=int, default=350)
+    parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     parsed = parser.parse_args()
     cache_compiled_code()
     start, dataset, rows = time.perf_counter(), demonstrations(), []
     print(f"The data took {time.perf_counter() - start:.0f} s.")
-    for name, changes in POLICIES.items():
-        start = time.perf_counter()
+    for name in parsed.policies:
+        start, changes = time.perf_counter(), POLICIES[name]
         runs = [trained(f"scene-{name}-{seed}", dataset, seed, changes) for seed in parsed.seeds]
         for unseen in (False, True) if name == "words" else (False,):
             rates = [success(run, parsed.episodes, unseen=unseen) for run in runs]

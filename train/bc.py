@@ -156,7 +156,7 @@ def _warn_of_unused(config: BCConfig) -> None:
     for key in changed_settings(network):
         if key in ("encoder", "image_history") and not config.data.images:
             log.warning("`network.%s` does nothing without `data.images`.", key)
-        if key == "language_width" and not config.data.language:
+        if key.startswith("language_") and not config.data.language:
             log.warning("`network.%s` does nothing without `data.language`.", key)
     for name, part in (("encoder", network.encoder), ("head", network.head)):
         for key in set(changed_settings(part)).intersection(getattr(part, "unused", ())):

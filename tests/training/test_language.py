@@ -114,6 +114,20 @@ def test_every_head_learns_from_the_instruction_and_none_from_a_blank_one(head):
     assert spoken.all() and not blank.any()
 
 
+def test_noise_of_the_stated_size_reaches_the_embedding_in_training_alone():
+    network = CloningNetwork(
+        NetworkConfig(hidden_dims=(), language_width=4, language_noise=2), (1, 1)
+    )
+    language = {"embedding": np.full((5000, 4), 0.5), "mask": np.ones(5000, bool)}
+    inputs = {"observation": {"state": np.zeros((5000, 1, 0))}, "language": language}
+    params = {"params": {"language": {"kernel": np.eye(4), "bias": np.zeros(4)}}}
+    acting, training = (
+        network.apply(params, inputs, method="_features", rngs=rngs)
+        for rngs in ({}, {"dropout": jax.random.key(0)})
+    )
+    assert (acting == 1).all() and (training - acting).std() == pytest.approx(2, rel=0.03)
+
+
 @pytest.mark.parametrize("feed", ["indexed", "device", "stream"])
 def test_each_distinct_instruction_is_embedded_once(tmp_path, data, bert, feed, monkeypatch):
     texts, compute = [], TextEncoder._compute

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder, depth_channels
@@ -28,6 +28,7 @@ class NetworkConfig(Config):
     image_history: bool = True  # false encodes the newest frames alone
     kind: Literal["bc"] = "bc"
     language_width: PositiveInt = 64  # an instruction's embedding is projected to this
+    language_noise: NonNegativeFloat = 0.0  # added to the embedding in training, over its length
 
 
 class CloningNetwork(nn.Module):
@@ -71,10 +72,7 @@ class CloningNetwork(nn.Module):
         if config.magnify:
             constants.append(_magnified(state, config.magnify))
         if language := inputs.get("language"):
-            # At unit length its entries would be too small for a new layer.
-            embedding = language["embedding"] * language["embedding"].shape[1] ** 0.5
-            project = nn.Dense(config.language_width, dtype=self.dtype, name="language")
-            constants.append(project(embedding) * language["mask"][:, None])
+            constants.append(self._instruction(language["embedding"]) * language["mask"][:, None])
         goal_views = _views(goal)
         for number, (camera, frames) in enumerate(_views(observation).items()):
             frames = frames if config.image_history else frames[:, -1:]
@@ -91,6 +89,15 @@ class CloningNetwork(nn.Module):
             features = nn.Dense(config.dense, dtype=self.dtype, name="dense")(features)
         features = jnp.concatenate([flat(part) for part in (features, *constants)], axis=1)
         return MLP(config.hidden_dims, dtype=self.dtype, name="trunk")(features)
+
+    @nn.nowrap
+    def _instruction(self, embedding: jax.Array) -> jax.Array:
+        config = self.config
+        embedding = embedding * embedding.shape[1] ** 0.5  # Entries near 1 suit a new layer.
+        if config.language_noise and self.has_rng("dropout") and not self.is_initializing():
+            noise = jax.random.normal(self.make_rng("dropout"), embedding.shape)
+            embedding += config.language_noise * noise
+        return nn.Dense(config.language_width, dtype=self.dtype, name="language")(embedding)
 
 
 @register_network("bc", NetworkConfig)
