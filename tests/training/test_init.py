@@ -239,6 +239,12 @@ def test_the_flag_keeps_a_datasets_sources_but_no_default_and_never_its_own_run(
     assert list(data.state) == ["x"] and data.normalize["action"] == "bounds"
 
 
+def test_the_other_trainers_refuse_the_flag(capsys):
+    with pytest.raises(SystemExit):
+        parse_command("tseq", tseq.TSeqConfig, ["--init", "runs/first"])
+    assert "only bc takes --init" in capsys.readouterr().err
+
+
 def test_a_config_file_is_the_whole_model(root, old, tmp_path):
     (tmp_path / "mine.json").write_text('{"init": {"reset": ["head"]}}')
     flags = ["--init", str(root / "old"), "--config", str(tmp_path / "mine.json")]
@@ -261,3 +267,16 @@ def test_the_text_encoder_comes_from_the_old_run_and_another_needs_a_new_project
             differing(train(tmp_path / name, datasets, data, text_encoder=encoder, **settings), old)
             == expected
         )
+
+
+def test_a_run_in_a_bucket_is_a_start_with_its_statistics_and_its_text_encoder(tmp_path, bucket):
+    datasets, data = {"d": instructed_dataset(tmp_path / "data")}, {"language": True}
+    settings = {"text_encoder": {"weights": write_bert(tmp_path / "bert")}, "steps": 1}
+    old = train(tmp_path / "old", datasets, data, **settings)
+    bucket.upload(tmp_path / "old", "s3://lab/old")
+    for name in ("old", "bert"):
+        shutil.rmtree(tmp_path / name)
+    init = {"run": "s3://lab/old", "statistics": "old"}
+    assert not differing(
+        train(tmp_path / "new", datasets, data, init=init, optimizer=STILL, **settings), old
+    )

@@ -35,12 +35,11 @@ def parse_flags(
     )
     parser.add_argument("--config", metavar="FILE", help="a preset, or your own .py or .json")
     flags.add_data_flag(parser)
-    if name == "bc":
-        parser.add_argument(
-            "--init",
-            metavar="RUN",
-            help="start from its weights, and without --config from its model",
-        )
+    parser.add_argument(
+        "--init",
+        metavar="RUN",
+        help="in bc, start from its weights, and without --config its model",
+    )
     parser.add_argument("--path", default="runs", help="a folder or bucket of runs (default: runs)")
     parser.add_argument("--name", default=name, help=f"this run's folder (default: {name})")
     parser.add_argument("--project", help="also log to this Weights & Biases project")
@@ -52,4 +51,7 @@ def parse_flags(
     several.add_argument("--process-count", metavar="N", type=flags.positive_int)
     several.add_argument("--process-index", metavar="I", type=int)
     rest, overrides = flags.split_overrides(arguments)
-    return parser.parse_args(rest), overrides
+    parsed = parser.parse_args(rest)
+    if parsed.init and name != "bc":
+        parser.error("only bc takes --init. ppo has `transfer`, and supe and spirl have `skills`")
+    return parsed, overrides

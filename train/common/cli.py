@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from trackway import buckets, cache, flags
-from trackway.config import merged, parse
+from trackway.config import merged, parse, type_hints
 from trackway.data.flags import with_data
 from trackway.errors import run_command
 from trackway.extras import check_installed
@@ -52,9 +52,8 @@ def cache_compiled_code() -> None:
 
 def _config(config_class: type[C], parsed: argparse.Namespace, overrides: dict[str, Any]) -> C:
     values = flags.read_config(parsed.config)
-    if "init" in parsed and (
-        init := parsed.init or getattr(overrides, "texts", {}).get("init.run")
-    ):
+    init = parsed.init or getattr(overrides, "texts", {}).get("init.run")
+    if init and "init" in type_hints(config_class):
         if not parsed.config:
             names = with_data({}, parsed.data, {})["data"].get("datasets", {})
             values = inherited_settings(init, buckets.as_path(parsed.path) / parsed.name, names)
