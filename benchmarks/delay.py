@@ -60,10 +60,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--delay", type=flags.positive_int, default=3)
-    parser.add_argument("--episodes", type=flags.positive_int, default=200)
+    parser.add_argument(
+        "--steps", type=flags.positive_int, help="of each chunk; by default the delay"
+    )
+    parser.add_argument("--episodes", type=flags.positive_int, default=500)
     parser.add_argument("--first-episode", type=int, default=1_000_000)
     parsed = parser.parse_args()
-    policy = trackway.load_policy(parsed.run)
+    policy = trackway.load_policy(
+        parsed.run, execution={"steps": max(parsed.steps or 0, parsed.delay)}
+    )
     saved = checkpoints.read_config(checkpoints.find_checkpoint(parsed.run))["eval"]
     config = parse(
         EvalConfig, saved | {"episodes": parsed.episodes, "seed": parsed.first_episode, "videos": 0}

@@ -17,7 +17,7 @@ from train import bc
 from train.common.cli import cache_compiled_code
 
 CHANGES: dict[str, Any] = {
-    "steps": 3_000,
+    "steps": 1_500,
     "val_freq": 0,
     "data": {"batch_size": 32, "images": {"img": (64, 64)}},
     "eval": {"episodes": 100, "videos": 0},

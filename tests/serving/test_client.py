@@ -52,13 +52,18 @@ def play(monkeypatch, server, steps, **options):
 
 def test_each_step_takes_its_own_action_from_the_newest_chunk_that_has_arrived(monkeypatch):
     server = Delayed(2, n_obs=2)
-    client, (planned, meant_for) = play(monkeypatch, server, 12)
+    client, (planned, meant_for) = play(monkeypatch, server, 12, steps=3)
     assert meant_for == list(range(12)) and client.stalls == 0
     assert planned == [0, 0, 0, 0, 0, 3, 3, 3, 6, 6, 6, 9]
     timing = [request.get("real_time") for request in server.requests]
     assert timing == [None, {"elapsed": 3, "delay": 1}, *[{"elapsed": 3, "delay": 2}] * 2]
     histories = [[step["state"][0] for step in request["history"]] for request in server.requests]
     assert histories == [[], [2], [5], [8]]
+
+
+def test_with_real_time_chunking_it_asks_again_as_soon_as_a_reply_arrives(monkeypatch):
+    _, (planned, meant_for) = play(monkeypatch, Delayed(3), 11)
+    assert meant_for == list(range(11)) and planned == [0, 0, 0, 0, 1, 1, 1, 4, 4, 4, 7]
 
 
 def test_a_reply_that_comes_too_late_is_waited_for_and_counted(monkeypatch, caplog):
@@ -83,7 +88,7 @@ def test_the_robot_goes_on_acting_while_a_real_server_plans(policy_of, monkeypat
         assert "real_time" not in message or may_answer.wait(60)
         return answer(session, message)
 
-    with served(policy) as server, RealTimeClient(Client(server.url), delay=4) as client:
+    with served(policy) as server, RealTimeClient(Client(server.url), 4, delay=4) as client:
         monkeypatch.setattr(Session, "answer", held)
         actions = [client.act(state) for state in states[:8]]
         may_answer.set()

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -6,7 +7,12 @@ import trackway
 from tests.support import assert_same, demo, make_dataset, read_episodes, smooth_frames
 from tests.support.training import outputs, train
 from trackway import TrackwayError
-from trackway.policies.networks.encoders import EncoderConfig, ImageEncoder, spatial_softmax
+from trackway.policies.networks.encoders import (
+    EncoderConfig,
+    ImageEncoder,
+    convolved,
+    spatial_softmax,
+)
 
 
 def shapes(**settings):
@@ -125,3 +131,17 @@ def test_a_goal_conditioned_policy_sees_what_the_loader_gave(folder, tmp_path, n
     assert depends_on(batch["goal"]["image"]["wrist"]) and depends_on(batch["goal"]["state"])
     assert depends_on(observation["image"]["wrist"][:, 0]) == network.get("image_history", True)
     assert depends_on(observation["state"][:, 0]) == network.get("state_history", True)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_map_smaller_than_its_kernel_is_convolved_as_any_other(stride):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, maps):
+            return convolved(maps, 3, 3, stride, [(1, 1), (0, 1)], np.float32)
+
+    maps = np.random.default_rng(0).normal(size=(1, 2, 4, 2)).astype(np.float32)
+    result, variables = Layer().init_with_output(jax.random.key(0), maps)
+    plain = nn.Conv(3, (3, 3), stride, [(1, 1), (0, 1)], use_bias=False)
+    expected = plain.apply({"params": variables["params"]["conv"]}, maps)
+    np.testing.assert_allclose(result, expected, atol=1e-6)

@@ -100,7 +100,8 @@ class RealTimeClient:
 
     Args:
         client: The connection, which nothing else may use meanwhile.
-        steps: Actions between two requests. By default the run's `execution.steps`.
+        steps: The fewest actions between two requests. With real-time chunking the default is 1, so it
+            asks again as soon as a reply arrives. Otherwise it is the run's `execution.steps`.
         delay: The steps that a reply is first expected to take. By default that follows from the first
             request's time and the policy's rate. Later it is the longest of the last ten delays.
 
@@ -110,7 +111,8 @@ class RealTimeClient:
 
     def __init__(self, client: Client, steps: int | None = None, delay: int | None = None) -> None:
         metadata = client.metadata
-        self._steps = metadata.get("execution_steps", 1) if steps is None else steps
+        usual = 1 if metadata.get("real_time") else metadata.get("execution_steps", 1)
+        self._steps = usual if steps is None else steps
         if not 1 <= self._steps <= (length := metadata.get("chunk_length", math.inf)):
             raise TrackwayError(
                 f"`steps` is {steps}, and a chunk has {length}. Give 1 to {length}."

@@ -164,6 +164,17 @@ def pool(config: Any, frames: jax.Array, maps: jax.Array, usual_keypoints: int) 
     return spatial_softmax(keypoints(maps))
 
 
+def convolved(
+    maps: jax.Array, width: int, size: int, stride: int, pads: Any, dtype: Any
+) -> jax.Array:
+    """By a square kernel with no bias, which belongs to the calling module as `conv`."""
+    if min(maps.shape[1:3]) < size:  # XLA would take this 50 times slower on a CPU.
+        maps, pads = jax.lax.optimization_barrier(jnp.pad(maps, [(0, 0), *pads, (0, 0)])), "VALID"
+    return nn.Conv(width, (size, size), stride, pads, use_bias=False, dtype=dtype, name="conv")(
+        maps
+    )
+
+
 def spatial_softmax(maps: jax.Array) -> jax.Array:
     """[N, H, W, K] to each channel's expected (y, x) in [-1, 1], as [N, 2K]."""
     attention = nn.softmax(maps, axis=(1, 2))
@@ -207,10 +218,10 @@ class _NormedConv(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array) -> jax.Array:
-        size = (self.size, self.size)
-        conv = nn.Conv(self.width, size, self.stride, use_bias=False, dtype=self.dtype, name="conv")
+        pads = jax.lax.padtype_to_pads(maps.shape[1:3], [self.size] * 2, [self.stride] * 2, "SAME")
+        maps = convolved(maps, self.width, self.size, self.stride, pads, self.dtype)
         groups = math.gcd(self.width, max(1, self.width // 16))
-        return nn.GroupNorm(groups, dtype=self.dtype, name="norm")(conv(maps))
+        return nn.GroupNorm(groups, dtype=self.dtype, name="norm")(maps)
 
 
 class ViT(nn.Module):

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.errors import TrackwayError
-from trackway.policies.networks.encoders import pool
+from trackway.policies.networks.encoders import convolved, pool
 from trackway.registry import register_encoder
 
 BACKBONE = "backbone"
@@ -104,10 +104,8 @@ class _AffineConv(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array) -> jax.Array:
-        size, padding = (self.size, self.size), self.size // 2  # as PyTorch pads, unlike "SAME"
-        maps = nn.Conv(
-            self.width, size, self.stride, padding, use_bias=False, dtype=self.dtype, name="conv"
-        )(maps)
+        pads = [(self.size // 2,) * 2] * 2  # as PyTorch pads, unlike "SAME"
+        maps = convolved(maps, self.width, self.size, self.stride, pads, self.dtype)
         scale = self.param("scale", nn.initializers.ones, (self.width,))
         return maps * scale + self.param("bias", nn.initializers.zeros, (self.width,))
 
