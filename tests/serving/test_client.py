@@ -41,10 +41,10 @@ class Delayed:
         return {"actions": np.column_stack([np.full(8, self.step), self.step + np.arange(8)])}
 
 
-def play(monkeypatch, server, steps, **options):
+def play(monkeypatch, server, count, **options):
     monkeypatch.setattr(module, "ThreadPoolExecutor", lambda _: server)
     client, state, actions = RealTimeClient(server, **options), np.zeros(1), []
-    for step in range(steps):
+    for step in range(count):
         server.step = state[0] = step  # One buffer, as a driver has.
         actions.append(client.act({"state": state}))
     return client, np.array(actions).T.tolist()

@@ -10,9 +10,9 @@ from trackway import TrackwayError
 from trackway.policies.networks.encoders import (
     EncoderConfig,
     ImageEncoder,
-    convolved,
     spatial_softmax,
 )
+from trackway.policies.networks.layers import convolved
 
 
 def shapes(**settings):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pydantic import Field, PositiveInt
 
 from trackway.config import Config
-from trackway.policies.networks.layers import dropout, flat
+from trackway.policies.networks.layers import convolved, dropout, flat
 
 _UNET_KERNEL, _UNET_GROUPS, _UNET_TIME_WIDTH, MLP_TIME_WIDTH = 5, 8, 128, 64
 
@@ -101,7 +101,8 @@ class _MishConv(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
-        hidden = nn.Conv(self.width, (_UNET_KERNEL,), dtype=self.dtype, name="conv")(hidden)
+        pads = [(_UNET_KERNEL // 2,) * 2]
+        hidden = convolved(hidden, self.width, _UNET_KERNEL, 1, pads, self.dtype, use_bias=True)
         groups = math.gcd(self.width, _UNET_GROUPS)
         return jax.nn.mish(nn.GroupNorm(groups, dtype=self.dtype, name="norm")(hidden))
 

@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 
 from trackway.config import Config
 from trackway.errors import TrackwayError
+from trackway.policies.networks.layers import convolved
 from trackway.registry import ENCODERS, register_encoder
 
 # Blocks in each stage, whether they are bottlenecks, and the default number of keypoints.
@@ -162,17 +163,6 @@ def pool(config: Any, frames: jax.Array, maps: jax.Array, usual_keypoints: int) 
     # In float32: bfloat16 could not place a keypoint within a pixel.
     keypoints = nn.Dense(config.keypoints or usual_keypoints, name="keypoints")
     return spatial_softmax(keypoints(maps))
-
-
-def convolved(
-    maps: jax.Array, width: int, size: int, stride: int, pads: Any, dtype: Any
-) -> jax.Array:
-    """By a square kernel with no bias, which belongs to the calling module as `conv`."""
-    if min(maps.shape[1:3]) < size:  # XLA would take this 50 times slower on a CPU.
-        maps, pads = jax.lax.optimization_barrier(jnp.pad(maps, [(0, 0), *pads, (0, 0)])), "VALID"
-    return nn.Conv(width, (size, size), stride, pads, use_bias=False, dtype=dtype, name="conv")(
-        maps
-    )
 
 
 def spatial_softmax(maps: jax.Array) -> jax.Array:

@@ -68,6 +68,22 @@ def dropout(module: nn.Module, features: jax.Array, rate: float) -> jax.Array:
     return jnp.where(kept, features / (1 - rate), 0)
 
 
+def convolved(
+    maps: jax.Array,
+    width: int,
+    size: int,
+    stride: int,
+    pads: Any,
+    dtype: Any,
+    use_bias: bool = False,
+) -> jax.Array:
+    """[N, ..., C] by a kernel of `size` along each padded axis. It is the calling module's `conv`."""
+    kernel = (size,) * len(pads)
+    if min(maps.shape[1:-1]) < size:  # XLA would take this 50 times slower on a CPU.
+        maps, pads = jax.lax.optimization_barrier(jnp.pad(maps, [(0, 0), *pads, (0, 0)])), "VALID"
+    return nn.Conv(width, kernel, stride, pads, use_bias=use_bias, dtype=dtype, name="conv")(maps)
+
+
 def flat(values: jax.Array) -> jax.Array:
     """[B, ...] to [B, N], also where N is 0."""
     return values.reshape(len(values), math.prod(values.shape[1:]))

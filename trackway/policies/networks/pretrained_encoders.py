@@ -15,7 +15,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trackway.config import Config
 from trackway.errors import TrackwayError
-from trackway.policies.networks.encoders import convolved, pool
+from trackway.policies.networks.encoders import pool
+from trackway.policies.networks.layers import convolved
 from trackway.registry import register_encoder
 
 BACKBONE = "backbone"
