@@ -363,6 +363,7 @@ def test_a_port_in_use_is_named(run_of):
             cli.run(["serve", str(run_of("state")), "--port", str(port)])
 
 
+@pytest.mark.long
 def test_the_command_serves_on_loopback_until_it_is_terminated(run_of, monkeypatch):
     monkeypatch.setenv("TRACKWAY_API_KEY", "sesame")
     flags = ["--port", "0", "--config.fields.state=qpos", "--config.execution.denoising_steps=1"]

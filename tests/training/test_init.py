@@ -115,6 +115,7 @@ def test_reset_parts_start_anew_and_freezing_one_is_warned_of(old, start, caplog
 
 
 @pytest.mark.parametrize("kind", ["adam", "muon"])
+@pytest.mark.long
 def test_frozen_parts_keep_every_bit_also_when_averaged_and_resumed(tmp_path, old, start, kind):
     optimizer = {"kind": kind, "weight_decay": 0.1, "ema_decay": 0.9}
     for steps in (2, 4):
@@ -140,6 +141,7 @@ def test_a_start_that_cannot_work_is_refused_and_leaves_no_run(tmp_path, start, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.long
 def test_a_head_of_another_kind_is_new_although_its_shapes_fit(root, tmp_path):
     datasets, head = {"a": str(root / "first")}, {"steps": 2, "denoiser": {"width": 4, "blocks": 1}}
     old = train(tmp_path / "old", datasets, network={"head": head | {"kind": "flow"}}, steps=1)
@@ -164,6 +166,7 @@ FLOW = {"kind": "flow", "steps": 2, "denoiser": {"width": 4, "blocks": 1, "expan
     ],
     ids=["dense", "flow"],
 )
+@pytest.mark.long
 def test_a_mixtures_robot_acts_as_it_did_with_a_renamed_camera_and_a_longer_history(
     root, tmp_path, network
 ):
@@ -256,6 +259,7 @@ def test_a_config_file_is_the_whole_model(root, old, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_text_encoder_comes_from_the_old_run_and_another_needs_a_new_projection(tmp_path):
     datasets, data = {"d": instructed_dataset(tmp_path / "data")}, {"language": True}
     first, second = ({"weights": write_bert(tmp_path / f"bert{n}", n)} for n in range(2))
@@ -269,6 +273,7 @@ def test_the_text_encoder_comes_from_the_old_run_and_another_needs_a_new_project
         )
 
 
+@pytest.mark.long
 def test_a_run_in_a_bucket_is_a_start_with_its_statistics_and_its_text_encoder(tmp_path, bucket):
     datasets, data = {"d": instructed_dataset(tmp_path / "data")}, {"language": True}
     settings = {"text_encoder": {"weights": write_bert(tmp_path / "bert")}, "steps": 1}

@@ -129,6 +129,7 @@ def test_noise_of_the_stated_size_reaches_the_embedding_in_training_alone():
 
 
 @pytest.mark.parametrize("feed", ["indexed", "device", "stream"])
+@pytest.mark.long
 def test_each_distinct_instruction_is_embedded_once(tmp_path, data, bert, feed, monkeypatch):
     texts, compute = [], TextEncoder._compute
     monkeypatch.setattr(
@@ -164,6 +165,7 @@ def test_in_a_mixture_only_a_dataset_with_instructions_needs_one(tmp_path, data,
     assert policies[1].act(STATE) != policies[1].act(STATE | {"prompt": "go left"})
 
 
+@pytest.mark.long
 def test_a_run_resumes_exactly_without_the_text_encoders_source(tmp_path, data):
     bert, constant = write_bert(tmp_path / "bert"), {"schedule": "constant", "warmup_steps": 0}
     whole = train_with(bert, tmp_path / "whole", {"d": data}, steps=4, optimizer=constant)
@@ -191,6 +193,7 @@ def test_a_checkpoint_whose_text_encoder_is_damaged_is_refused(run, tmp_path, na
         trackway.load_policy(copy)
 
 
+@pytest.mark.long
 def test_an_environment_is_given_an_instruction_and_a_recording_keeps_it(run, tmp_path):
     env = EvalConfig("Pendulum-v1", {"max_episode_steps": 3})
     rollouts = RolloutConfig(str(tmp_path / "out.hdf5"), episodes=2)
