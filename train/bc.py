@@ -70,9 +70,8 @@ _FOR_A_USERS_NETWORK = {
 class BCConfig(OfflineConfig):
     network: Annotated[NetworkConfig, NETWORKS] = field(default_factory=NetworkConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
-    text_encoder: TextEncoderConfig = field(
-        default_factory=TextEncoderConfig
-    )  # for `data.language`
+    # What embeds instructions, with `data.language`.
+    text_encoder: TextEncoderConfig = field(default_factory=TextEncoderConfig)
     init: InitConfig = field(default_factory=InitConfig)
     freeze: tuple[str, ...] = ()  # parts of the network, such as `encoder` or `trunk.layer_0`
 

@@ -177,9 +177,8 @@ class DDPMHead(_DenoisingHead):
         def step(head: "DDPMHead", noisy: jax.Array, at: jax.Array) -> jax.Array:
             noise = head.denoiser(features, columns * noisy, jnp.full(len(noisy), times[at]))
             clean = jnp.clip((noisy - spread[at] * noise) / signal[at], -1, 1)
-            noise = (noisy - signal[at] * clean) / spread[
-                at
-            ]  # The one that fits the clipped chunk.
+            # The noise that fits the clipped chunk.
+            noise = (noisy - signal[at] * clean) / spread[at]
             return signal[at + 1] * clean + spread[at + 1] * noise
 
         return self._iterate(step, normal_by_row(keys, self.shape), jnp.arange(steps))
