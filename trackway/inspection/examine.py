@@ -77,7 +77,7 @@ def examine(
 ) -> Report:
     """`episodes` limits it to a sample. `ignore` names kinds of finding, or fields."""
     reader, places = EpisodeReader(overview), spread(overview, episodes)
-    checks, accumulator = _calibrated_checks(overview, ignore), Accumulator()
+    checks, accumulator = calibrated_checks(overview, ignore), Accumulator()
     measured = next(iter(places), "train")
     lengths: dict[str, list[int]] = {split: [] for split in places}
     flagged: dict[int, tuple[str, int]] = {}
@@ -123,7 +123,7 @@ def _progress(label: str, places: dict[str, np.ndarray]) -> Any:
     return progress_bar(label, total, unit="episode", delay=_SECONDS_BEFORE_A_BAR)
 
 
-def _calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
+def calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
     seen: dict[Signals, list[Usual]] = {
         Signals(overview.schema, group, ignore): [] for group in ("observation", "action")
     }
