@@ -23,6 +23,28 @@ def language_key(schema: Schema) -> str | None:
     return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)
 
 
+def content_digest(schema: Schema, episode: Episode) -> bytes | None:
+    """The same for duplicates, and None if there is nothing to compare.
+
+    It is of observations and actions alone, as a copy often has another name or instruction.
+    """
+    language = language_key(schema)
+    texts = {k: repr(text).encode() for k, text in episode.texts.items() if k != language}
+    parts = [
+        np.ascontiguousarray(column)
+        for key, column in (episode.numbers | texts | episode.undecoded).items()
+        if key.split("/")[0] in ("observation", "action")
+    ]
+    for frames in episode.frames.values():
+        parts += [frames[step] for step in cameras.evenly(len(frames), 3)]
+    if not (parts and episode.length):
+        return None
+    digest = hashlib.blake2b(str(episode.length).encode(), digest_size=16)
+    for part in parts:
+        digest.update(part.tobytes())
+    return digest.digest()
+
+
 class Checks:
     def __init__(self, schema: Schema, usual: Mapping[Signals, Usual], length: float) -> None:
         """`usual` is for the state, and then for the actions. `length` is the median episode's."""
@@ -33,10 +55,15 @@ class Checks:
         self._originals: dict[bytes, tuple[str, int]] = {}
         self._copies: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
 
-    def add(self, episode: Episode) -> list[Sighting]:
-        self._examined[episode.split].append(episode.id)
+    def look(self, episode: Episode) -> list[Sighting]:
+        """Everything but duplicates. It keeps nothing of the episode."""
         with np.errstate(invalid="ignore", over="ignore"):
-            seen = list(self._look(episode))
+            return list(self._look(episode))
+
+    def add(self, episode: Episode) -> list[Sighting]:
+        """As `look`, with duplicates, and keeps what it saw for `findings`."""
+        self._examined[episode.split].append(episode.id)
+        seen = [*self.look(episode), *self._duplicate(episode)]
         for kind, field, step, note in seen:
             case = Case(episode.id, episode.split, episode.source, step, note)
             self._finding(kind, field).cases.append(case)
@@ -97,24 +124,11 @@ class Checks:
         if self._language and not "".join(episode.texts[self._language]).replace("\0", "").strip():
             yield Sighting("blank_instruction", self._language, None, "")
         yield from _misplaced_flags(episode)
-        yield from self._duplicate(episode)
 
     def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
-        """By observations and actions alone: a copy often has another name or instruction."""
-        texts = {k: repr(text).encode() for k, text in episode.texts.items() if k != self._language}
-        parts = [
-            np.ascontiguousarray(column)
-            for key, column in (episode.numbers | texts | episode.undecoded).items()
-            if key.split("/")[0] in ("observation", "action")
-        ]
-        for frames in episode.frames.values():
-            parts += [frames[step] for step in cameras.evenly(len(frames), 3)]
-        if not parts:
+        if (digest := content_digest(self._schema, episode)) is None:
             return
-        digest = hashlib.blake2b(str(episode.length).encode(), digest_size=16)
-        for part in parts:
-            digest.update(part.tobytes())
-        split, number = self._originals.setdefault(digest.digest(), (episode.split, episode.id))
+        split, number = self._originals.setdefault(digest, (episode.split, episode.id))
         if (split, number) != (episode.split, episode.id):
             self._copies[split, episode.split].append(number)
             self._finding("duplicate", None).copies.setdefault(number, []).append(episode.id)
