@@ -44,6 +44,7 @@ LAYERS = {
     "trackway.serving": CORE,
     "trackway.inspection": set(DATA),
     "trackway.pages": {*DATA, "trackway.inspection"},
+    "trackway.viewer": {*DATA, "trackway.inspection"},
     "train.distributed": CORE,
     "train.runs": {*CORE, "train.distributed"},
     "train.common": {
@@ -65,7 +66,13 @@ LAYERS = {
         "train.finetuning",
         "pipelines",
     },
-    "pipelines": {*CORE, "trackway.inspection", "trackway.pages", "trackway.serving"},
+    "pipelines": {
+        *CORE,
+        "trackway.inspection",
+        "trackway.pages",
+        "trackway.serving",
+        "trackway.viewer",
+    },
 }
 JAX = {"jax", "flax", "orbax"}
 # What a folder may import besides the base packages.
@@ -73,6 +80,7 @@ FURTHER = {
     "policies": JAX,
     "pretrained": {"huggingface_hub", "safetensors", "scipy", "tokenizers"},
     "serving": {"msgpack", "websockets"},
+    "viewer": {"starlette", "uvicorn"},
 }
 
 
@@ -189,3 +197,5 @@ def test_the_wheel_keeps_formats_and_presets_inside_trackway(tmp_path):
     assert {"trackway/datasets/d4rl_hdf5/reader.py", "trackway/configs/bc/pointmaze.py"} <= set(
         names
     )
+    page = {str(path.relative_to(ROOT)) for path in (ROOT / "trackway/viewer/static").iterdir()}
+    assert page and page <= set(names)

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # `$TRACKWAY_CACHE` may hold the user's files too, so only these folders and names are ever removed.
 Kind = Literal[
+    "catalogues",
     "checksums",
     "compiled",
     "contents",
