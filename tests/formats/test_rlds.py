@@ -62,7 +62,8 @@ DAMAGE = {
     "git lfs pull": lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
     "is missing": lambda data: None,
     "truncated": lambda data: data[:-100],
-    "fails its checksum": lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:],
+    # In a frame that is read. TFDS orders a record's fields anew in each process.
+    "fails its checksum": lambda data: data.replace(b"JFIF", b"JFIG", 1),
 }
 
 
