@@ -1,6 +1,7 @@
 """The processor gives a model what the loader gave it, and undoes what the loader did to actions."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -151,3 +152,26 @@ def test_an_edited_processor_is_refused_and_a_transform_is_warned_of(datasets, t
     path.write_text(json.dumps(content))
     with pytest.raises(TrackwayError, match="edited or damaged"):
         trackway.load_processor(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("state", "declared", "words"),
+    [
+        ("state", {}, r"'angles'\[0\] is 34.38, far outside"),
+        ({"key": "state", "kind": "angle"}, {"encoding": "sincos"}, "-40.11, over two turns"),
+    ],
+)
+def test_degrees_for_radians_get_one_warning_for_the_state_and_one_for_the_goal(
+    tmp_path, caplog, state, declared, words
+):
+    path = make_dataset(tmp_path / "d", [demo(50, seed, scale=0.4) for seed in range(2)])
+    config = {"datasets": {"d": {"path": path, "state": {"angles": state}}}, "goal": {}}
+    trackway.load(config | {"state": {"angles": declared}}).save_processor(tmp_path)
+    processor, radians = trackway.load_processor(tmp_path), np.array([0.6, -0.7, 0.5])
+    processor.preprocess(radians, goal=radians)
+    assert not caplog.messages
+    for goal in (radians, np.degrees(radians), np.degrees(radians)):
+        processor.reset()
+        processor.preprocess(np.degrees(radians), goal)
+    of_state, of_goal = caplog.messages
+    assert re.search(words, of_state) and of_goal == f"The goal's {of_state}"

@@ -12,6 +12,7 @@ from trackway.data import windows
 from trackway.data.config import BatchLayout, DataConfig, GoalConfig, Resize
 from trackway.data.fields.cameras import Camera
 from trackway.data.fields.codec import Codec, Read
+from trackway.data.fields.ranges import DataRanges
 from trackway.data.fields.structure import BatchSpec
 from trackway.data.images import depth
 from trackway.data.images.frames import centre_view, resize
@@ -150,6 +151,15 @@ class ObservationHistory:
     def now(self) -> np.ndarray:
         """[N, 1]: the newest step, as `read` numbers it."""
         return np.full((self._count, 1), len(self._history) - 1)
+
+    def far_outside(self, ranges: DataRanges) -> dict[str, str]:
+        """A sentence for each field of the newest step, or of the goal, that is not like the data."""
+        newest = np.zeros((self._count, 1), int)
+        reports = ranges.far_outside(_reader([self._history[-1]]), newest)
+        if self._goal is not None:
+            of_goal = ranges.far_outside(_reader([self._goal]), newest, self._goal_names)
+            reports |= {f"goal/{name}": f"The goal's {text}" for name, text in of_goal.items()}
+        return reports
 
     def parts(self) -> Batch:
         """The `observation`, and any `goal`, of a batch with a row for each episode."""

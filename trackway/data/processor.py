@@ -14,6 +14,7 @@ from trackway.config import parse, to_json_data
 from trackway.data.fields.codec import Codec
 from trackway.data.fields.commands import Action, as_stored, conventions
 from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.ranges import DataRanges
 from trackway.data.observations import ObservationHistory, ProcessorSpec
 from trackway.data.sampling import openpi
 from trackway.data.sampling.features import Batch
@@ -39,12 +40,17 @@ class Processor:
         spec: The structure, history length, chunk length, cameras and goal that it was saved with.
         dataset: The dataset whose names and units it takes and gives.
         statistics: That dataset's statistics.
+        warns: Whether to log a warning, once for each field, when its value lies far outside
+            the data, as degrees for radians do.
     """
 
     def __init__(self, spec: ProcessorSpec, dataset: str, statistics: Statistics) -> None:
         self.spec, self.dataset, self.statistics = spec, dataset, statistics
         self.codec = Codec(spec.structure, dataset, statistics, spec.scales)
         self.history = ObservationHistory(spec, self.codec)
+        self.warns = True
+        self._ranges = DataRanges(self.codec.layout.state, statistics)
+        self._reported: set[str] = set()
 
     @property
     def observation_fields(self) -> dict[str, Field]:
@@ -93,9 +99,21 @@ class Processor:
             The `octo` layout gives one row of its own `observation`, with any goal or instruction
             under `task`. `openpi` gives `image`, `image_mask`, `state` and any `prompt`.
         """
-        self.history.add(as_one_row(observation), as_one_row(goal), 1)
+        self.add(as_one_row(observation), as_one_row(goal), 1)
         parts = map_leaves(lambda rows: rows[0], self.history.arranged())
         return parts.pop("observation", {}) | parts
+
+    def add(self, observations: Any, goals: Any, count: int) -> None:
+        """Add one step of `count` episodes to the history. Each array has a leading axis for them."""
+        self.history.add(observations, goals, count)
+        for name, report in self.far_outside().items() if self.warns else ():
+            if name not in self._reported:
+                self._reported.add(name)
+                log.warning("%s", report)
+
+    def far_outside(self) -> dict[str, str]:
+        """A sentence for each field of the newest step, or of its goal, that lies far outside the data."""
+        return self.history.far_outside(self._ranges)
 
     def postprocess(self, actions: Any) -> Action:
         """Turn a model's chunk into commands.

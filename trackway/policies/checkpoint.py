@@ -84,6 +84,7 @@ def load_policy(
             text_encoder = read_text_encoder(folder) if spec.instruction_width else None
             params = read_params(folder, spec)
             policy = make_policy(as_saved, params, name, statistics[name], text_encoder)
+            policy.processor.warns = False  # Supplied statistics need not cover the probe.
             replay_probe(folder, policy)
             # Last, because the checks above can say more about a fault that they find.
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)

@@ -31,6 +31,7 @@ class Policy:
     """A `Processor` around a network, which also carries out its chunks and skills.
 
     `trackway.load_policy` makes one. Call `reset` at the start of each episode, then `act` at each step.
+    It warns once of each field that lies far outside its training data, as degrees for radians do.
 
     Attributes:
         spec: The network's settings and the shapes that it was trained on.
@@ -223,7 +224,7 @@ class Policy:
                     "This policy was trained with instructions, and has none, or a blank one. Give "
                     "the observation a `language_instruction` or a `prompt`, such as 'open the drawer'."
                 )
-        self._history.add(observations, goals, count)
+        self.processor.add(observations, goals, count)
         self._language = language
 
     def _under_way(self, elapsed: int, delay: int) -> dict[str, np.ndarray]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from trackway import __version__
 from trackway.data.fields.commands import Action
-from trackway.data.fields.ranges import DataRanges
 from trackway.data.storage.schema import Field
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy
@@ -30,7 +29,7 @@ class Session:
             policy.spec, policy.params, policy.dataset, policy.statistics, policy.text_encoder
         )
         self._config, self._reader = config, RequestReader(policy, config)
-        self._ranges = DataRanges(policy.codec.layout.state, policy.statistics)
+        self.policy.processor.warns = False  # Each reply says it instead.
         self._bounds: tuple[np.ndarray, np.ndarray] | None = None
 
     def answer(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -51,8 +50,7 @@ class Session:
         start = time.perf_counter()
         actions = _as_matrix(policy.chunk(**request.real_time))[: self._config.chunk_length]
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
-        history = policy.processor.history
-        outside = self._ranges.far_outside(history.read, history.now)
+        outside = policy.processor.far_outside()
         warnings = {f"far_outside/{name}": text for name, text in outside.items()}
         if not np.isfinite(actions).all():
             raise TrackwayError(
