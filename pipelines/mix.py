@@ -61,6 +61,11 @@ def describe_mixture(data: Loader, steps: int | None) -> str:
         lasts = data.config.n_action / fps
         lines.append(f"Steps are spaced at {fps:g} Hz, so a chunk lasts {lasts:.3g} s.")
     lines += _column_names(data)
+    lines += [
+        printable(f"The edits of {name}, in episodes of all splits: {edits.summary()}.")
+        for name, edits in data.edits.items()
+        if data.config.datasets[name].edits
+    ]
     if skipped := [name for name in sorted(data.config.datasets) if name not in data.sizes]:
         lines.append(f"Skipped for a weight of 0: {', '.join(skipped)}.")
     return "\n".join(lines)

@@ -54,6 +54,7 @@ class StreamData(SavesProcessor):
             n: Trajectories(n, d, pin) for n, d in config.active_datasets().items()
         }
         self.pin = Pin(streams={name: source.pin for name, source in sources.items()})
+        self.edits = {name: source.edits for name, source in sources.items()}
         schemas = {name: source.schema for name, source in sources.items()}
         descriptions = {n: Description.of(Manifest(source.folder)) for n, source in sources.items()}
         self._strides = {name: find_stride(config, name, descriptions[name]) for name in sources}

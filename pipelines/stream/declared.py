@@ -3,11 +3,13 @@
 from typing import Any
 
 from pipelines.stream.arrays import tf, xp
+from pipelines.stream.edited import reworded
 from pipelines.stream.rows import columns_by_key
 from trackway.data.config import DatasetConfig
 from trackway.data.fields.derivation import derivations
 from trackway.data.fields.instructions import Instruction, find_instruction
 from trackway.data.fields.operations import Bounds
+from trackway.data.sampling.edited import Curation
 from trackway.data.storage.schema import Schema
 from trackway.trees import map_leaves
 
@@ -15,9 +17,16 @@ _BYTES = [b"", *(bytes([code]) for code in range(1, 256))]
 
 
 def with_declared(
-    config: DatasetConfig, schema: Schema, trajectory: dict[str, Any], episode_info: dict[str, Any]
+    config: DatasetConfig,
+    schema: Schema,
+    trajectory: dict[str, Any],
+    episode_info: dict[str, Any],
+    curation: Curation | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Add each derived field under its name, and then drop the first and last steps."""
+    """Add each derived field under its name, and then drop the first and last steps.
+
+    A `curation` rewords an instruction that was no stored text.
+    """
     columns, length = columns_by_key(trajectory), episode_info["length"]
     first = tf.zeros([length], tf.int64)
     bounds = Bounds(first, first + tf.cast(length - 1, tf.int64))
@@ -29,8 +38,12 @@ def with_declared(
         name: tf.cast(derivation.evaluate(read, first, bounds, xp), derivation.field.dtype)
         for name, derivation in derivations(config, schema).items()
     }
-    if (instruction := find_instruction(config, schema)) and instruction.name not in columns:
-        added[instruction.name] = _texts(instruction, columns, length)
+    instruction = find_instruction(config, schema)
+    if instruction and (curation or instruction.name not in columns):
+        texts = _texts(instruction, columns, length)
+        added[instruction.name] = (
+            reworded(curation, texts, episode_info["id"]) if curation else texts
+        )
     start, dropped = config.dropped_steps
     trajectory = map_leaves(lambda column: column[start : length - dropped], trajectory | added)
     episode_info = episode_info | {"length": length - start - dropped}
@@ -41,10 +54,11 @@ def with_declared(
     return trajectory, episode_info
 
 
-def is_labelled(instruction: Instruction, trajectory: Any, episode_info: Any) -> Any:
-    return tf.reduce_any(
-        _texts(instruction, columns_by_key(trajectory), episode_info["length"]) != ""
-    )
+def is_labelled(
+    instruction: Instruction, curation: Curation, trajectory: Any, episode_info: Any
+) -> Any:
+    texts = _texts(instruction, columns_by_key(trajectory), episode_info["length"])
+    return tf.reduce_any(reworded(curation, texts, episode_info["id"]) != "")
 
 
 def _texts(instruction: Instruction, columns: dict[str, Any], length: Any) -> Any:

@@ -56,7 +56,7 @@ class EpisodeSource:
         return episodes + self._info["id"]
 
     def stored_steps(self, episodes: Any, steps: Any) -> Any:
-        return tf.gather(tf.cast(self._columns[FRAME_INDEX], tf.int64), steps)
+        return tf.gather(tf.cast(self._columns[FRAME_INDEX], tf.int64), steps) + self._info["first"]
 
     def values(self, key: str, episodes: Any, steps: Any) -> Any:
         return tf.gather(self._columns[key], steps)

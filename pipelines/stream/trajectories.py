@@ -1,24 +1,28 @@
 """One dataset's episodes as a `tf.data.Dataset` in dlimp's layout."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pipelines.stream import declared, paths
+from pipelines.stream import declared, edited, paths
 from pipelines.stream.arrays import tf
 from pipelines.stream.records import RecordReader
 from trackway.cache import cached
 from trackway.data.config import DatasetConfig
 from trackway.data.opening import steps_left
 from trackway.data.pins import Pin, ShardPin
+from trackway.data.sampling.edited import Curation
 from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
 from trackway.data.sampling.function_hash import function_hash
 from trackway.data.sampling.labelled import required_instruction
 from trackway.data.splits import Selection, ShardPart
 from trackway.data.storage import examples
+from trackway.data.storage.edits import read_edits
 from trackway.data.storage.indexer import cut_off_keys, indexed_lists
 from trackway.data.storage.scan import (
     find_index,
@@ -65,7 +69,11 @@ class Trajectories:
         selection = before and before.selection(name, config, listed)
         selection = selection or Selection.of(name, config, listed)
         self._excluded = excluded_ids(config)
+        self.edits = read_edits(config.edits, self.folder)
+        self._curation = curation = Curation.of(config, self.edits)
+        self._edited_schema, self._reworded_key = curation.rewording(config, self._stored)
         self.is_whole = not (self._excluded or config.filter or config.transform)
+        self.is_whole &= not curation.changes_anything
         self.is_whole &= config.min_length == 1 and config.last_action == "recorded"
         self.is_whole &= config.fraction == 1
         self.is_whole &= not (config.operations or config.require_language)
@@ -74,6 +82,8 @@ class Trajectories:
         choices = [self._excluded, config.min_length, config.last_action, config.fraction]
         if config.operations or config.require_language:
             choices.append([config.operations, config.require_language and str(config.language)])
+        if curation.changes_anything:
+            choices.append(dataclasses.asdict(curation))
         if is_sliced := selection.is_sliced("train"):
             parts = selection.shard_parts("train")
             choices.append([[part.shard.name, part.start, part.stop] for part in parts])
@@ -153,12 +163,13 @@ class Trajectories:
     ) -> Any:
         """Pairs of a trajectory and its episode's info, from every `part[1]`th shard of "train" or "val"."""
         dataset = self._before_operations(role, seed, part, shuffled, reader)
-        if not self._config.operations:
+        late = None if self._reworded_key or not self._curation.instructions else self._curation
+        if not (self._config.operations or late):
             return dataset
         dropped = sum(self._config.dropped_steps)
         return dataset.filter(lambda _, episode_info: episode_info["length"] > dropped).map(
             tf.autograph.experimental.do_not_convert(
-                lambda *pair: declared.with_declared(self._config, self.schema, *pair)
+                functools.partial(declared.with_declared, self._config, self.schema, curation=late)
             ),
             num_parallel_calls=2,
         )
@@ -178,8 +189,10 @@ class Trajectories:
         config = self._config
         dataset = records.map(self._parse, num_parallel_calls=2).filter(self._is_selected)
         if config.require_language:
-            instruction = required_instruction(config, self._stored, self.folder)
-            dataset = dataset.filter(lambda *pair: declared.is_labelled(instruction, *pair))
+            instruction = required_instruction(config, self._edited_schema, self.folder)
+            dataset = dataset.filter(
+                lambda *pair: declared.is_labelled(instruction, self._curation, *pair)
+            )
         with self._explained("filter"):
             if keep := config.filter:
                 dataset = dataset.filter(lambda trajectory, _: tf.cast(keep(trajectory), tf.bool))
@@ -233,7 +246,7 @@ class Trajectories:
                 return steps_left(index.lengths, self._config)
             parts = Selection(self._name, {"train": split}, self.shards).shard_parts("train")
             pairs = self._records(parts).map(self._parse, num_parallel_calls=2)
-            lengths = pairs.map(lambda _, episode_info: episode_info["length"]).batch(1024)
+            lengths = pairs.map(lambda _, episode_info: episode_info["stored_length"]).batch(1024)
             return sum(steps_left(some, self._config) for some in lengths.as_numpy_iterator())
 
         key = [self._version_of(shards), "steps", sum(self._config.dropped_steps)]
@@ -252,7 +265,7 @@ class Trajectories:
         parsed = {k.removesuffix(SEQUENCE_VALUES): v for k, v in parsed.items()}
         columns = {k: _decode(v, lists[k]) for k, v in parsed.items()}
         flat = {k.removeprefix("steps/"): v for k, v in columns.items() if k.startswith("steps/")}
-        length = tf.shape(next(iter(flat.values())))[0]
+        stored_length = tf.shape(next(iter(flat.values())))[0]
         is_ours = self._stored.is_converted
         episode_id = columns[EPISODE_ID][0] if is_ours else ordinal
         has_filler = _last_flag(columns[HAS_FILLER] if is_ours else flat.get("is_last", [False]))
@@ -260,10 +273,18 @@ class Trajectories:
             has_filler |= tf.reduce_all([tf.math.count_nonzero(flat[k][-1:]) == 0 for k in keys])
         if self._config.last_action != "recorded":
             has_filler = tf.constant(self._config.last_action == "filler")
-        flat |= {
-            f"{METADATA}/{key}": tf.repeat(columns[key], length, axis=0)
-            for key in self._stored.episode.keys() & columns.keys()
-        }
+        metadata = {key: columns[key] for key in self._stored.episode.keys() & columns.keys()}
+        curation, first = self._curation, tf.constant(0, tf.int64)
+        if curation.trims:
+            flat, metadata, first, is_truncated = edited.trimmed(
+                curation, flat, metadata, episode_id
+            )
+            has_filler &= ~is_truncated
+        if self._reworded_key:
+            place = self._edited_schema, self._reworded_key
+            edited.reword(curation, *place, flat, metadata, episode_id)
+        length = tf.shape(next(iter(flat.values())))[0]
+        flat |= {f"{METADATA}/{k}": tf.repeat(v, length, axis=0) for k, v in metadata.items()}
         flat |= {"_len": tf.repeat(length, length), "_traj_index": tf.repeat(episode_id, length)}
         flat[FRAME_INDEX] = tf.range(length)
         endings = {
@@ -271,7 +292,8 @@ class Trajectories:
             "terminal": _last_flag(flat.get("is_terminal", [False])),
             "lost_terminal": tf.constant(False),
         }
-        return nest(flat), {"id": episode_id, "length": length, **endings}
+        extent = {"first": first, "length": length, "stored_length": stored_length}
+        return nest(flat), {"id": episode_id, **extent, **endings}
 
     def _is_stateful(self, function: Callable) -> bool:
         """Such as a random augmentation, whose results say nothing of whether it was edited."""
@@ -283,6 +305,7 @@ class Trajectories:
     def _is_selected(self, _: Any, episode_info: dict[str, Any]) -> Any:
         is_excluded = tf.reduce_any(episode_info["id"] == tf.constant(self._excluded, tf.int64))
         is_excluded |= ~self._config.is_in_fraction(tf.cast(episode_info["id"], tf.int64))
+        is_excluded |= ~edited.is_selected(self._curation, episode_info["id"])
         return (episode_info["length"] >= self._config.min_length) & ~is_excluded
 
     @staticmethod
@@ -308,7 +331,7 @@ class Trajectories:
 
     def _transformed_schema(self) -> Schema:
         if not self._config.transform:
-            return self._stored
+            return self._edited_schema
         steps = {}
         for key, spec in flatten(self._before_operations("train").element_spec[0]).items():
             stored = self._stored.steps.get(key)

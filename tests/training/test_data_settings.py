@@ -21,6 +21,7 @@ from trackway.files import fingerprint
 
 CAMERA = {"images": {"top": [8, 8]}}
 STREAM = {"feed": "stream"}
+EDITED = {"datasets": {"a": {"edits": "a.json"}}}
 IN_A_BUCKET = {"datasets": {"b": {"path": "s3://lab/b"}}}
 
 
@@ -87,6 +88,9 @@ SETTINGS = {
     "datasets.a.require_language": (True, {}),
     "datasets.a.statistics": ("skills", {}),
     "datasets.a.fps": (10, {}),
+    "datasets.a.edits": ("a.json", {}),
+    "datasets.a.labels": (["some"], EDITED),
+    "datasets.a.exclude_labels": (["some"], EDITED),
 }
 # These change only the speed, so their effect is that the loader has them.
 OF_SPEED = {"image_cache_bytes", "disk_cache_bytes", "datasets.a.cache_key", "datasets.a.index"}
@@ -104,7 +108,15 @@ SKILLS = NEVER | CAMERAS | {"n_obs", "goal", "scales", "delta_fields", "fps"}
 FIXED_BY_SKILLS = SKILLS | {"n_action", "state", "action", "normalize", "datasets.a.val_split"}
 PPO_TAKES = {"path", "weight", "split", "val_split", "state", "fraction", "min_length", "exclude"}
 PPO_TAKES |= {"filter", "transform", "cache_key", "index"}
-PPO_TAKES |= {"drop_first", "drop_last", "require_language", "fps"}
+PPO_TAKES |= {
+    "drop_first",
+    "drop_last",
+    "require_language",
+    "fps",
+    "edits",
+    "labels",
+    "exclude_labels",
+}
 REFUSED = {
     "bc": NEVER - LANGUAGE | {"scales", "delta_fields"},
     "tseq": NEVER | CAMERAS,
@@ -189,6 +201,8 @@ def folder(tmp_path_factory, bucket_server):
     bucket_server.upload(root / "b", "s3://lab/b")
     shutil.copytree(root / "a", root / "indexes", ignore=shutil.ignore_patterns("*.tfrecord*"))
     write_arm(root)
+    edits = {number: {"keep": [1, 8], "labels": ["some"] * (number < 6)} for number in range(12)}
+    (root / "a.json").write_text(json.dumps({"episodes": edits}))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         start("skills", {}, root / "skills")

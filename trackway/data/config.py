@@ -188,8 +188,13 @@ class DatasetConfig(Config):
     require_language: bool = False  # leave out episodes whose instruction is blank throughout
     statistics: str | StatisticsSource | None = None  # saved ones, in place of measuring
     fps: PositiveFloat | None = None  # steps in a second, where it does not record that itself
+    edits: str | None = None  # the file that `trackway view` writes. "" goes without, unwarned.
+    labels: tuple[str, ...] = ()  # keep only episodes to which the edits give one of these
+    exclude_labels: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if (self.labels or self.exclude_labels) and not self.edits:
+            raise TrackwayError("Labels are kept in a file of edits. Name it as `edits`.")
         if any(source.increment for source in self.state.values()):
             raise TrackwayError("`increment` is for actions. A state is sampled as it is stored.")
 

@@ -31,6 +31,7 @@ from trackway.data.sampling.measure import find_statistics
 from trackway.data.sampling.sample_index import SampleIndex
 from trackway.data.schedule import Schedule
 from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.edits import Edits
 from trackway.data.storage.mapping import arm_once
 from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
@@ -49,10 +50,12 @@ class IndexedData(SavesProcessor):
         statistics: dict[str, Statistics] | None = None,
         open_store: OpenStore | None = None,
         pin: Pin | None = None,
+        edits: dict[str, Edits] | None = None,
     ) -> None:
-        """`statistics` replaces the datasets' own, and `pin` is an earlier loader's, as on resuming."""
+        """`statistics` replaces the datasets' own. `pin` and `edits` are an earlier loader's."""
         config, pin, self._open_store = for_layout(config), pin or Pin(), open_store
-        self._datasets = datasets = open_datasets(config, open_store, pin)
+        self._datasets = datasets = open_datasets(config, open_store, pin, edits or {})
+        self.edits = {name: dataset.edits for name, dataset in datasets.items()}
         usual: Order = "global" if all(d.is_local for d in datasets.values()) else "runs"
         config = dataclasses.replace(config, order=config.order or pin.order or usual)
         self.train: dict[str, SampleIndex] = {}
@@ -87,6 +90,8 @@ class IndexedData(SavesProcessor):
             )
             for name, dataset in datasets.items()
         }
+        if config.has_instructions:
+            fingerprints = {n: d.train.fingerprint_with_instructions for n, d in datasets.items()}
         sizes = {name: train.size for name, train in self.train.items()}
         super().__init__(
             config,
@@ -213,7 +218,7 @@ class IndexedData(SavesProcessor):
 
     def __reduce__(self) -> tuple:
         """Another process opens the shards for itself: mapped addresses mean nothing there."""
-        arguments = self.config, self.statistics, self._open_store, self.pin
+        arguments = self.config, self.statistics, self._open_store, self.pin, self.edits
         return type(self), arguments, self.fingerprints
 
     def __setstate__(self, fingerprints: dict[str, str]) -> None:
@@ -272,6 +277,8 @@ class IndexedData(SavesProcessor):
             train.source.confirm(episodes)
             tables = train.dataset_id, train.source.ids, train.last_action, config.n_action
             direct.fill_ids(*tables, episodes, steps, rows, ids)
+            if train.source.is_trimmed:
+                ids[2, rows] = train.stored_steps(episodes, steps)
         mask = samples.chunk_masks(config, self.codecs[self.names[0]], ids[3])
         batch = {"observation": {"state": state}, "action": action, "action_mask": mask}
         return batch | {"dataset_id": ids[0], "episode_id": ids[1], "step_id": ids[2]}

@@ -24,6 +24,7 @@ from trackway.data.sampling.features import Batch
 from trackway.data.stats.foreign import FormatName
 from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import NoCredentials
+from trackway.data.storage.edits import Edits
 from trackway.data.storage.scan import CannotIndex, NotIndexed
 from trackway.data.storage.schema import Schema
 from trackway.data.storage.stores import OpenStore
@@ -81,6 +82,10 @@ class Loader(Protocol):
     @property
     def fingerprints(self) -> dict[str, str]:
         """A digest of each dataset's selected training episodes, which a resumed run compares."""
+
+    @property
+    def edits(self) -> dict[str, Edits]:
+        """Each dataset's edits, as they were when it was opened."""
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
         """One process's rows of the global batch for `step`. The `stream` feed raises."""
@@ -143,7 +148,7 @@ class StreamOnly:
 
     names, sizes, shares = map(_from_stream, ("names", "sizes", "shares"))
     structure, statistics, schemas = map(_from_stream, ("structure", "statistics", "schemas"))
-    codecs, fingerprints = map(_from_stream, ("codecs", "fingerprints"))
+    codecs, fingerprints, edits = map(_from_stream, ("codecs", "fingerprints", "edits"))
     batches, validation, episodes = map(_from_stream, ("batches", "validation", "episodes"))
     example, save_processor, pin = map(_from_stream, ("example", "save_processor", "pin"))
     save_statistics = _from_stream("save_statistics")

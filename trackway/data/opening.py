@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.bucket import BucketPath, is_bucket
 from trackway.data.storage.description import Description
 from trackway.data.storage.disk_cache import BlockFile, DiskCachedStore
+from trackway.data.storage.edits import Edits, read_edits
 from trackway.data.storage.joined_index import JoinedIndex
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.scan import CannotIndex, NotIndexed, open_split_index
@@ -38,8 +40,14 @@ class OpenedDataset:
     """Its shards are listed once. Whatever is appended later is not seen, in any split."""
 
     def __init__(
-        self, name: str, config: DataConfig, open_store: OpenStore | None, pin: Pin
+        self,
+        name: str,
+        config: DataConfig,
+        open_store: OpenStore | None,
+        pin: Pin,
+        edits: Edits | None = None,
     ) -> None:
+        """`edits` are those that an earlier loader read, since their file may have changed."""
         self._name, self._config = name, config.datasets[name]
         self.folder, self._listed = find_splits(_locate(self._config.path))
         self.is_local = isinstance(self.folder, Path)
@@ -52,6 +60,7 @@ class OpenedDataset:
         stored = read_schema(self.folder)
         self._schema = as_indexed(stored, self.folder, self._listed, self._first_index_folder)
         self.description = Description.of(Manifest(self.folder))
+        self.edits = edits or read_edits(self._config.edits, self.folder)
 
         before = pin.datasets.get(name)
         selection = before and self._as_pinned(before)
@@ -165,7 +174,7 @@ class OpenedDataset:
         for count in range(len(shards), 0, -1):
             index = self._index(split, shards[:count], self._first_index_folder)
             stored = self._stored_split((split,), index)
-            if Episodes(stored, self._config).fingerprint == fingerprint:
+            if Episodes(stored, self._config, edits=self.edits).fingerprint == fingerprint:
                 self._opened[split,] = stored
                 listed = self._listed | {split: shards[:count]}
                 return Selection(self._name, self._selection.splits, listed)
@@ -193,7 +202,7 @@ class OpenedDataset:
     def _episodes(self, role: str) -> Episodes:
         stored = self._stored(role)
         rows = self._selection.rows(role) if self._selection.is_sliced(role) else None
-        episodes = Episodes(stored, self._config, rows, self._longest)
+        episodes = Episodes(stored, self._config, rows, self._longest, self.edits)
         count = len(stored.lengths if rows is None else rows)
         if left_out := count - len(episodes.ids):
             log.info(
@@ -209,19 +218,19 @@ def steps_left(lengths: np.ndarray, config: DatasetConfig) -> int:
 
 
 def open_datasets(
-    config: DataConfig, open_store: OpenStore | None, pin: Pin
+    config: DataConfig, open_store: OpenStore | None, pin: Pin, edits: Mapping[str, Edits]
 ) -> dict[str, OpenedDataset]:
     """Those in buckets open side by side, since each waits for a dozen answers in turn."""
     datasets, pool = config.active_datasets(), shared_pool("opening", _OPENED_AT_ONCE)
     early = {
-        name: pool.submit(OpenedDataset, name, config, None, pin)
+        name: pool.submit(OpenedDataset, name, config, None, pin, edits.get(name))
         for name, dataset in datasets.items()
         if is_bucket(dataset.path) and not open_store
     }
     return {
         name: early[name].result()
         if name in early
-        else OpenedDataset(name, config, open_store, pin)
+        else OpenedDataset(name, config, open_store, pin, edits.get(name))
         for name in datasets
     }
 

@@ -40,6 +40,7 @@ class TrainConfig(Config):
         *("curves", "project", "notes", "eval.*", "record.*", "execution.*"),
         *("data.datasets.*.path", "data.datasets.*.cache_key", "data.datasets.*.index"),
         *("data.image_cache_bytes", "data.disk_cache_bytes", "data.feed"),
+        "data.datasets.*.edits",  # The fingerprints hold what they do.
         "data.field_order",  # The fingerprints hold the order that it gives.
     )
 

@@ -64,6 +64,7 @@ def open_for_run(
         config = dataclasses.replace(config, feed="stream")
     data: Any = open_data(config, statistics, run.pin(purpose))
     run.keep_pin(purpose, data.pin)
+    run.keep_edits({n: edits for n, edits in data.edits.items() if config.datasets[n].edits})
     return data
 
 

@@ -43,6 +43,9 @@ EPISODES = frozenset(
         "drop_last",
         "require_language",
         "fps",
+        "edits",
+        "labels",
+        "exclude_labels",
     }
 )
 DATASET = EPISODES | {

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shutil
 import tempfile
+import urllib.parse
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -16,8 +17,9 @@ from trackway.config import describe, differences, parse, to_json_data
 from trackway.data.config import Order
 from trackway.data.pins import Pin
 from trackway.data.stats.statistics import Statistics
+from trackway.data.storage.edits import Edits
 from trackway.errors import TrackwayError
-from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, read_json, write_json
+from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, exclusive, read_json, write_json
 from trackway.policies.weights import restore_tree, save_tree
 from train.distributed import devices, hosts
 from train.runs.curves import Curves
@@ -67,6 +69,7 @@ class Run(Generic[C]):
             )
         self._progress: dict[str, Any] = {"id": uuid.uuid4().hex}
         self._outputs: list[Any] = []
+        self._edits: dict[str, Edits] = {}
         if self.latest:
             check_same_config(place, self.latest, config)
             self._progress = read_json(self.latest / saved.PROGRESS_FILE, RUN_VERSION)
@@ -96,6 +99,10 @@ class Run(Generic[C]):
     def keep_pin(self, purpose: str, pin: Pin) -> None:
         self._progress.setdefault("pins", {})[purpose] = to_json_data(pin)
 
+    def keep_edits(self, edits: Mapping[str, Edits]) -> None:
+        """The run gets a copy of each dataset's, since people go on editing while it trains."""
+        self._edits |= edits
+
     def has_streamed(self) -> bool:
         """Whether it began on the `stream` feed, as remote data with no index does."""
         if pins := self._progress.get("pins"):
@@ -111,6 +118,17 @@ class Run(Generic[C]):
         for name, old, new in differences(before, fingerprints):
             if old and new and old.split()[0] in new.split():
                 continue
+            if (copy := self.place / _edits_file(name)).exists():
+                raise TrackwayError(
+                    f"The input '{name}' or its edits have changed since {self.place} began, so the "
+                    f"run cannot resume. Give it the edits that it began with, as in "
+                    f"--config.data.datasets.{name}.edits={copy}, or choose another --name."
+                )
+            if name in self._edits:
+                raise TrackwayError(
+                    f"{self.place} began without edits of '{name}', and with them its data is not the "
+                    "same. Drop `edits` to resume, or choose another --name."
+                )
             raise TrackwayError(
                 f"The input '{name}' has changed since {self.place} began, so the run cannot "
                 "resume. Restore it, or choose another --name."
@@ -212,6 +230,9 @@ class Run(Generic[C]):
         self._outputs = [metrics]
         write_json(folder / saved.CONFIG_FILE, describe(config))
         saved.write_statistics(folder, statistics)
+        for name, edits in self._edits.items():
+            with atomic_file(folder / _edits_file(name)) as file:
+                file.write(edits.as_text().encode())
         record_start(folder, self.start_step)
         if self._mirror:
             stack.enter_context(self._mirrored(self._mirror))
@@ -236,3 +257,7 @@ class Run(Generic[C]):
         if not self.folder.exists() or (self.folder / METRICS_FILE).exists():
             return False
         return not self.folder.is_dir() or any(self.folder.iterdir())
+
+
+def _edits_file(dataset: str) -> str:
+    return f"edits-{urllib.parse.quote(dataset, safe='')}.json"

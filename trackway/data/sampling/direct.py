@@ -33,7 +33,7 @@ _SETTINGS = {
 _DATASET_SETTINGS = {
     *("path", "weight", "split", "val_split", "state", "action", "last_action", "statistics_of"),
     *("fraction", "min_length", "exclude", "filter", "cache_key", "index"),
-    *("require_language", "statistics", "fps"),
+    *("require_language", "statistics", "fps", "edits", "labels", "exclude_labels"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The episodes of one split that a config selects, after its filter and its transform."""
+"""The episodes of one split that a config selects, after its edits, filter and transform."""
 
 import functools
 import json
@@ -15,8 +15,10 @@ from trackway.data.config import DatasetConfig
 from trackway.data.fields.derivation import derivations
 from trackway.data.fields.instructions import Instruction, decode_codes, find_instruction
 from trackway.data.sampling.derived import DerivedColumn
+from trackway.data.sampling.edited import Curation, EditedSplit
 from trackway.data.sampling.labelled import labelled
 from trackway.data.sampling.longest_episode import LONGEST_EPISODE, RETURN_TO_GO, WithLongestEpisode
+from trackway.data.storage.edits import Edits
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Field, Schema, read_splits
 from trackway.data.storage.shards import StoredSplit, Windows
@@ -41,36 +43,41 @@ class Episodes:
         config: DatasetConfig,
         sliced: np.ndarray | None = None,
         longest: int | None = None,
+        edits: Edits | None = None,
     ) -> None:
         """`sliced` are the stored episodes to choose from, in their order. By default all.
 
         `longest` is the length of the dataset's longest episode, should the transform ask for it.
         """
         self.stored, self._config = stored, config
+        curation = Curation.of(config, edits or Edits())
+        self._edited = edited = EditedSplit(stored, config, curation)
         self._first, dropped_last = config.dropped_steps
         dropped = self._first + dropped_last
-        is_kept = stored.lengths >= max(config.min_length, dropped + 1)
+        is_kept = edited.lengths >= max(config.min_length, dropped + 1)
+        is_kept &= curation.selects(stored.episode_ids)
         if ids := excluded_ids(config):
             is_kept &= ~np.isin(stored.episode_ids, ids)
         if config.fraction < 1:
             is_kept &= config.is_in_fraction(stored.episode_ids)
         self._rows = np.flatnonzero(is_kept) if sliced is None else sliced[is_kept[sliced]]
         if config.require_language:
-            self._rows = self._rows[labelled(stored, self._rows, config, sliced)]
+            self._rows = self._rows[labelled(stored, edited, self._rows, config, sliced)]
         if config.filter:
             self._rows = self._filtered(config.filter)
         is_all = len(self._rows) == len(is_kept) and (self._rows[1:] > self._rows[:-1]).all()
         rows = slice(None) if is_all else self._rows  # A slice copies none.
-        self.ids, self.lengths = stored.episode_ids[rows], stored.lengths[rows]
-        self.has_filler = stored.has_filler[rows]
+        self.ids, self.lengths = stored.episode_ids[rows], edited.lengths[rows]
+        self.has_filler = edited.has_filler[rows]
         if config.last_action != "recorded":
-            self.has_filler = np.full(len(self._rows), config.last_action == "filler")
-        self.schema = stored.schema
+            self.has_filler = ~edited.is_truncated[rows] & (config.last_action == "filler")
+        self.schema, self.is_trimmed = edited.schema, bool(edited.trims)
         self.fingerprint = stored.fingerprint
         if not is_all or (self.has_filler != stored.has_filler).any():
             self.fingerprint = fingerprint(
                 [self.fingerprint, self.ids.tolist(), config.last_action]
             )
+        self.fingerprint = self._with_changes(self.fingerprint, edited.trims)
 
         self._table, self._keeps_end = None, np.ones(len(self._rows), bool)
         self.longest: int | None = None  # if the transform did ask
@@ -84,11 +91,20 @@ class Episodes:
         self._whole_lengths = self.lengths  # as operations see them
         if self._table or dropped:
             self.lengths = self.lengths - dropped
-            ends = self.stored_steps(np.arange(len(self._rows)), self.lengths - 1)
-            self._keeps_end = ends == stored.lengths[rows] - 1
+            ends = self._edited_steps(np.arange(len(self._rows)), self.lengths - 1)
+            self._keeps_end = ends == edited.lengths[rows] - 1
             self.has_filler = self.has_filler & self._keeps_end
         if config.operations:
             self.fingerprint = fingerprint([self.fingerprint, config.operations])
+
+    @property
+    def fingerprint_with_instructions(self) -> str:
+        """Rewording is kept out of `fingerprint`, since it changes no statistic."""
+        return self._with_changes(self.fingerprint, self._edited.instructions)
+
+    def _with_changes(self, digest: str, by_row: Mapping[int, Any]) -> str:
+        rows = np.intersect1d(list(by_row), self._rows).astype(int).tolist() if by_row else []
+        return fingerprint([digest, [(row, by_row[row]) for row in rows]]) if rows else digest
 
     @functools.cached_property
     def _derived(self) -> dict[str, DerivedColumn]:
@@ -116,7 +132,7 @@ class Episodes:
     def _before_operations(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._table and key in self._table.fields:
             return self._table.read(key, episodes, steps)
-        return self.stored.numbers(key, self._rows[episodes], steps)
+        return self._edited.numbers(key, self._rows[episodes], steps)
 
     def _in_shards(self, key: str) -> list[str]:
         """The keys that reading this one reads from the shards."""
@@ -125,7 +141,8 @@ class Episodes:
             keys = list(derived.derivation.inputs)
         elif (instruction := self._instruction) and key == instruction.name:
             keys = [instruction.key] if instruction.key else []
-        return [key for key in keys if not (self._table and key in self._table.fields)]
+        stored, transformed = self.stored.schema.fields, self._table.fields if self._table else ()
+        return [key for key in keys if key in stored and key not in transformed]
 
     def numbers(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """As `values`, in a float type that holds them."""
@@ -139,7 +156,7 @@ class Episodes:
     def addresses(self, key: str) -> np.ndarray | None:
         """Of a step field in the shards. None if they are not mapped, or a transform replaces it."""
         is_stored = self._table is None and key in self.schema.steps
-        addresses = self.stored.addresses(key) if is_stored else None
+        addresses = self._edited.addresses(key) if is_stored else None
         return None if addresses is None else addresses[self._rows]
 
     def is_checked(self, key: str) -> bool:
@@ -179,6 +196,12 @@ class Episodes:
         return (episode for episode, _ in enumerate(self.stored.in_order(keys, self._rows)))
 
     def texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        texts, edited = self._texts(key, episodes, steps), self._edited
+        if edited.instructions and not edited.reworded_key:  # They had no stored text to replace.
+            return edited.reworded(texts, self._rows[episodes])
+        return texts
+
+    def _texts(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if (instruction := self._instruction) and key == instruction.name:
             if instruction.key is None:
                 return np.full(len(steps), instruction.constant, object)
@@ -187,8 +210,7 @@ class Episodes:
                 return decode_codes(codes, instruction.key)
         if self._table and key in self._table.fields:
             return self.values(key, episodes, steps[:, None])[:, 0, 0]
-        strings = self.stored.strings(key, self._rows[episodes], self._first + steps)
-        return np.array([string.tobytes().decode(errors="replace") for string in strings], object)
+        return self._edited.texts(key, self._rows[episodes], self._first + steps)
 
     def frames(self, key: str, episodes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
         """Encoded images at `steps` [N] of `episodes` [N]."""
@@ -196,28 +218,32 @@ class Episodes:
 
     def stored_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Where steps [N] lie in the stored episode, should some have been dropped."""
+        steps = self._edited_steps(episodes, steps)
+        return steps + self._edited.firsts[self._rows[episodes]] if self.is_trimmed else steps
+
+    def _edited_steps(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._table is None:
             return np.add(steps, self._first)
         return self._table.read(FRAME_INDEX, episodes, steps[:, None] + self._first)[:, 0, 0]
 
     def terminal(self) -> np.ndarray:
         if self._table is None and (noted := self.stored.index.terminal) is not None:
-            return noted[self._rows] & self._keeps_end
+            return noted[self._rows] & ~self._edited.is_truncated[self._rows] & self._keeps_end
         last = self.lengths - 1
         episodes = np.arange(len(last))
         if "is_terminal" in self.schema.steps:
             return self.numbers("is_terminal", episodes, last[:, None])[:, 0, 0] > 0
         if "is_terminal" not in self.stored.schema.steps:
             return np.zeros(len(last), bool)
-        stored_last = self.stored_steps(episodes, last)[:, None]  # A transform left the flag out.
-        return self.stored.numbers("is_terminal", self._rows, stored_last)[:, 0, 0] > 0
+        ends = self._edited_steps(episodes, last)[:, None]  # A transform left the flag out.
+        return self._edited.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
 
     def lost_terminals(self) -> int:
         """How many episodes terminated at a step that was dropped, and now do not."""
         if self._keeps_end.all() or "is_terminal" not in self.stored.schema.steps:
             return 0
-        ends = self.stored.lengths[self._rows, None] - 1
-        was_terminal = self.stored.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
+        ends = self._edited.lengths[self._rows, None] - 1
+        was_terminal = self._edited.numbers("is_terminal", self._rows, ends)[:, 0, 0] > 0
         return int((was_terminal & ~self._keeps_end & ~self.terminal()).sum())
 
     def origin(self, episode_id: int) -> dict[str, Any] | None:
@@ -230,7 +256,7 @@ class Episodes:
         """Nothing can tell whether Python code has changed, so only the user's word is a key."""
         if self._config.cache_key is None:
             return None
-        return [self._config.cache_key, self.stored.fingerprint, self._rows.tolist()]
+        return [self._config.cache_key, self._edited.fingerprint, self._rows.tolist()]
 
     def _filtered(self, keep: Callable) -> np.ndarray:
         flags = cached(
@@ -269,16 +295,14 @@ class Episodes:
 
     def _trajectory(self, row: int) -> dict[str, Any]:
         """One episode in dlimp's layout, without its images."""
-        stored, length = self.stored, int(self.stored.lengths[row])
+        length, (of_steps, of_episode) = int(self._edited.lengths[row]), self._edited.columns(row)
         flat = {
             "_len": np.full(length, length),
-            "_traj_index": np.full(length, stored.episode_ids[row]),
+            "_traj_index": np.full(length, self.stored.episode_ids[row]),
             FRAME_INDEX: np.arange(length),
+            **of_steps,
         }
-        for key, field in stored.schema.steps.items():
-            if field.is_numeric or field.encoding == "text":
-                flat[key] = stored.column(key, row).copy()
-        for key, value in stored.episode_fields(row).items():
+        for key, value in of_episode.items():
             flat[f"{METADATA}/{key}"] = np.repeat(value, length, axis=0)
         return nest(flat)
 
@@ -291,7 +315,7 @@ class Episodes:
             for key, value in flatten(trajectory).items()
             if key not in ("_len", "_traj_index") and not key.startswith(f"{METADATA}/")
         }
-        frames = columns.setdefault(FRAME_INDEX, np.arange(self.stored.lengths[row]))
+        frames = columns.setdefault(FRAME_INDEX, np.arange(self._edited.lengths[row]))
         for key, column in columns.items():
             if len(column) != len(frames):
                 raise TrackwayError(
@@ -299,7 +323,7 @@ class Episodes:
                     f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
                 )
         is_empty = len(frames) <= sum(self._config.dropped_steps)
-        if is_empty or frames.min() < 0 or frames.max() >= self.stored.lengths[row]:
+        if is_empty or frames.min() < 0 or frames.max() >= self._edited.lengths[row]:
             raise TrackwayError(
                 f"The transform left {where} empty, or with a '{FRAME_INDEX}' outside it. "
                 "Drop whole episodes with `filter` or `min_length`."
@@ -341,7 +365,7 @@ def excluded_ids(config: DatasetConfig) -> list[int]:
         ids = json.loads(Path(config.exclude).expanduser().read_bytes())
         if isinstance(ids, list) and all(type(item) is int for item in ids):
             return ids
-        cause = "it holds something else"
+        cause = "it holds something else. Give a file of edits as `edits`"
     except (OSError, ValueError) as error:
         cause = str(error)
     raise TrackwayError(f"`exclude` needs a JSON list of episode ids in {config.exclude}: {cause}.")

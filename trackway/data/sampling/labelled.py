@@ -5,6 +5,7 @@ import numpy as np
 from trackway.cache import cached
 from trackway.data.config import DatasetConfig
 from trackway.data.fields.instructions import Instruction, find_instruction
+from trackway.data.sampling.edited import EditedSplit
 from trackway.data.storage.ranges import counting
 from trackway.data.storage.schema import Schema
 from trackway.data.storage.shards import StoredSplit
@@ -28,13 +29,17 @@ def required_instruction(config: DatasetConfig, schema: Schema, folder: AnyPath)
 
 
 def labelled(
-    stored: StoredSplit, rows: np.ndarray, config: DatasetConfig, among: np.ndarray | None = None
+    stored: StoredSplit,
+    edited: EditedSplit,
+    rows: np.ndarray,
+    config: DatasetConfig,
+    among: np.ndarray | None = None,
 ) -> np.ndarray:
     """For each of these episodes, whether any of its steps has text.
 
     The answer is kept for all that they are `among`, which by default is the whole split.
     """
-    instruction = required_instruction(config, stored.schema, stored.folder)
+    instruction = required_instruction(config, edited.schema, stored.folder)
     episodes = np.arange(len(stored.lengths)) if among is None else np.unique(among)
 
     def blank_episodes() -> list[int]:
@@ -42,30 +47,36 @@ def labelled(
         for first in range(0, len(episodes), _EPISODES_AT_ONCE):
             some = episodes[first : first + _EPISODES_AT_ONCE]
             # The first step nearly always settles it.
-            for counts in (np.minimum(stored.lengths, 1), stored.lengths):
-                some = some[~_has_text(stored, instruction, some, counts[some])]
+            for counts in (np.minimum(edited.lengths, 1), edited.lengths):
+                some = some[
+                    ~_has_text(stored, instruction, some, edited.firsts[some], counts[some])
+                ]
             blank += some.tolist()
         return blank
 
     key: list[object] = ["require_language", stored.fingerprint, instruction.name]
+    if edited.trims:
+        key.append(list(edited.trims.items()))
     if among is not None:
         key.append(episodes.tolist())
-    return ~np.isin(rows, cached("filters", key, blank_episodes))
+    blank = set(cached("filters", key, blank_episodes)) - edited.instructions.keys()
+    blank |= {row for row, text in edited.instructions.items() if not text}
+    return ~np.isin(rows, list(blank))
 
 
 def _has_text(
-    stored: StoredSplit, instruction: Instruction, episodes: np.ndarray, counts: np.ndarray
+    stored: StoredSplit,
+    instruction: Instruction,
+    episodes: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
 ) -> np.ndarray:
-    """Whether there is any in the first `counts` steps of each episode."""
-    key, owners, steps = (
-        instruction.key or "",
-        episodes.repeat(counts),
-        counting(0 * counts, counts),
-    )
-    if not len(owners):
+    """Whether there is any in `counts` steps from `firsts` of each episode."""
+    key, owners, steps = instruction.key or "", episodes.repeat(counts), counting(firsts, counts)
+    if not len(owners) or key not in stored.schema.fields:
         return np.zeros(len(episodes), bool)
-    has_steps = counts > 0
-    _hold = stored.hold({key: (episodes[has_steps], 0 * counts[has_steps], counts[has_steps] - 1)})
+    window = np.stack([episodes, firsts, firsts + counts - 1])[:, counts > 0]
+    _hold = stored.hold({key: tuple(window)})
     if instruction.is_coded:
         has_text = stored.numbers(key, owners, steps[:, None])[:, 0, 0] != 0
     else:

@@ -114,7 +114,7 @@ def refuse_empty(name: str, size: int) -> None:
     if size == 0:
         raise TrackwayError(
             f"Dataset '{name}' has no training samples left. "
-            "Loosen its `filter`, `exclude` or `min_length`, shorten any `sequences`, "
+            "Loosen its `filter`, `exclude`, `edits` or `min_length`, shorten any `sequences`, "
             "or give it weight 0."
         )
 

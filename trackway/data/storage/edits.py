@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, StringConstraints
 
 from trackway.buckets import is_remote
 from trackway.config import Config, changed_settings, parse, to_json_data
@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 EDITS_FILE = "edits.json"
 EDITS_VERSION = 1
 
+T = TypeVar("T")
+Label = Annotated[str, StringConstraints(strip_whitespace=True)]
+
 
 class EditsChanged(TrackwayError):
     """Somebody else has written the file since it was read."""
@@ -45,7 +48,7 @@ class Edit(Config):
     exclude: bool = False
     keep: tuple[NonNegativeInt, NonNegativeInt] | None = None  # stored steps, as [start, stop)
     instruction: str | None = None  # for every step
-    labels: tuple[str, ...] = ()
+    labels: tuple[Label, ...] = ()
     note: str = ""
 
     def __post_init__(self) -> None:
@@ -87,6 +90,8 @@ class Edits(Config):
     episodes: dict[NonNegativeInt, Edit] = field(default_factory=dict)
     dataset: DatasetStamp | None = None  # A file that a person wrote may lack it.
 
+    __iter__ = None  # Or Python would iterate through `__getitem__`, for ever.
+
     def __getitem__(self, episode_id: int) -> Edit:
         return self.episodes.get(episode_id, _NO_EDIT)
 
@@ -99,13 +104,9 @@ class Edits(Config):
 
     def kept_steps(self, episode_id: int, length: int) -> range:
         """Of an episode that has `length` stored steps."""
-        start, stop = self[episode_id].keep or (0, length)
-        if stop > length:
-            raise TrackwayError(
-                f"The edits keep steps [{start}, {stop}] of episode {episode_id}, which has "
-                f"{length}. Lower the second number to {length} at most."
-            )
-        return range(start, stop)
+        keep = self[episode_id].keep or (0, length)
+        check_kept(keep, episode_id, length)
+        return range(*keep)
 
     def labelled(self, labels: Sequence[str]) -> set[int]:
         """The episodes that have any of these labels. One that none has is a misspelling."""
@@ -116,6 +117,17 @@ class Edits(Config):
                 f"The edits have: {', '.join(sorted(known)) or 'no labels'}."
             )
         return {n for n, edit in self.episodes.items() if not set(labels).isdisjoint(edit.labels)}
+
+    def summary(self) -> str:
+        """Such as `2 excluded, 1 trimmed`. It counts episodes."""
+        kept = [edit for edit in self.episodes.values() if not edit.exclude]
+        counts = {
+            "excluded": len(self.episodes) - len(kept),
+            "trimmed": sum(bool(edit.keep) for edit in kept),
+            "reworded": sum(edit.instruction is not None for edit in kept),
+            "labelled": sum(bool(edit.labels) for edit in kept),
+        }
+        return ", ".join(f"{n:,} {how}" for how, n in counts.items() if n) or "none changed"
 
     def as_text(self) -> str:
         """JSON with a line for each episode, so that it can be read, edited and compared."""
@@ -129,7 +141,20 @@ class Edits(Config):
         return "{\n" + ",\n".join([*head, f' "episodes": {{{lines}\n }}']) + "\n}\n"
 
 
+@dataclass(frozen=True)
+class _Header(Config):
+    format_version: int
+
+
 _NO_EDIT = Edit()
+
+
+def check_kept(keep: tuple[int, int], episode_id: int, length: int) -> None:
+    if keep[1] > length:
+        raise TrackwayError(
+            f"The edits keep steps {list(keep)} of episode {episode_id}, which has {length}. "
+            f"Lower the second number to {length} at most."
+        )
 
 
 def read_edits(name: str | os.PathLike[str] | None, folder: AnyPath) -> Edits:
@@ -217,7 +242,7 @@ class EditsFile:
 
 def _parse(content: bytes, path: AnyPath, folder: AnyPath) -> Edits:
     try:
-        values = json.loads(content, object_pairs_hook=_without_repeats)
+        values = json.loads(content, object_pairs_hook=_stated)
     except ValueError as error:
         raise TrackwayError(f"{path} cannot be read as JSON ({error}). Repair it.") from None
     if not isinstance(values, dict):
@@ -225,23 +250,28 @@ def _parse(content: bytes, path: AnyPath, folder: AnyPath) -> Edits:
             f'{path} holds no edits, which are as {{"episodes": {{"7": {{"exclude": true}}}}}}. '
             "Give a plain list of episodes as the dataset's `exclude`."
         )
-    check_version(path, values.pop("format_version", EDITS_VERSION), EDITS_VERSION)
-    try:
-        edits = parse(Edits, values)
-    except TrackwayError as error:
-        raise TrackwayError(f"In the edits {path}: {error}") from None
+    header = _parsed(_Header, {"format_version": values.pop("format_version", 1)}, path)
+    check_version(path, header.format_version, EDITS_VERSION)
+    edits = _parsed(Edits, values, path)
     if len(edits.episodes) < len(values.get("episodes", ())):
         raise TrackwayError(f"{path} spells one episode's id in two ways. Join the two entries.")
     _check_dataset(edits, path, folder)
     return edits
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's own rule would keep the last, and lose an edit without a word."""
+def _parsed(cls: type[T], values: Any, path: AnyPath) -> T:
+    try:
+        return parse(cls, values)
+    except TrackwayError as error:
+        raise TrackwayError(f"In the edits {path}: {error}") from None
+
+
+def _stated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A null says nothing. Of a repeated key, JSON's own rule would lose an edit without a word."""
     if len(values := dict(pairs)) < len(pairs):
         [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f'"{key}" is given twice')
-    return values
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _check_dataset(edits: Edits, path: AnyPath, folder: AnyPath) -> None:
