@@ -57,6 +57,14 @@ def test_the_dataset_keeps_its_rate_names_and_timestamps(expected):
     np.testing.assert_array_equal(times, [0, 0.1, 0.2, 0.3, 0.4, 0.5, np.nan])
 
 
+@pytest.mark.parametrize("expected", VERSIONS[:1], indirect=True)
+def test_edits_of_format_1_still_know_their_dataset(expected):
+    dataset = {"path": "corridor", "edits": VERSIONS[0].parent / "edits-1.json", "labels": "slow"}
+    batch = trackway.load({"datasets": {"d": dataset}, "language": True}).batch(0)
+    assert set(batch["step_id"]) == {1, 2, 3}
+    assert set(batch["language_instruction"]) == {"avance à droite"}
+
+
 def test_a_processor_acts_as_it_did(expected):
     for folder in ("runs/bc", *Path().glob("processor")):
         processor = trackway.load_processor(folder)
