@@ -32,6 +32,10 @@ Step = dict[Any, np.ndarray]
 INSTRUCTION_KEYS = "language_instruction", "prompt"
 
 
+class BadGoal(TrackwayError):
+    """The fault lies in the goal, and not in the observation that came with it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ProcessorSpec(Config):
     """All that repeats a loader's transforms besides the statistics, as plain data."""
@@ -120,7 +124,7 @@ class ObservationHistory:
         stated = instructions_in(observation, 1) if self._spec.layout else None
         instruction = stated[0] if stated else self._instruction
         if goal is not None and not self._takes_goal:
-            raise TrackwayError(
+            raise BadGoal(
                 "This policy was not trained on relabelled goals, so it takes no `goal` argument. "
                 f"Its observation has: {', '.join(self.stored_fields())}."
             )
@@ -131,10 +135,13 @@ class ObservationHistory:
             if goal is None and isinstance(observation, Mapping) and not is_a_field:
                 goal = observation.get("goal")
             if goal is not None:
-                self._goal = self._checked(goal, count, of_goal=True)
+                try:
+                    self._goal = self._checked(goal, count, of_goal=True)
+                except TrackwayError as error:
+                    raise BadGoal(str(error)) from None
             may_lack = self._spec.drops_goals and self._spec.has_goal_images
             if self._goal is None and not (may_lack and instruction):
-                raise TrackwayError(
+                raise BadGoal(
                     f"This policy needs a goal. Pass goal=, with: {', '.join(self.stored_fields(True))}."
                     + " Or give the observation a `language_instruction`." * may_lack
                 )

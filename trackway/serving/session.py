@@ -8,10 +8,12 @@ import numpy as np
 
 from trackway import __version__
 from trackway.data.fields.commands import Action
+from trackway.data.observations import BadGoal
 from trackway.data.storage.schema import Field
 from trackway.errors import TrackwayError
 from trackway.policies.policy import Policy
 from trackway.serving.config import ServeConfig
+from trackway.serving.limits import bounds
 from trackway.serving.protocol import pack, unpack
 from trackway.serving.requests import RequestReader
 
@@ -43,7 +45,7 @@ class Session:
             try:
                 policy.observe(observation, request.goal)
             except TrackwayError as error:
-                is_earlier = age and not str(error).startswith("The goal")
+                is_earlier = age and not isinstance(error, BadGoal)
                 raise TrackwayError(
                     f"In 'history': {error}" if is_earlier else str(error)
                 ) from None
@@ -58,7 +60,7 @@ class Session:
             )
         if policy.spec.n_obs > 1 and not request.has_history:
             warnings["no_history"] = _NO_HISTORY.format(policy.spec.n_obs)
-        self._bounds = self._bounds or _bounds(self._config, actions)
+        self._bounds = self._bounds or bounds(self._config.limits, actions)
         self.policy, held = policy, actions.clip(*self._bounds)
         if columns := np.flatnonzero((held != actions).any(axis=0)).tolist():
             warnings["limits"] = f"Commands were clipped to their limits in columns {columns}."
@@ -86,7 +88,7 @@ def rehearse(policy: Policy, config: ServeConfig) -> dict[str, Any]:
 
 def _metadata(policy: Policy, config: ServeConfig, chunk: Action) -> dict[str, Any]:
     actions = _as_matrix(chunk)
-    _bounds(config, actions)
+    bounds(config.limits, actions)
     if (length := config.chunk_length or len(actions)) > len(actions):
         raise TrackwayError(
             f"`chunk_length` is {length}, and the policy gives {len(actions)} actions. Lower it."
@@ -125,30 +127,3 @@ def _as_matrix(chunk: Action) -> np.ndarray:
     """[T, A], with a dict's fields side by side."""
     parts = chunk.values() if isinstance(chunk, dict) else [chunk]
     return np.hstack([values.reshape(len(values), -1) for values in parts])
-
-
-def _bounds(config: ServeConfig, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The limits in the actions' own type, rounded inwards."""
-    width, dtype = actions.shape[1], actions.dtype
-    bounds = []
-    for name, inwards in (("low", 1), ("high", -1)):
-        if len(values := getattr(config.limits, name)) not in (1, width):
-            raise TrackwayError(
-                f"`limits.{name}` has {len(values)} values, and an action {width}. Give one, or one each."
-            )
-        exact = np.array([-inwards * np.inf if value is None else value for value in values])
-        if dtype.kind == "f":
-            near = exact.astype(dtype)
-            is_outside = near < exact if inwards > 0 else near > exact
-            bounds.append(np.where(is_outside, np.nextafter(near, inwards * np.inf), near))
-        else:
-            least, most = (
-                (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            )
-            whole = (inwards * np.ceil(inwards * exact)).tolist()
-            bounds.append(np.array([min(max(value, least), most) for value in whole], dtype))
-    if (bounds[0] > bounds[1]).any():
-        raise TrackwayError(
-            "`limits.low` is above `limits.high`, so no command is allowed. Swap them."
-        )
-    return bounds[0], bounds[1]

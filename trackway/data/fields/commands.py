@@ -30,6 +30,11 @@ def conventions(specs: Mapping[str, FieldSpec]) -> dict[str, str]:
     return {name: text for name, text in said.items() if text}
 
 
+def whole_range(dtype: np.dtype) -> tuple[int, int]:
+    """The least and the greatest value of an integer or a flag."""
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def _origin(spec: FieldSpec) -> Derivation:
     return spec.derivation or Derivation(spec.key, spec.stored, spec.columns)
 
@@ -54,6 +59,5 @@ def _placed(pieces: list[Piece]) -> dict[str, np.ndarray] | None:
 def _in_stored_type(values: np.ndarray, field: Field) -> np.ndarray:
     dtype = np.dtype(field.dtype)
     if dtype.kind != "f":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        values = np.clip(np.rint(values), low, high)
+        values = np.clip(np.rint(values), *whole_range(dtype))
     return values.astype(dtype).reshape(len(values), *field.shape)
