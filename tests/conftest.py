@@ -52,6 +52,16 @@ def public_data():
 
 
 @pytest.fixture(scope="module")
+def chromium():
+    from benchmarks.browser import has_chromium, start_chromium
+
+    if not has_chromium():
+        pytest.skip("install chromium and chromedriver")
+    with start_chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
 def bucket_server():
     from tests.support.bucket import serve
 

@@ -40,7 +40,7 @@ def chunk_steps(schema: Schema) -> int:
 def depth_colours() -> list[list[int]]:
     """The scale's RGB colours, from near to far."""
     levels = np.linspace(0, 255, 16).astype(np.uint8)
-    return cv2.applyColorMap(levels, _COLOURS)[:, 0, ::-1].tolist()
+    return cv2.applyColorMap(levels[None], _COLOURS)[0, :, ::-1].tolist()
 
 
 def depth_scale(episode: ViewedEpisode, key: str) -> Scale:

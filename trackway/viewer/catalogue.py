@@ -5,7 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trackway import __version__, cache, inspection
 from trackway.files import fingerprint
@@ -18,13 +18,21 @@ CREATE TABLE IF NOT EXISTS episodes (
     row INTEGER PRIMARY KEY, split TEXT, id INTEGER, length INTEGER,
     instruction TEXT, source TEXT,  -- NULL until they are read
     folded_instruction TEXT, folded_source TEXT,  -- for searching, whatever the case
-    digest BLOB, is_examined INTEGER  -- NULL until it is examined
+    digest BLOB, active_start INTEGER, active_stop INTEGER, is_examined INTEGER  -- NULL until it is examined
 );
 CREATE INDEX IF NOT EXISTS by_instruction ON episodes (instruction) WHERE instruction NOT NULL;
 CREATE INDEX IF NOT EXISTS by_digest ON episodes (digest) WHERE digest NOT NULL;
 CREATE TABLE IF NOT EXISTS findings (row INTEGER, kind TEXT, field TEXT, step INTEGER, note TEXT);
 CREATE INDEX IF NOT EXISTS by_row ON findings (row);
 CREATE INDEX IF NOT EXISTS by_kind ON findings (kind, row);
+-- How many episodes have each finding. The kind '' counts all that were examined.
+CREATE TABLE IF NOT EXISTS tallies (kind TEXT, field TEXT, n INTEGER, PRIMARY KEY (kind, field));
+-- A finding that every episode has describes the dataset, and singles none out.
+CREATE VIEW IF NOT EXISTS judged AS SELECT rowid AS number, *, (kind, coalesce(field, '')) IN (
+    SELECT kind, field FROM tallies WHERE kind NOT IN ('damaged', 'unreadable')
+    AND n > 1 AND n = (SELECT n FROM tallies WHERE kind = '')
+) AS is_universal FROM findings;
+PRAGMA user_version = 1;  -- a write, which fails at once if the file is read-only
 """
 _SECONDS_FOR_ANOTHER_VIEWER = 60
 
@@ -32,7 +40,8 @@ _SECONDS_FOR_ANOTHER_VIEWER = 60
 class Examined(NamedTuple):
     summary: Summary
     sightings: list[Sighting]
-    digest: str | None  # the same for duplicates
+    digest: str | None = None  # the same for duplicates
+    active: tuple[int, int] | None = None  # the steps between its idle ends, if it has any
 
 
 class Catalogue:
@@ -61,13 +70,23 @@ class Catalogue:
         with self.transaction() as database:
             return Summary(*database.execute(query, [row]).fetchone())
 
-    def sightings(self, row: int) -> list[Sighting] | None:
-        """None if the episode has not been examined."""
-        query = "SELECT kind, field, step, note FROM findings WHERE row = ? ORDER BY step, rowid"
+    def findings(self, row: int) -> list[dict[str, Any]] | None:
+        """The episode's sightings, each with `is_universal`. None if it has not been examined."""
+        names = "kind", "field", "step", "note", "is_universal"
+        query = f"SELECT {', '.join(names)} FROM judged WHERE row = ? ORDER BY 5, step, number"
         with self.transaction() as database:
             if self.first_without("is_examined", range(row, row + 1)) is not None:
                 return None
-            return [Sighting(*values) for values in database.execute(query, [row])]
+            return [
+                dict(zip(names, values, strict=True)) for values in database.execute(query, [row])
+            ]
+
+    def active_steps(self, row: int) -> tuple[int, int] | None:
+        query = (
+            "SELECT active_start, active_stop FROM episodes WHERE row = ? AND active_stop NOT NULL"
+        )
+        with self.transaction() as database:
+            return database.execute(query, [row]).fetchone()
 
     def first_without(self, column: str, rows: range) -> int | None:
         """The first of `rows` that lacks its `instruction`, or its `is_examined`."""
@@ -89,7 +108,7 @@ class Catalogue:
         )
         with self.transaction() as database:
             database.executemany(
-                """UPDATE episodes SET id = coalesce(?1, id), length = coalesce(?2, length),
+                """UPDATE episodes SET id = coalesce(id, ?1), length = coalesce(?2, length),
                 instruction = ?3, source = ?4, folded_instruction = ?5, folded_source = ?6
                 WHERE row = ?7 AND (?2 NOT NULL OR instruction IS NULL)""",
                 values,
@@ -99,17 +118,27 @@ class Catalogue:
         rows = list(enumerate(episodes, first_row))
         self.add_summaries((row, episode.summary) for row, episode in rows)
         with self.transaction() as database:
-            for row, (_, sightings, digest) in rows:
+            for row, (_, sightings, digest, active) in rows:
                 is_new = database.execute(
-                    """UPDATE episodes SET is_examined = 1, digest = ?
+                    """UPDATE episodes SET is_examined = 1, digest = ?, active_start = ?, active_stop = ?
                     WHERE row = ? AND is_examined IS NULL""",
-                    [digest and bytes.fromhex(digest), row],
+                    [digest and bytes.fromhex(digest), *(active or (None, None)), row],
                 ).rowcount
                 if is_new:
-                    values = [(row, *sighting) for sighting in sightings]
-                    database.executemany("INSERT INTO findings VALUES (?, ?, ?, ?, ?)", values)
+                    _add_sightings(database, row, sightings)
                 if is_new and digest:
                     _mark_copy(database, row, bytes.fromhex(digest))
+
+
+def _add_sightings(database: sqlite3.Connection, row: int, sightings: list[Sighting]) -> None:
+    database.executemany(
+        "INSERT INTO findings VALUES (?, ?, ?, ?, ?)",
+        [(row, seen.kind, seen.field, seen.step, seen.note) for seen in sightings],
+    )
+    database.executemany(
+        "INSERT INTO tallies VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET n = n + 1",
+        {("", ""), *((seen.kind, seen.field or "") for seen in sightings)},
+    )
 
 
 def _mark_copy(database: sqlite3.Connection, row: int, digest: bytes) -> None:

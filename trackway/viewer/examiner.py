@@ -1,5 +1,6 @@
 """Runs the checks of `trackway inspect` in a process of its own, which takes no time from requests."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -10,12 +11,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trackway.errors import MachineFailure, TrackwayError
-from trackway.inspection.checks import content_digest, language_key
+from trackway.errors import MachineFailure, TrackwayError, run_command
+from trackway.inspection.checks import content_digest
+from trackway.inspection.curation import active_steps
 from trackway.inspection.examine import calibrated_checks
 from trackway.inspection.findings import Sighting
 from trackway.inspection.overview import Overview
-from trackway.inspection.reading import EpisodeReader, Unread
+from trackway.inspection.reading import Episode, EpisodeReader, Unread, language_key
 from trackway.viewer.catalogue import Examined
 from trackway.viewer.summaries import Summary
 
@@ -49,7 +51,6 @@ class Examiner:
         self._unfinished = {}
 
     def _each(self, split: str, places: range) -> Iterator[Examined]:
-        language = language_key(self._schema)
         for place, episode in self._reader.read(split, np.array(places)):
             if isinstance(episode, Unread):
                 first, unread = place, episode
@@ -57,15 +58,20 @@ class Examiner:
                     break
                 yield _lost(unread, 0)
             else:
-                digest = content_digest(self._schema, episode)
-                yield Examined(
-                    Summary.of(episode.id, episode.length, language, episode.texts),
-                    self._checks.look(episode),
-                    digest and digest.hex(),
-                )
+                yield self._examined(episode)
             places = places[1:]
         # Damage between records hides all that follow it.
         yield from (_lost(unread, place - first) for place in places)
+
+    def _examined(self, episode: Episode) -> Examined:
+        sightings, digest = self._checks.look(episode), content_digest(self._schema, episode)
+        active = active_steps(episode, sightings)
+        return Examined(
+            Summary.of(episode.id, episode.length, language_key(self._schema), episode.texts),
+            sightings,
+            digest.hex() if digest else None,
+            None if active is None else (active.start, active.stop),
+        )
 
 
 class ExaminerProcess:
@@ -81,7 +87,8 @@ class ExaminerProcess:
     def examine(self, split: str, places: range) -> list[Examined]:
         assert self._process.stdin and self._process.stdout
         request = json.dumps([split, places.start, places.stop]) + "\n"
-        os.write(self._process.stdin.fileno(), request.encode())
+        with contextlib.suppress(BrokenPipeError):  # The reply is then missing too.
+            os.write(self._process.stdin.fileno(), request.encode())
         if not (line := self._process.stdout.readline()).endswith(b"\n"):
             raise MachineFailure(
                 f"The process that examines episodes ended with status {self._process.wait()}. "
@@ -90,19 +97,19 @@ class ExaminerProcess:
         if isinstance(reply := json.loads(line), str):
             raise TrackwayError(reply)
         return [
-            Examined(Summary(*summary), [Sighting(*values) for values in sightings], digest)
-            for summary, sightings, digest in reply
+            Examined(Summary(*summary), [Sighting(*values) for values in sightings], *rest)
+            for summary, sightings, *rest in reply
         ]
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        with self._process:
+            self._process.kill()
 
 
 def _lost(unread: Unread, offset: int) -> Examined:
     kind = "damaged" if unread.is_damaged else "unreadable"
     number = unread.ids[offset] if offset < len(unread.ids) else None
-    return Examined(Summary(number, None), [Sighting(kind, None, None, unread.reason)], None)
+    return Examined(Summary(number, None), [Sighting(kind, None, None, unread.reason)])
 
 
 def _answer_requests(path: str) -> None:
@@ -119,4 +126,4 @@ def _answer_requests(path: str) -> None:
 
 
 if __name__ == "__main__":
-    _answer_requests(sys.argv[1])
+    run_command(lambda: _answer_requests(sys.argv[1]))

@@ -23,7 +23,7 @@ CREATE TEMP TABLE labels (id INTEGER, label TEXT, PRIMARY KEY (id, label));
 _EDITED = "episodes LEFT JOIN edits USING (id)"
 _INSTRUCTION = "coalesce(edits.instruction, episodes.instruction)"
 _FOLDED_INSTRUCTION = "coalesce(edits.folded_instruction, episodes.folded_instruction)"
-_FINDINGS = "FROM findings WHERE findings.row = episodes.row"
+_FINDINGS = "FROM judged WHERE judged.row = episodes.row AND NOT is_universal"
 _LABELS = "FROM labels WHERE labels.id = episodes.id"
 # `instr`, unlike LIKE, gives no character a meaning of its own.
 _HAS_WORD = (
@@ -163,7 +163,7 @@ def _conditions(query: Query) -> tuple[list[str], list[str]]:
     values = [word for word in words for _ in range(_HAS_WORD.count("?"))]
     kind = None if query.finding in _ANY_FINDING else query.finding
     for condition, value in (
-        (f"EXISTS (SELECT 1 {_FINDINGS} AND kind = ?)", kind),
+        ("row IN (SELECT row FROM findings WHERE kind = ?)", kind),
         (f"EXISTS (SELECT 1 {_LABELS} AND label = ?)", query.label),
         (f"{_INSTRUCTION} = ?", query.instruction),
         ("split = ?", query.split),

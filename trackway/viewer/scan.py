@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from trackway.buckets import is_remote
-from trackway.errors import TrackwayError
 from trackway.viewer.catalogue import Catalogue
 from trackway.viewer.dataset import Dataset
 from trackway.viewer.examiner import Examiner, ExaminerProcess
@@ -67,12 +66,12 @@ class Scan:
         try:
             if self._extent == "all" and self._urgent:
                 row = self._urgent.pop()
-                if self._catalogue.sightings(row) is None:
+                if self._catalogue.findings(row) is None:
                     self._examine(range(row, row + 1))
                 return True
             has_read = self._extent != "none" and self._read_more()
             return has_read or (self._extent == "all" and self._examine_more())
-        except (TrackwayError, OSError, sqlite3.Error) as error:
+        except (ValueError, OSError, sqlite3.Error) as error:
             self._extent, self._error = "none", str(error)
             self._end_examiner()
             return False

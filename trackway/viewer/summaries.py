@@ -8,7 +8,7 @@ import numpy as np
 from trackway.data.storage.schema import TEXT, Schema
 from trackway.data.storage.shards import StoredSplit
 from trackway.errors import TrackwayError
-from trackway.inspection.checks import language_key
+from trackway.inspection.reading import language_key
 
 SOURCE_KEYS = [f"episode_metadata/{key}" for key in ("source_file", "file_path", "source_episode")]
 _LONGEST_TEXT = 2000

@@ -12,7 +12,7 @@ from trackway.config import parse, to_json_data
 from trackway.data.storage.edits import Edit, EditsFile, check_kept
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
-from trackway.inspection.findings import KINDS, Sighting
+from trackway.inspection.findings import KINDS
 from trackway.text import in_bytes
 from trackway.viewer import cameras, signals
 from trackway.viewer.catalogue import Catalogue
@@ -141,12 +141,12 @@ class Viewer:
     def review(self, row: Number) -> Json:
         """What may change while an episode is shown. `findings` is None until it is examined."""
         self.dataset.place(row)
-        (number, length, *_), sightings = self.catalogue.entry(row), self.catalogue.sightings(row)
+        number = self.catalogue.entry(row).id
         return {
             "id": number,
             "edit": self._edit(number),
-            "findings": sightings and [sighting._asdict() for sighting in sightings],
-            "moving": _without_idle_ends(sightings or [], length or 0),
+            "findings": self.catalogue.findings(row),
+            "active": self.catalogue.active_steps(row),
         }
 
     def lines(
@@ -186,9 +186,3 @@ class Viewer:
         episode, schema = self.dataset.episode(row), self.dataset.schema
         keys = (key for key in cameras.camera_keys(schema) if cameras.is_depth(schema.steps[key]))
         return {key: cameras.depth_scale(episode, key) for key in keys}
-
-
-def _without_idle_ends(sightings: list[Sighting], length: int) -> tuple[int, int] | None:
-    steps = {kind: step for kind, _, step, _ in sightings if step is not None}
-    start, stop = steps.get("idle_start", 0), steps.get("idle_end", length - 1) + 1
-    return (start, stop) if 0 < stop - start < length else None

@@ -12,7 +12,7 @@ const views = dataset.cameras.map((key) => {
   const [canvas, failure] = [element("canvas"), element("div", { className: "failure" })];
   const scale = element("div", { className: "scale bar", title: "Stored values. Black was not measured." });
   const caption = element("figcaption", { className: "clipped" }, key.replace(/^observation\//, ""));
-  byId("cameras").append(element("figure", {}, canvas, failure, caption, scale));
+  byId("cameras").append(element("figure", { title: key }, canvas, failure, caption, scale));
   return { key, canvas, failure, scale };
 });
 const rows = Math.ceil(Math.sqrt(views.length / 4));

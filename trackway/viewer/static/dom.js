@@ -22,6 +22,9 @@ export const number = (value) => value.toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 
+/** A bare number would pass for the id. */
+export const sourceText = (source) => (/^\d+$/.test(source) ? `source episode ${source}` : source);
+
 /** A stored value, with five digits unless it is whole. NaN and infinities arrive as text. */
 export function reading(value) {
   if (typeof value === "string") return value;

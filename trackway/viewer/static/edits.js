@@ -4,7 +4,7 @@ import { byId, fill, number, say } from "./dom.js";
 
 /** `view` is the EpisodeView. Each command runs in its turn, after those of earlier keys. */
 export function editCommands(view, editor, list, enqueue) {
-  let lastLabel = "";
+  let [lastLabel, prompts] = ["", 0];
 
   const inTurn = (task) => () => enqueue(() => view.episode && task(view.episode));
   const onSteps = (task) => inTurn((episode) => view.player && task(episode, view.player.step));
@@ -28,12 +28,13 @@ export function editCommands(view, editor, list, enqueue) {
   const ask = (describe, use) => () => {
     const [dialog, input] = [byId("prompt"), byId("answer")];
     if (!view.episode) return;
-    input.value = "";
+    input.value = byId("question").textContent = byId("hint").textContent = "";
     dialog.showModal();
-    let [seen, isAnswered] = [null, false];
+    const prompt = ++prompts;
+    let seen = null;
     enqueue(() => {
       seen = { ...view.episode };
-      if (isAnswered) return;
+      if (prompt !== prompts || !dialog.open) return;
       const { question, hint, text, suggestions = [] } = describe(seen);
       byId("question").textContent = question;
       byId("hint").textContent = `${hint} Esc cancels.`;
@@ -46,9 +47,7 @@ export function editCommands(view, editor, list, enqueue) {
       event.preventDefault();
       // An empty answer removes a text, which the user must have seen first.
       const answer = input.value.trim() || (seen ? "" : null);
-      isAnswered = true;
       dialog.close();
-      input.blur();
       enqueue(() => use(seen, answer ?? describe(seen).text));
     };
   };
@@ -61,8 +60,9 @@ export function editCommands(view, editor, list, enqueue) {
     trimStart: onSteps((episode, step) => trim(episode, `start at step ${number(step)}`, step, undefined)),
     trimEnd: onSteps((episode, step) => trim(episode, `end at step ${number(step)}`, undefined, step + 1)),
     trimIdle: onSteps((episode) => {
-      if (!episode.moving) return say(episode.findings ? "No idle end was found." : "It has not been examined yet.");
-      const [start, stop] = episode.moving;
+      if (!episode.active) return say(episode.findings ? "It has no idle end to trim." : "It is not examined yet.");
+      const [start, stop] = episode.active;
+      if (start >= stop) return say("It never moves. Exclude it instead.");
       return trim(episode, "trim the idle ends", start || undefined, stop < episode.length ? stop : undefined);
     }),
     clearTrim: inTurn((episode) => editor.change(episode, "keep every step", () => ({ keep: null }))),

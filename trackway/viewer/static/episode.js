@@ -1,7 +1,7 @@
 // The open episode: its heading, its edits, its findings, and the player and plots beneath them.
 
 import { dataset } from "./api.js";
-import { button, byId, counted, element, fill, number, span } from "./dom.js";
+import { button, byId, counted, element, fill, number, sourceText, span } from "./dom.js";
 import { FPS_IF_UNKNOWN, Player } from "./player.js";
 import { Plots } from "./plots.js";
 import { Track } from "./track.js";
@@ -21,7 +21,7 @@ export class EpisodeView {
     this.#step = 0;
     byId("episode").hidden = false;
     byId("title").textContent = id === null ? "An episode whose id is lost" : `Episode ${id}`;
-    const about = [split, length !== null && counted(length, "step"), timing && rate(timing), source];
+    const about = [split, length !== null && counted(length, "step"), sourceText(source)];
     byId("about").textContent = byId("about").title = about.filter(Boolean).join(" · ");
     Object.assign(byId("error"), { textContent: problem, hidden: !problem });
     byId("player").hidden = byId("signals").hidden = Boolean(problem);
@@ -32,6 +32,7 @@ export class EpisodeView {
     this.plots.open(episode);
     this.player = problem ? null : new Player(episode, (step) => this.#show(step));
     if (this.player) {
+      Object.assign(byId("rate"), describeRate(timing));
       byId("timeline").ariaValueMax = length - 1;
       // As wide as its longest text, so that the timeline keeps its place.
       byId("position").style.minWidth = `${this.#position(length - 1).length}ch`;
@@ -93,13 +94,14 @@ export class EpisodeView {
 
   #showFindings() {
     const { findings } = this.episode;
-    const items = findings?.map(({ kind, field, step, note }) =>
+    const items = findings?.map(({ kind, field, step, note, is_universal: isUniversal }) =>
       element(
         "li",
-        { title: dataset.kinds[kind].remedy },
+        { title: dataset.kinds[kind].remedy, className: isUniversal ? "universal" : "" },
         element("b", {}, dataset.kinds[kind].title),
         step !== null && button(`step ${number(step)}`, () => this.player?.seek(step), "chip finding"),
-        ` ${[field, note].filter(Boolean).join(": ")}`,
+        ` ${[!note.includes(field) && field, note].filter(Boolean).join(": ")}`,
+        isUniversal && " (as in every episode examined)",
       ),
     );
     const none = findings ? "No findings." : this.#isExamining ? "Examining…" : "Not examined.";
@@ -107,8 +109,13 @@ export class EpisodeView {
   }
 }
 
-function rate({ source, fps }) {
-  if (source === "unknown") return `rate unknown, played at ${FPS_IF_UNKNOWN} Hz (set it with --fps)`;
-  const origin = { timestamps: " by its timestamps", flag: " by --fps", dataset: "" }[source];
-  return `${Number(fps.toPrecision(3))} Hz${origin}`;
+function describeRate({ source, fps }) {
+  const origins = {
+    timestamps: "Each step is played at its stored timestamp",
+    dataset: "The dataset's rate",
+    flag: "From --fps",
+    unknown: "The dataset records no rate. Start the viewer with --fps",
+  };
+  const textContent = fps ? `${Number(fps.toPrecision(3))} Hz` : `Rate unknown, plays at ${FPS_IF_UNKNOWN} Hz`;
+  return { textContent, title: origins[source], className: fps ? "faint" : "warning" };
 }

@@ -44,8 +44,9 @@ export function bindKeys(commands, isBusy) {
   fill(byId("keys"), HELP.map(line));
 
   addEventListener("keydown", (event) => {
-    const [name, control] = [keyName(event), event.target];
     if (document.querySelector("dialog[open]")) return;
+    // A dialog that has just closed keeps the focus for a moment.
+    const [name, control] = [keyName(event), event.target.closest("dialog") ? document.body : event.target];
     if (control.matches("input, select")) {
       if (name === "Escape" || (name === "Enter" && control.matches("input"))) control.blur();
       if (name === "Enter" && control.id === "search") commands.openFirst();

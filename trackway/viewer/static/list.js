@@ -1,7 +1,7 @@
 // The list of episodes: its filters, its pages, and the way from one episode to the next.
 
 import { dataset, get } from "./api.js";
-import { byId, clamp, counted, element, fill, number, showNotice, span } from "./dom.js";
+import { byId, clamp, counted, element, fill, number, showNotice, sourceText, span } from "./dom.js";
 
 const SELECTS = ["instruction", "finding", "label", "split", "state", "sort"];
 const TYPING_PAUSE = 200; // milliseconds
@@ -60,7 +60,6 @@ export class List {
     offer("finding", [["any", null, "With any finding"], ["none", null, "With no finding"], ...titled]);
     offer("label", label);
     offer("instruction", instruction.map(([text, count]) => [text, count, text || "No instruction"]));
-    this.#render();
   }
 
   setScan(scan) {
@@ -100,7 +99,7 @@ export class List {
     const index = this.#page.episodes.findIndex((listed) => listed.row === row);
     if (index < 0) return;
     const listed = Object.assign(this.#page.episodes[index], { id, length, instruction, source, edit });
-    fillItem(byId("episodes").children[index], listed, this.#universalKinds());
+    fillItem(byId("episodes").children[index], listed);
   }
 
   async #turn(page) {
@@ -134,21 +133,15 @@ export class List {
     return !dataset.is_indexed && (sort !== "id" || state || label) ? "read" : null;
   }
 
-  /** What every episode has tells none from the others. */
-  #universalKinds() {
-    const examined = Math.max(this.#scan?.examined ?? Infinity, 2);
-    return this.choices.finding.filter(([, count]) => count >= examined).map(([kind]) => kind);
-  }
-
   #render() {
     const { page, count, episodes } = this.#page;
-    const [list, universal] = [byId("episodes"), this.#universalKinds()];
+    const list = byId("episodes");
     // Items are reused, so that a refresh between a press and its release loses no click.
     while (list.children.length > episodes.length) list.lastChild.remove();
     episodes.forEach((episode, index) => {
       const item = list.children[index] ?? list.appendChild(element("li"));
       item.onclick = () => this.#onOpen(episode.row);
-      fillItem(item, episode, universal);
+      fillItem(item, episode);
     });
     this.#markCurrent();
     this.#renderCount();
@@ -178,23 +171,22 @@ export class List {
   }
 }
 
-function fillItem(item, episode, universalKinds) {
+function fillItem(item, episode) {
   const { id, split, length, source, edit } = episode;
   const instruction = edit.instruction ?? episode.instruction;
-  const kinds = (episode.findings ?? []).filter((kind) => !universalKinds.includes(kind));
   const steps = edit.keep ? edit.keep[1] - edit.keep[0] : length;
   item.className = edit.exclude ? "excluded" : "";
   fill(
     item,
     span("id", String(id ?? "…")),
-    instruction ? span("text clipped", instruction) : span("text clipped faint", source ?? "…"),
+    instruction ? span("text clipped", instruction) : span("text clipped faint", sourceText(source) ?? "…"),
     element("span", { className: "steps faint", title: "Steps" }, steps === null ? "" : number(steps)),
     element(
       "span",
       { className: "chips" },
       split !== dataset.splits[0][0] && span("chip plain", split),
       edit.exclude && span("chip excluded", "excluded"),
-      kinds.map((kind) => span("chip finding", kind.replaceAll("_", " "))),
+      episode.findings?.map((kind) => span("chip finding", kind.replaceAll("_", " "))),
       edit.labels.map((label) => span("chip", label)),
       edit.keep && span("chip plain", "trimmed"),
       edit.instruction !== null && span("chip plain", "reworded"),

@@ -104,7 +104,9 @@ class Plot {
     const track = element("div", { className: "track" });
     track.style.inset = `${MARGIN.t}px ${MARGIN.r}px ${MARGIN.b}px ${MARGIN.l}px`;
     this.#track = new Track(track, onScrub);
-    const title = element("b", { className: "grows clipped" }, field.key);
+    const isPart = size < field.width && field.width <= NARROW;
+    const part = isPart && span("faint", ` [${first}–${first + this.#count - 1}]`);
+    const title = element("span", { className: "grows clipped" }, element("b", {}, field.key), part);
     const header = element("header", { className: "bar" }, title, field.width > NARROW && this.#pager());
     const chart = element("div", { className: "chart" }, this.#canvas, track, this.#failure);
     this.node = element("section", { className: "plot stale" }, header, chart, this.#legend);
@@ -212,7 +214,7 @@ class Plot {
         this.#draw();
       };
       const value = element("span", { className: "value" });
-      return element("button", { onclick, ariaPressed: false }, swatch, span("name grows clipped faint", name), value);
+      return element("button", { onclick, ariaPressed: false }, swatch, span("name clipped faint", name), value);
     });
     this.#alone = null;
     fill(this.#legend, entries);
