@@ -145,6 +145,12 @@ NAMES = {
     "read_json": "trackway.files:read_json",
     "write_json": "trackway.files:write_json",
     "column_names": "trackway.inspection.overview:column_names",
+    "idle_start": "trackway.inspection.idle:idle_start",
+    "jumps": "trackway.inspection.jumps:jumps",
+    "EpisodeReader": "trackway.inspection.reading:EpisodeReader",
+    "spread": "trackway.inspection.reading:spread",
+    "Signals": "trackway.inspection.signals:Signals",
+    "Usual": "trackway.inspection.signals:Usual",
     "CloningNetwork": "trackway.policies.networks.cloning:CloningNetwork",
     "NetworkConfig": "trackway.policies.networks.cloning:NetworkConfig",
     "Hierarchy": "trackway.policies.networks.hierarchy:Hierarchy",
@@ -236,11 +242,13 @@ OFFERED_BY = {
     "trackway.data.storage.table": "plain",
     "trackway.flags": "plain",
     "trackway.inspection.cameras": "images",
-    "trackway.inspection.examine": "plain",
+    "trackway.inspection.checks": "LANGUAGE_KEYS TEXT",
+    "trackway.inspection.examine": "plain spread Signals Usual",
+    "trackway.inspection.motion": "jumps idle_start",
     "trackway.inspection.reading": (
         "HAS_FILLER read_index examples EpisodeLocator indexed_lists string_keys"
     ),
-    "trackway.pages.dataset": "images column_names",
+    "trackway.pages.dataset": "images column_names EpisodeReader spread",
     "trackway.pages.mixture": "Mixture",
     "trackway.policies.checkpoint": (
         "buckets plain STATISTICS_VERSION read_json CHECKPOINTS_FOLDER CONFIG_FILE "

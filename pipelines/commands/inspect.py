@@ -1,9 +1,13 @@
-"""Describe an RLDS dataset, and find what is wrong with it. It changes nothing."""
+"""Describe an RLDS dataset, and find what is wrong with it. Its files never change."""
+
+from __future__ import annotations
 
 import argparse
 import json
+import shlex
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trackway import flags
 from trackway.config import as_list
@@ -13,6 +17,10 @@ from trackway.files import atomic_file
 from trackway.inspection.findings import KINDS, exclusion_list, is_named
 from trackway.text import counted
 
+if TYPE_CHECKING:
+    from trackway.data.storage.edits import EditsFile
+    from trackway.inspection.examine import Report
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"The kinds of finding are {', '.join(KINDS)}."
@@ -20,6 +28,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
     parser.add_argument(
         "--html", metavar="FILE", type=flags.output_file, help="write a page with an episode viewer"
+    )
+    parser.add_argument("--edits", metavar="FILE", help="inspect the dataset as these leave it")
+    parser.add_argument(
+        "--write-edits",
+        metavar="FILE",
+        type=_edits_file,
+        help="add the findings to an edits file: trim idle ends, and exclude the rest",
     )
     parser.add_argument(
         "--exclusions",
@@ -42,20 +57,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from trackway.data.storage.edits import EditsFile, locate_edits, read_edits
     from trackway.inspection import text
     from trackway.inspection.overview import Overview
 
     overview = Overview.of(parsed.dataset)
     ignored = _ignored(parsed.ignore, [*overview.schema.steps, *overview.schema.episode])
     total = sum(overview.episodes.values())
-    if parsed.exclusions and (parsed.episodes or total) < total:
+    source, target = (getattr(parsed, name, None) for name in ("edits", "write_edits"))
+    if (parsed.exclusions or target) and (parsed.episodes or total) < total:
         raise TrackwayError("A list from a sample would miss episodes. Drop --episodes.")
+    folder = overview.folder
+    edits = read_edits("" if target and source is None else source, folder)
+    file = EditsFile(locate_edits(target, folder), folder) if target else None
+    for path in (locate_edits(name, folder) for name in (source, target) if name):
+        outputs = (output.resolve() for output in (parsed.html, parsed.exclusions) if output)
+        if isinstance(path, Path) and path.resolve() in outputs:
+            raise TrackwayError(f"{path} is for edits. Give --html or --exclusions another file.")
     if not parsed.json:
         print(text.describe_overview(overview), end="\n\n", flush=True)
 
     from trackway.inspection.examine import examine
 
-    report = examine(overview, parsed.episodes, parsed.verify, ignored)
+    report = examine(overview, parsed.episodes, parsed.verify, ignored, edits)
     print(
         json.dumps(report.as_json(), indent=1) if parsed.json else text.describe_report(report),
         flush=True,
@@ -69,6 +93,14 @@ def run(parsed: argparse.Namespace) -> None:
         raise TrackwayError(report.findings[0].summary.splitlines()[0])
     if parsed.exclusions:
         _write_exclusions(parsed.exclusions, exclusion_list(report.findings), total, parsed.dataset)
+    if file:
+        _write_edits(file, report, parsed.dataset)
+
+
+def _edits_file(text: str) -> str:
+    """As text, because a path would lose a bucket's two slashes."""
+    flags.output_file(text)
+    return text
 
 
 def _scales(text: str) -> list[int]:
@@ -93,3 +125,19 @@ def _write_exclusions(path: Path, ids: list[int], total: int, dataset: str) -> N
     flag = f"--config.data.datasets.{dataset_name(dataset)}.exclude={path}"
     usage = f" To leave them out, train with {flag}" if ids else ""
     print(f"{path} lists {len(ids):,} of {counted(total, 'episode')}.{usage}", file=sys.stderr)
+
+
+def _write_edits(file: EditsFile, report: Report, dataset: str) -> None:
+    from trackway.inspection import curation, text
+
+    file.reload()  # Somebody may have been editing meanwhile.
+    approved = curation.approved_episodes(file.path)
+    before = file.edits
+    # What was inspected is what is trained on, so the edits that were applied come along.
+    edits = report.edits.updated(before.episodes)
+    edits = curation.with_findings(edits, report.findings, report.active, approved)
+    if edits.episodes != before.episodes or not file.path.exists():
+        file.save(edits)
+    flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
+    print(*text.describe_written(file.path, before, edits, report), sep="\n", file=sys.stderr)
+    print(f"To apply it, train with {flag}", file=sys.stderr)

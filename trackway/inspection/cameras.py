@@ -1,6 +1,5 @@
 """Checks of an episode's frames: black, frozen, or not images at all. Only a few are decoded."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -11,6 +10,7 @@ from trackway.data.storage.schema import Field
 from trackway.inspection.findings import Sighting
 
 _FRAMES_DECODED = 5
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _THUMBNAIL = (48, 48)  # Averaging takes out the noise of the sensor and of the codec.
 _DARKEST_LEVEL, _LEAST_CHANGE = 12, 2
 _LEAST_FROZEN_FRAMES, _LEAST_EPISODE_FRAMES = 10, 4
@@ -23,9 +23,11 @@ def check_camera(
     """`state` is [T, D], in units of each column's usual range."""
     sizes = np.array([len(frame) for frame in frames])
     if field.dtype == "uint8":  # Depth has no black, and no 8-bit levels to compare.
-        # A black frame compresses best, so the smallest finds even a single one.
-        steps = sorted({*evenly(len(frames), _FRAMES_DECODED), int(sizes.argmin())})
+        odd = _odd_one(frames)
+        steps = sorted({*evenly(len(frames), _FRAMES_DECODED), *_odd_sizes(sizes), *odd})
         decoded = {step: decode(frames[step]) for step in steps}
+        # A JPEG that is cut short still decodes, with grey for the rest.
+        decoded |= {at: None for at in odd if _is_cut_short(frames[at])}
         small = {at: _shrunk(frame) for at, frame in decoded.items() if frame is not None}
         if broken := decoded.keys() - small.keys():
             yield Sighting("bad_frame", key, min(broken), f"{sizes[min(broken)]} bytes")
@@ -50,6 +52,25 @@ def evenly(length: int, count: int) -> list[int]:
     return np.linspace(0, length - 1, min(length, count)).round().astype(int).tolist()
 
 
+def _odd_sizes(sizes: np.ndarray) -> tuple[int, int]:
+    """A black frame compresses best, or at least unlike its neighbour. This finds even a single one."""
+    first = int(np.abs(np.diff(sizes, append=sizes[-1])).argmax())
+    return int(sizes.argmin()), first + int(
+        np.abs(sizes[first : first + 2] - np.median(sizes)).argmax()
+    )
+
+
+def _odd_one(frames: Sequence[np.ndarray]) -> list[int]:
+    """The first frame that begins or ends unlike the first of all. A format has fixed marks there."""
+    ends = ((bytes(data[:2]), bytes(data[-2:])) for data in map(memoryview, frames))
+    first = next(ends)
+    return next(([step] for step, marks in enumerate(ends, 1) if marks != first), [])
+
+
+def _is_cut_short(frame: np.ndarray) -> bool:
+    return frame[:2].tobytes() == _JPEG_START and _JPEG_END not in frame.tobytes()
+
+
 def _shrunk(frame: np.ndarray) -> np.ndarray:
     return cv2.resize(frame, _THUMBNAIL, interpolation=cv2.INTER_AREA)
 
@@ -59,6 +80,12 @@ def _repeats(frames: Sequence[np.ndarray], sizes: np.ndarray) -> Iterator[tuple[
     same = np.zeros(len(frames), bool)
     for step in np.flatnonzero(sizes[1:] == sizes[:-1]).tolist():
         same[step + 1] = np.array_equal(frames[step], frames[step + 1])
-    for start, stop in itertools.pairwise([*np.flatnonzero(~same).tolist(), len(frames)]):
-        if stop - start >= _LEAST_FROZEN_FRAMES:
-            yield start, stop
+    starts = np.flatnonzero(~same)
+    lengths = np.diff(starts, append=len(frames))
+    least = np.clip(len(frames) // 3, _LEAST_EPISODE_FRAMES, _LEAST_FROZEN_FRAMES)
+    if len(starts) > _LEAST_EPISODE_FRAMES:  # A camera slower than the steps repeats every frame.
+        least = max(least, 3 * np.median(lengths))
+    elif len(starts) == 1:
+        least = _LEAST_FROZEN_FRAMES
+    for at in np.flatnonzero(lengths >= least).tolist():
+        yield int(starts[at]), int(starts[at] + lengths[at])

@@ -3,24 +3,36 @@
 import collections
 import hashlib
 from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trackway.data.stats.statistics import Statistics, degenerate_columns
-from trackway.data.storage.schema import LANGUAGE_KEYS, TEXT, Schema
-from trackway.inspection import cameras, motion
+from trackway.data.storage.schema import Schema
+from trackway.inspection import cameras, idle, motion
+from trackway.inspection.clocks import timestamp_gaps
+from trackway.inspection.copies import copied_actions
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges
-from trackway.inspection.reading import Episode, Unread
-from trackway.inspection.signals import Signals, Usual
+from trackway.inspection.jumps import jumps
+from trackway.inspection.lag import Lag
+from trackway.inspection.reading import Episode, Unread, language_key
+from trackway.inspection.signals import Signals, Usual, clock_keys
+from trackway.inspection.stuck import Streams
 from trackway.text import counted
 
 _SHORT_SHARE = 0.1
+# These come from how a dataset was recorded, and some of its episodes move too little to show it.
+_SYSTEMATIC, _SYSTEMATIC_SHARE = ("timestamp_gap", "action_equals_state", "lag"), 0.8
 
 
-def language_key(schema: Schema) -> str | None:
-    texts = [key for key, field in schema.fields.items() if field == TEXT]
-    likely = [key for key in sorted(texts) if "instruction" in key]
-    return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)
+class Habits(NamedTuple):
+    """What a sample shows of a dataset, besides each column's `Usual`."""
+
+    fps: float | None = None
+    wide: Signals | None = None  # a few columns of the widest fields, which `streams` watches too
+    streams: Streams | None = None
+    lag: Lag | None = None
+    hold_reward: float | None = None  # the mean one, if episodes often end in a rewarded hold
 
 
 def content_digest(schema: Schema, episode: Episode) -> bytes | None:
@@ -46,9 +58,19 @@ def content_digest(schema: Schema, episode: Episode) -> bytes | None:
 
 
 class Checks:
-    def __init__(self, schema: Schema, usual: Mapping[Signals, Usual], length: float) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        usual: Mapping[Signals, Usual],
+        length: float,
+        habits: Habits | None = None,
+    ) -> None:
         """`usual` is for the state, and then for the actions. `length` is the median episode's."""
-        self._usual_length = length
+        self._usual_length, self._habits, self._clocks = (
+            length,
+            habits or Habits(),
+            clock_keys(schema),
+        )
         self._schema, self._usual, self._language = schema, usual, language_key(schema)
         self._findings: dict[tuple[str, str | None], Finding] = {}
         self._examined: dict[str, list[int]] = collections.defaultdict(list)
@@ -56,9 +78,24 @@ class Checks:
         self._copies: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
 
     def look(self, episode: Episode) -> list[Sighting]:
-        """Everything but duplicates. It keeps nothing of the episode."""
+        """Everything but duplicates, at stored steps. It keeps nothing of the episode."""
         with np.errstate(invalid="ignore", over="ignore"):
-            return list(self._look(episode))
+            return [
+                seen if seen.step is None else seen._replace(step=episode.start + seen.step)
+                for seen in self._look(episode)
+            ]
+
+    @property
+    def lag(self) -> dict[str, Any] | None:
+        """The dataset's usual one, if its state follows any of its commands."""
+        return self._habits.lag.as_json(*self._usual) if self._habits.lag else None
+
+    def ends_in_rewarded_hold(self, episode: Episode) -> bool:
+        sightings = self._idle_ends(*(signals.of(episode) for signals in self._usual))
+        return any(
+            kind == "idle_end" and idle.is_rewarded_hold(episode, step or 0)
+            for kind, _, step, _ in sightings
+        )
 
     def add(self, episode: Episode) -> list[Sighting]:
         """As `look`, with duplicates, and keeps what it saw for `findings`."""
@@ -79,8 +116,9 @@ class Checks:
         """`statistics` are those of `split`."""
         total = sum(map(len, self._examined.values()))
         for finding in self._findings.values():
+            least = total * (_SYSTEMATIC_SHARE if finding.kind in _SYSTEMATIC else 1)
             finding.is_universal = (
-                finding.kind != "unreadable" and len(finding.episodes) == total > 1
+                finding.kind not in ("unreadable", "damaged") and len(finding.episodes) >= least > 1
             )
             notes = {case.note for case in finding.cases}
             if finding.kind == "flags" and len(notes) == 1:
@@ -115,15 +153,62 @@ class Checks:
         yield from motion.non_finite(self._schema, episode)
         yield from motion.outliers(observed, of_state, state)
         yield from motion.outliers(acted, of_actions, actions)
-        yield from motion.jumps(observed, of_state, state)
+        for key in self._clocks:
+            yield from timestamp_gaps(key, episode)
+        yield from self._motion(episode, state, actions)
         usual, moving = (of_state, state) if observed.keys else (of_actions, actions)
-        yield from motion.idle_start(usual, moving, actions)
-        scaled = state / np.where(of_state.span > 0, of_state.span, np.inf)
-        for key, frames in episode.frames.items():
-            yield from cameras.check_camera(key, self._schema.steps[key], frames, scaled)
+        if episode.frames:
+            counts = usual.is_smooth if usual.is_smooth.any() else usual.span > 0
+            scaled = moving[:, counts] / usual.span[counts]
+            for key, frames in episode.frames.items():
+                yield from cameras.check_camera(key, self._schema.steps[key], frames, scaled)
         if self._language and not "".join(episode.texts[self._language]).replace("\0", "").strip():
             yield Sighting("blank_instruction", self._language, None, "")
         yield from _misplaced_flags(episode)
+
+    def _motion(
+        self, episode: Episode, state: np.ndarray, actions: np.ndarray
+    ) -> Iterator[Sighting]:
+        """One fault can look like another, so each is reported as its likeliest cause alone."""
+        (observed, of_state), (acted, _) = self._usual.items()
+        _, wide, streams, lag, hold_reward = self._habits
+        stalls = (
+            list(streams.stalls([state, wide.of(episode), actions])) if streams and wide else []
+        )
+        is_stale = np.zeros(state.shape, bool)
+        for _, steps, columns in stalls:
+            is_stale[steps, columns[columns < state.shape[1]]] = True
+        resets = list(jumps(observed, of_state, state, is_stale))
+        stalls = [stall for stall in stalls if all(stall.steps.stop != r.step for r in resets)]
+        copies = list(copied_actions(observed, acted, state, actions))
+        yield from (*resets, *copies, *(stall.sighting for stall in stalls))
+        idle_ends = list(self._idle_ends(state, actions))
+        if lag and not (resets or stalls or copies):
+            steps = {kind: step for kind, _, step, _ in idle_ends}
+            active = slice(steps.get("idle_start"), steps.get("idle_end"))
+            yield from lag.look(state[active], actions[active])
+        for seen in idle_ends:
+            if seen.kind == "idle_end":
+                if any(stall.steps.stop == len(actions) for stall in stalls):
+                    continue
+                if hold_reward is not None and idle.is_rewarded_hold(
+                    episode, seen.step or 0, hold_reward
+                ):
+                    continue
+            yield seen
+
+    def _idle_ends(self, state: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
+        (observed, of_state), (_, of_actions) = self._usual.items()
+        usual, moving = (of_state, state) if observed.keys else (of_actions, actions)
+        if not len(actions):
+            return
+        # A gripper that opens is no rest, also if only its command shows it, or it is seldom used.
+        commands = actions[:, of_actions.step == 0][
+            np.minimum(np.arange(len(moving)), len(actions) - 1)
+        ]
+        switches = np.hstack([moving[:, usual.span == 0], commands])
+        yield from idle.idle_start(usual, moving, actions, switches, self._habits.fps)
+        yield from idle.idle_end(usual, moving, switches, self._habits.fps)
 
     def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
         if (digest := content_digest(self._schema, episode)) is None:

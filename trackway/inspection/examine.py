@@ -10,12 +10,16 @@ import numpy as np
 
 from trackway.config import to_json_data
 from trackway.data.stats.statistics import MAX_QUANTILE_WIDTH, Accumulator, Statistics
+from trackway.data.storage.edits import Edits
 from trackway.data.storage.index import index_name
+from trackway.inspection.calibration import calibrate
 from trackway.inspection.checks import Checks
-from trackway.inspection.findings import Finding
+from trackway.inspection.curation import active_steps
+from trackway.inspection.edited import edited, kept_episodes, spread_over_kept
+from trackway.inspection.findings import Finding, is_named
 from trackway.inspection.overview import Overview
-from trackway.inspection.reading import Episode, EpisodeReader, Unread, spread
-from trackway.inspection.signals import Signals, Usual, is_measurable
+from trackway.inspection.reading import Episode, EpisodeReader, Unread
+from trackway.inspection.signals import is_measurable
 from trackway.progress import progress_bar
 
 REPORT_VERSION = 1
@@ -32,6 +36,10 @@ class Report:
     findings: list[Finding]
     places: dict[int, tuple[str, int]]  # where each episode with a finding lies in its split
     verified: dict[str, int] | None  # how many records and indexes passed, if all were tried
+    lag: dict[str, Any] | None = None  # the usual one, in `steps` and `seconds`, and its `pairs`
+    edits: Edits = dataclasses.field(default_factory=Edits)  # those that were applied
+    trimmed_steps: int = 0  # that they took from the examined episodes
+    active: dict[int, range] = dataclasses.field(default_factory=dict)  # of those with idle ends
 
     @property
     def is_damaged(self) -> bool:
@@ -54,6 +62,18 @@ class Report:
             for split, episodes in overview.episodes.items()
         }
 
+    def edit_counts(self) -> dict[str, int] | None:
+        """What the edits did. None if there were none."""
+        if not self.edits.episodes:
+            return None
+        kept = [edit for edit in self.edits.episodes.values() if not edit.exclude]
+        return {
+            "excluded": len(self.edits.episodes) - len(kept),
+            "trimmed": sum(edit.keep is not None for edit in kept),
+            "trimmed_steps": self.trimmed_steps,
+            "reworded": sum(edit.instruction is not None for edit in kept),
+        }
+
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": REPORT_VERSION,
@@ -64,6 +84,8 @@ class Report:
             "schema": to_json_data(self.overview.schema),
             "statistics_split": self.measured_split,
             "statistics": self.statistics,
+            "edits": self.edit_counts(),
+            "lag": self.lag,
             "findings": [finding.as_json() for finding in self.findings],
             "verified": self.verified,
         }
@@ -74,26 +96,38 @@ def examine(
     episodes: int | None = None,
     verify: bool = False,
     ignore: Sequence[str] = (),
+    edits: Edits | None = None,
 ) -> Report:
     """`episodes` limits it to a sample. `ignore` names kinds of finding, or fields."""
-    reader, places = EpisodeReader(overview), spread(overview, episodes)
-    checks, accumulator = calibrated_checks(overview, ignore), Accumulator()
+    edits = edits or Edits()
+    reader, places = EpisodeReader(overview), spread_over_kept(overview, episodes, edits)
+    checks, accumulator = calibrated_checks(overview, ignore, edits), Accumulator()
     measured = next(iter(places), "train")
     lengths: dict[str, list[int]] = {split: [] for split in places}
     flagged: dict[int, tuple[str, int]] = {}
+    active: dict[int, range] = {}
+    trimmed_steps = 0
     passed: collections.Counter[str] = collections.Counter()
     with _progress("Examining", places) as bar:
         for split, split_places in places.items():
-            for place, episode in reader.read(split, split_places):
+            for place, stored in reader.read(split, split_places):
                 bar.update()
-                if isinstance(episode, Unread):
-                    checks.add_unread(episode)
-                    passed["records"] += not episode.is_damaged
+                if isinstance(stored, Unread):
+                    if stored.is_damaged or not any(edits[n].exclude for n in stored.ids):
+                        checks.add_unread(stored)
+                    passed["records"] += not stored.is_damaged
                     continue
                 passed["records"] += 1
+                if edits[stored.id].exclude:
+                    continue
+                episode = edited(overview.schema, stored, edits)
+                trimmed_steps += stored.length - episode.length
                 lengths[split].append(episode.length)
-                if checks.add(episode):
+                if sightings := checks.add(episode):
                     flagged[episode.id] = split, place
+                    heeded = [seen for seen in sightings if not is_named(seen.kind, ignore)]
+                    if (steps := active_steps(episode, heeded)) is not None:
+                        active[episode.id] = steps
                 if split == measured:
                     _measure(accumulator, episode)
     for part, fault in _verify_the_rest(overview, places) if verify else ():
@@ -106,16 +140,27 @@ def examine(
         finding for finding in findings if finding.kind == "damaged" or not finding.matches(ignore)
     ]
     verified = {part: passed[part] for part in ("records", "indexes")} if verify else None
-    return Report(overview, lengths, measured, statistics, findings, flagged, verified)
+    return Report(
+        overview,
+        lengths,
+        measured,
+        statistics,
+        findings,
+        flagged,
+        verified,
+        checks.lag,
+        edits,
+        trimmed_steps,
+        active,
+    )
 
 
-def sample_episodes(overview: Overview) -> Iterator[Episode]:
+def sample_episodes(overview: Overview, edits: Edits | None = None) -> Iterator[Episode]:
     """Evenly through the dataset, and fewer where episodes are large."""
     usual_bytes = sum(overview.sizes.values()) / max(1, sum(overview.episodes.values()))
     count = int(np.clip(_SAMPLED_BYTES / max(1, usual_bytes), *_SAMPLED_EPISODES))
-    reader = EpisodeReader(overview)
-    for split, places in spread(overview, count).items():
-        yield from (e for _, e in reader.read(split, places) if isinstance(e, Episode) and e.length)
+    edits = edits or Edits()
+    return kept_episodes(overview, spread_over_kept(overview, count, edits), edits)
 
 
 def _progress(label: str, places: dict[str, np.ndarray]) -> Any:
@@ -123,21 +168,10 @@ def _progress(label: str, places: dict[str, np.ndarray]) -> Any:
     return progress_bar(label, total, unit="episode", delay=_SECONDS_BEFORE_A_BAR)
 
 
-def calibrated_checks(overview: Overview, ignore: Sequence[str]) -> Checks:
-    seen: dict[Signals, list[Usual]] = {
-        Signals(overview.schema, group, ignore): [] for group in ("observation", "action")
-    }
-    lengths = []
-    for episode in sample_episodes(overview):
-        lengths.append(episode.length)
-        for signals, summaries in seen.items():
-            with np.errstate(invalid="ignore", over="ignore"):
-                summaries.append(Usual.of_episode(signals.of(episode)))
-    usual = {
-        signals: Usual.of_episodes(summaries, len(signals.names))
-        for signals, summaries in seen.items()
-    }
-    return Checks(overview.schema, usual, float(np.median(lengths or [0])))
+def calibrated_checks(
+    overview: Overview, ignore: Sequence[str], edits: Edits | None = None
+) -> Checks:
+    return calibrate(overview, sample_episodes(overview, edits), ignore)
 
 
 def _measure(accumulator: Accumulator, episode: Episode) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from trackway.text import counted
@@ -12,6 +12,7 @@ class Kind(NamedTuple):
     title: str
     remedy: str
     excludes: bool = True  # whether leaving episodes out cures it
+    trims: bool = False  # whether cutting their ends does
 
 
 KINDS = {
@@ -35,10 +36,32 @@ KINDS = {
     "jump": Kind(
         "Jumps that suggest a missed reset", "Convert again with the episodes' true ends."
     ),
+    "timestamp_gap": Kind(
+        "Timestamps that skip, repeat or run backwards",
+        "Windows count steps, and so reach across these. Trim or exclude the episodes.",
+    ),
+    "action_equals_state": Kind(
+        "Actions that equal the state",
+        "A policy would learn to stay where it is. Convert again with the commands, or with the "
+        "next state as the action.",
+    ),
+    "stuck": Kind("A stream that sticks while the rest go on", "Trim or exclude these episodes."),
+    "lag": Kind(
+        "An odd lag between command and state",
+        "The streams are out of step. Exclude these episodes, or align them and convert again.",
+    ),
     "black_camera": Kind("Black frames", "Exclude these episodes, or leave the camera out."),
     "frozen_camera": Kind("A frozen camera", "Exclude these episodes, or leave the camera out."),
     "idle_start": Kind(
-        "Idle starts", "A policy may learn to wait for ever. Trim them with a `transform`."
+        "Idle starts",
+        "A policy may learn to wait for ever. `--write-edits` trims them.",
+        trims=True,
+    ),
+    "idle_end": Kind(
+        "Idle ends",
+        "They fill batches with standing still. `--write-edits` trims those that hold no reward.",
+        excludes=False,
+        trims=True,
     ),
     "blank_instruction": Kind("Blank instructions", "Exclude them if the model reads language."),
     "flags": Kind(
@@ -90,6 +113,11 @@ class Finding:
         return KINDS[self.kind].excludes and not self.is_universal
 
     @property
+    def singles_out(self) -> bool:
+        """Whether an edit of each of its episodes would cure it."""
+        return self.excludes or KINDS[self.kind].trims
+
+    @property
     def telling_cases(self) -> list[Case]:
         """Those that say more than the list of episodes does."""
         return [
@@ -107,6 +135,7 @@ class Finding:
             "summary": self.summary,
             "remedy": KINDS[self.kind].remedy,
             "excludes": self.excludes,
+            "trims": KINDS[self.kind].trims,
             "episodes": self.episodes,
             "cases": [case._asdict() for case in self.telling_cases[:most_cases]],
         }
@@ -126,10 +155,17 @@ def exclusion_list(findings: Sequence[Finding]) -> list[int]:
         if finding.excludes and not finding.copies
         for number in finding.episodes
     }
-    for finding in findings:
-        for original, copies in finding.copies.items():
-            listed.update([number for number in (original, *copies) if number not in listed][1:])
-    return sorted(listed)
+    return sorted({*listed, *redundant_copies(findings, listed)})
+
+
+def redundant_copies(findings: Sequence[Finding], excluded: Collection[int]) -> dict[int, int]:
+    """Each duplicate that is left to exclude, with the one that stays."""
+    groups = (
+        [number for number in (original, *copies) if number not in excluded]
+        for finding in findings
+        for original, copies in finding.copies.items()
+    )
+    return {copy: group[0] for group in groups for copy in group[1:]}
 
 
 def as_ranges(numbers: Sequence[int], most: int = 12) -> str:
@@ -143,6 +179,12 @@ def as_ranges(numbers: Sequence[int], most: int = 12) -> str:
     text = ", ".join(f"{low}-{high}" if low < high else str(low) for low, high in runs[:most])
     more = sum(high - low + 1 for low, high in runs[most:])
     return f"{text} and {more:,} more" if more else text
+
+
+def in_steps(steps: float, fps: float | None) -> str:
+    """Such as `3.9 steps (0.39 s)`."""
+    steps = round(steps, 1) + 0.0  # never -0
+    return f"{steps:g} step{'s' * (abs(steps) != 1)}" + (f" ({steps / fps:.3g} s)" if fps else "")
 
 
 def name_episodes(finding: Finding) -> str:

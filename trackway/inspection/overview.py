@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trackway import buckets
@@ -13,9 +13,10 @@ from trackway.data.storage.schema import Schema, Shard
 from trackway.files import AnyPath, read_json
 
 
-def column_names(schema: Schema, key: str) -> list[str]:
+def column_names(schema: Schema, key: str, names: Sequence[str] = ()) -> list[str]:
     size = schema.fields[key].size
-    return [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
+    labels = [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
+    return [f"{a} {b}" for a, b in zip(labels, names, strict=True)] if names else labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,7 @@ class Overview:
 
     def column_names(self, key: str) -> list[str]:
         """Such as `action[2]`, followed by the dimension's own name if the dataset has it."""
-        names, labels = self.description.names.get(key), column_names(self.schema, key)
-        return [f"{a} {b}" for a, b in zip(labels, names, strict=True)] if names else labels
+        return column_names(self.schema, key, self.description.names.get(key, ()))
 
     @property
     def episodes(self) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from trackway.data.storage import records
 from trackway.data.storage.examples import MalformedRecord
 from trackway.data.storage.index import index_name, open_index_file
 from trackway.data.storage.scan import miscounted_shard, missing_shard
-from trackway.data.storage.schema import TEXT, first_episode_ids
+from trackway.data.storage.schema import LANGUAGE_KEYS, TEXT, Schema, first_episode_ids
 from trackway.data.storage.whole_records import RecordParser, WholeRecord
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -32,6 +32,7 @@ class Episode:
     texts: dict[str, list[str]]
     frames: dict[str, list[np.ndarray]]  # still encoded
     undecoded: dict[str, bytes]  # the lists of step fields that have no fixed shape
+    start: int = 0  # the stored step of its first row, which is later if it has been trimmed
 
     @property
     def source(self) -> str:
@@ -56,11 +57,22 @@ class Unread(NamedTuple):
     is_damaged: bool  # or else sound, but laid out in a way that only TensorFlow reads
 
 
-def spread(overview: Overview, count: int | None) -> dict[str, np.ndarray]:
-    """The places of about `count` episodes, evenly through every split. None takes all."""
-    total = max(1, sum(overview.episodes.values()))
-    places = {}
-    for split, size in overview.episodes.items():
+def language_key(schema: Schema) -> str | None:
+    texts = [key for key, field in schema.fields.items() if field == TEXT]
+    likely = [key for key in sorted(texts) if "instruction" in key]
+    return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)
+
+
+def spread(
+    overview: Overview, count: int | None, sizes: Mapping[str, int] | None = None
+) -> dict[str, np.ndarray]:
+    """The places of about `count` episodes, evenly through every split. None takes all.
+
+    `sizes` stands in for the splits' own numbers of episodes.
+    """
+    sizes = sizes or overview.episodes
+    total, places = max(1, sum(sizes.values())), {}
+    for split, size in sizes.items():
         sample_size = size if count is None else min(size, max(1, round(count * size / total)))
         places[split] = np.arange(sample_size) * size // max(1, sample_size)
     return places
@@ -82,7 +94,7 @@ class EpisodeReader:
                     record if isinstance(record, Unread) else self._parse(split, place, record),
                 )
             except MalformedRecord as error:
-                yield place, Unread(split, self._ids(split, [place]), str(error), is_damaged=False)
+                yield place, Unread(split, self.ids(split, [place]), str(error), is_damaged=False)
 
     def records(
         self, split: str, places: Sequence[int] | np.ndarray
@@ -107,13 +119,13 @@ class EpisodeReader:
                         try:
                             yield place, records.read_record(file, path, offset, length)[0]
                         except TrackwayError as error:
-                            yield place, Unread(split, self._ids(split, [place]), str(error), True)
+                            yield place, Unread(split, self.ids(split, [place]), str(error), True)
                     place += 1
             if place != span.stop:
                 raise miscounted_shard(path, place - span.start, len(span))
         except (FileNotFoundError, TrackwayError) as error:
             reason = error if isinstance(error, TrackwayError) else missing_shard(path)
-            yield place, Unread(split, self._ids(split, range(place, span.stop)), str(reason), True)
+            yield place, Unread(split, self.ids(split, range(place, span.stop)), str(reason), True)
 
     def _parse(self, split: str, place: int, record: bytes) -> Episode:
         whole = WholeRecord(self._parser, record, self._first_ids[split] + place)
@@ -134,8 +146,8 @@ class EpisodeReader:
                 episode.frames[key] = whole.frames(key, np.arange(whole.length))
         return episode
 
-    def _ids(self, split: str, places: Sequence[int]) -> list[int]:
-        """Of episodes that cannot be read. Our own carry their ids, which only the index repeats."""
+    def ids(self, split: str, places: Sequence[int]) -> list[int]:
+        """Without reading them, or else none. Our own carry their ids, which only the index repeats."""
         overview = self._overview
         if not overview.schema.is_converted:
             return [self._first_ids[split] + place for place in places]

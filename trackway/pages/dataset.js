@@ -14,7 +14,7 @@ function range(values) {
 // Returns the figure, and a function that moves its cursor and its readings to a step.
 function plot(episode, title, columns, firstColumn, seek) {
   const shared = range(columns.flat());
-  const x = (step) => (PLOT.width * step) / Math.max(1, episode.length - 1);
+  const x = (step) => (PLOT.width * (step - episode.start)) / Math.max(1, episode.length - 1);
   const upright = (step, kind) =>
     make("line", { class: kind, x1: x(step), x2: x(step), y1: 0, y2: PLOT.height });
   const lines = columns.map((values, at) => {
@@ -28,7 +28,7 @@ function plot(episode, title, columns, firstColumn, seek) {
   });
   const follow = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
-    if (event.buttons) seek(((event.clientX - box.left) / box.width) * (episode.length - 1));
+    if (event.buttons) seek(episode.start + ((event.clientX - box.left) / box.width) * (episode.length - 1));
   };
   const marks = episode.marks.filter(({ step }) => step !== null).map(({ step }) => upright(step, "mark"));
   const cursor = upright(0, "cursor");
@@ -80,7 +80,7 @@ function viewer() {
   function show(stop) {
     const step = episode.stops[stop];
     slider.value = stop;
-    position.textContent = `step ${step} of ${episode.length}`;
+    position.textContent = `step ${step} of ${episode.start ? `${episode.start} to ${episode.start + episode.length - 1}` : episode.length}`;
     instruction.textContent = episode.instructions.findLast(([from]) => from <= stop)?.[1] ?? "";
     episode.cameras.forEach(([, frames], at) => (pictures[at].src = frames[stop] ?? "data:,"));
     for (const { moveTo } of drawn) moveTo(step);
@@ -153,11 +153,12 @@ const deltas = content.deltas.map(([name, byScale]) =>
 );
 
 showPage(content.name, [
-  section("splits", "Splits", "", table([["split", "episodes", "examined", "steps", "shortest", "median", "longest", "size"], ...splits])),
+  section("splits", "Splits", content.edits, table([["split", "episodes", "examined", "steps", "shortest", "median", "longest", "size"], ...splits])),
   section(
     "findings",
     "Findings",
     content.findings.length ? "" : "None.",
+    content.lag && make("p", { id: "lag" }, content.lag),
     content.findings.map((own) => finding(own, episodes.open)),
     content.more_findings ? make("p", {}, `And ${content.more_findings} more, which --json lists.`) : null,
   ),

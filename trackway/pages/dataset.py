@@ -13,11 +13,12 @@ from trackway.data.images import frames
 from trackway.data.storage.schema import OBSERVATION, Schema, default_delta_fields
 from trackway.inspection.cameras import evenly
 from trackway.inspection.checks import language_key
+from trackway.inspection.edited import kept_episodes, spread_over_kept
 from trackway.inspection.examine import Report, sample_episodes
 from trackway.inspection.findings import name_episodes
-from trackway.inspection.reading import Episode, EpisodeReader, spread
+from trackway.inspection.reading import Episode
 from trackway.inspection.signals import WIDEST
-from trackway.inspection.text import rate_of
+from trackway.inspection.text import describe_edits, describe_lag, rate_of
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
 from trackway.text import in_bytes
 
@@ -32,7 +33,7 @@ def write_dataset_page(path: Path, report: Report, scales: Sequence[int] = ()) -
     overview, schema = report.overview, report.overview.schema
     scales = scales or overview.manifest.get("settings", {}).get("scales") or USUAL_SCALES
     findings: list[dict[str, Any]] = [
-        finding.as_json(_CASES if finding.excludes else 2)
+        finding.as_json(_CASES if finding.singles_out else 2)
         | {"episodes": name_episodes(finding), "summary": shortened(finding.summary)}
         for finding in report.findings[:_FINDINGS]
     ]
@@ -40,6 +41,8 @@ def write_dataset_page(path: Path, report: Report, scales: Sequence[int] = ()) -
     content = {
         "title": str(overview.folder),
         "name": overview.name + rate_of(overview),
+        "edits": describe_edits(report),
+        "lag": describe_lag(report),
         "splits": [
             totals | {"name": split, "size": in_bytes(totals["bytes"])}
             for split, totals in report.splits().items()
@@ -83,7 +86,7 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
     of_deltas = _shown_columns(schema, list(keys), _DELTA_COLUMNS)
     parts: dict[tuple[str, int], list[np.ndarray]] = collections.defaultdict(list)
     sampled, rng = 0, np.random.default_rng(0)
-    for episode in sample_episodes(overview):
+    for episode in sample_episodes(overview, report.edits):
         # At random, because evenly spaced steps could beat against a gait.
         steps = rng.permutation(episode.length)[:_STEPS_SAMPLED_PER_EPISODE]
         sampled += 1
@@ -121,18 +124,15 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
 def _viewed(report: Report) -> Iterator[Episode]:
     """A case of each finding in turn, and then ordinary episodes."""
     turns = itertools.zip_longest(
-        *(finding.cases[:_CASES] for finding in report.findings if finding.excludes)
+        *(finding.cases[:_CASES] for finding in report.findings if finding.singles_out)
     )
     ids = (case.episode_id for cases in turns for case in cases if case)
     flagged = list(dict.fromkeys(report.places[n] for n in ids if n in report.places))
     flagged = flagged[:_FLAGGED_EPISODES]
-    others = spread(report.overview, _EPISODES - len(flagged))
+    others = spread_over_kept(report.overview, _EPISODES - len(flagged), report.edits)
     ordinary = [(split, int(place)) for split, places in others.items() for place in places]
-    reader = EpisodeReader(report.overview)
     for split, place in list(dict.fromkeys(flagged + ordinary))[:_EPISODES]:
-        yield from (
-            e for _, e in reader.read(split, [place]) if isinstance(e, Episode) and e.length
-        )
+        yield from kept_episodes(report.overview, {split: np.array([place])}, report.edits)
 
 
 def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
@@ -141,13 +141,13 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         {"kind": finding.kind, "step": case.step, "note": case.note}
         for finding in report.findings
         for case in finding.cases
-        if case.episode_id == episode.id and finding.excludes
+        if case.episode_id == episode.id and finding.singles_out
     ][:_CASES]
     marked = {
         step
         for mark in marks
         if mark["step"] is not None
-        for step in (max(0, mark["step"] - 1), mark["step"])
+        for step in (max(0, mark["step"] - episode.start - 1), mark["step"] - episode.start)
     }
     cameras = sorted(key for key in episode.frames if schema.steps[key].dtype == "uint8")[:_CAMERAS]
     render = sorted(
@@ -169,8 +169,9 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         "source": episode.source,
         "length": episode.length,
         "marks": marks,
-        "steps": steps,
-        "stops": stops,
+        "start": episode.start,
+        "steps": [episode.start + step for step in steps],
+        "stops": [episode.start + step for step in stops],
         "instructions": [
             [at, text] for at, text in enumerate(said) if not at or text != said[at - 1]
         ],
