@@ -10,7 +10,7 @@ PEERS ?= $(VENV)-peers
 TORCH ?= $(VENV)-torch
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
-.PHONY: setup demo test test-long test-install test-torch interop benchmarks benchmark-peers lint format pins
+.PHONY: setup demo test test-long test-install test-torch interop interop-lerobot benchmarks benchmark-peers benchmark-export lint format pins
 
 setup: $(READY)
 
@@ -84,6 +84,12 @@ $(PEERS)/%/.ready: benchmarks/peers/%.txt | $(UV)
 
 benchmark-peers: $(READY) $(PEERS)/grain/.ready $(PEERS)/lerobot/.ready
 	$(BIN)/python -m benchmarks.peers $(PEERS)
+
+benchmark-export: $(READY) $(PEERS)/lerobot/.ready
+	$(BIN)/python -m benchmarks.export --lerobot $(PEERS)/lerobot/bin/python
+
+interop-lerobot: $(READY) $(PEERS)/lerobot/.ready
+	LEROBOT_PYTHON=$(abspath $(PEERS))/lerobot/bin/python $(BIN)/pytest tests/interop/test_lerobot_package.py
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -10,6 +10,8 @@ from typing import Any
 import pydantic
 
 from pipelines.sources import BadSource
+from pipelines.sources.exported import HAS_FINAL_STEP, LAYOUT_FILE, LAYOUT_VERSION, Layout
+from trackway.config import parse
 from trackway.files import AnyPath, read_json
 from trackway.text import first_few
 
@@ -19,7 +21,7 @@ Listed = dict[str, Any]  # an episode's row in meta/episodes
 
 # What is read, or else computed afresh.
 _USUAL_FILES = re.compile(
-    r"(info|(\w+_)?stats)\.jsonl?|(episodes|tasks)\.(jsonl|parquet)|episodes/.*"
+    r"(info|trackway|(\w+_)?stats)\.jsonl?|(episodes|tasks)\.(jsonl|parquet)|episodes/.*"
 )
 _USUAL_KEYS = re.compile(
     r"episode_index|tasks|length|dataset_(from|to)_index|__index_level_0__|(data|videos|meta)/.*"
@@ -59,6 +61,12 @@ class Meta:
         self.episodes_name = "meta/episodes" if self.is_v3 else "meta/episodes.jsonl"
 
     @functools.cached_property
+    def layout(self) -> Layout | None:
+        """Where `trackway export` put each field, if it wrote the dataset."""
+        path = self.root / LAYOUT_FILE
+        return parse(Layout, read_json(path, LAYOUT_VERSION)) if path.exists() else None
+
+    @functools.cached_property
     def episodes(self) -> dict[int, Listed]:
         return dict(sorted({row["episode_index"]: row for row in self._rows}.items()))
 
@@ -89,7 +97,7 @@ class Meta:
                     f"meta/info.json gives the split '{name}' as {span!r}. "
                     'Give its first episode and the one after its last, such as "0:50"'
                 )
-            name = "val" if name in ("valid", "validation") else name
+            name = "val" if name in ("valid", "validation") and not self.layout else name
             splits[name] = range(int(ends[1] or 0), int(ends[2] or max(self.episodes) + 1))
         return splits
 
@@ -151,7 +159,8 @@ class Meta:
     @functools.cached_property
     def not_stored(self) -> list[str]:
         """The episodes' own attributes, other files in meta/, and cameras that are not declared."""
-        keys = dict.fromkeys(key for row in self._rows for key in row)
+        restored = {HAS_FINAL_STEP, *self.layout.episode} if self.layout else ()
+        keys = dict.fromkeys(key for row in self._rows for key in row if key not in restored)
         names = [f"`{k}` in {self.episodes_name}" for k in keys if not _USUAL_KEYS.fullmatch(k)]
         others = files.visible(self.root / "meta")
         names += [f"meta/{name}" for name in others if not _USUAL_FILES.fullmatch(name)]

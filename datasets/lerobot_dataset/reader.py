@@ -14,6 +14,7 @@ from trackway.files import AnyPath, read_json
 
 from . import backups, features, roles
 from .cameras import Cameras
+from .exported import Exported
 from .meta import Listed, Meta
 from .rows import Rows, scalars
 from .tasks import Tasks
@@ -45,6 +46,15 @@ class LeRobotReader(Reader):
     @functools.cached_property
     def _tasks(self) -> Tasks:
         return Tasks(self._meta, self.options.tasks == "episodes")
+
+    @functools.cached_property
+    def _exported(self) -> Exported | None:
+        return self._meta.layout and Exported(self._meta, self._meta.layout)
+
+    @property
+    def keeps_extra(self) -> bool:  # type: ignore[override]
+        """Every feature of our own export was once a stored field."""
+        return self._exported is not None
 
     @functools.cached_property
     def _roles(self) -> tuple[dict[str, str], list[str], dict[str, list[str]]]:
@@ -92,7 +102,7 @@ class LeRobotReader(Reader):
             for key in meta.features
             if key not in _BOOKKEEPING and (key != "timestamp" or key in rows.column_names)
         }
-        observed, action_keys, names = self._roles
+        every_column, (observed, action_keys, names) = dict(columns), self._roles
         observation = {short: columns.pop(key) for short, key in observed.items()}
         action = {key: columns.pop(key) for key in action_keys}
         if odd := action.keys() - roles.actions(meta.features):
@@ -101,7 +111,7 @@ class LeRobotReader(Reader):
                 "dataset. To leave that out, convert into a new folder"
             )
         undeclared = set(rows.column_names) - {*meta.features, *_BOOKKEEPING, "timestamp"}
-        return Episode(
+        plain = Episode(
             observation,
             action or None,
             None if "next.reward" in self.request.exclude else columns.pop("next.reward", None),
@@ -116,6 +126,9 @@ class LeRobotReader(Reader):
             not_stored=[*sorted(undeclared - {"__index_level_0__"}), *meta.not_stored],
             warnings=warnings,
         )
+        if self._exported:
+            return self._exported.restore(plain, every_column, episode, rows, warnings)
+        return plain
 
     def _column(self, key: str, episode: Listed, rows: pa.Table, warnings: list[str]) -> Any:
         feature, cameras = self._meta.features[key], self._cameras

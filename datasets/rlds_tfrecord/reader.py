@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from pipelines.conversion.columns import DERIVED_KEYS
-from pipelines.sources import BadSource, Entry, Episode, Frames, Reader
+from pipelines.sources import BadSource, Entry, Episode, Frames, Numbers, Reader
+from pipelines.sources.exported import EXPORT_FORMAT
 from pipelines.sources.flat import group
 from trackway.data.storage import examples, records, schema
 from trackway.data.storage.indexer import indexed_lists
@@ -31,9 +32,9 @@ class RldsReader(Reader):
 
     @functools.cached_property
     def _manifest(self) -> Mapping[str, Any]:
-        """The rate and the names, if Trackway wrote any."""
+        """The format, the rate and the names, if Trackway wrote any."""
         manifest = Manifest(self.path) if self._schema.is_converted else {}
-        return {key: manifest[key] for key in ("fps", "names") if key in manifest}
+        return {key: manifest[key] for key in ("format", "fps", "names") if key in manifest}
 
     @functools.cached_property
     def _splits(self) -> dict[str, list[schema.Shard]]:
@@ -70,6 +71,10 @@ class RldsReader(Reader):
         steps, metadata = _decode(self._record(*self._places[name]), stored)
         not_stored = [key for key in stored.fields if key not in steps and key not in metadata]
         not_stored += [f"the source's {k}" for k in DERIVED_KEYS if steps.pop(k, None) is not None]
+        is_export = self._manifest.get("format") == EXPORT_FORMAT
+        for key in steps if is_export else ():  # No tensor of it is to be taken for a camera.
+            if stored.steps[key].is_numeric and len(stored.steps[key].shape) > 1:
+                steps[key] = Numbers(steps[key])
         is_first, is_last, is_terminal = (
             np.ravel(steps.pop(key, [False])) for key in ("is_first", "is_last", "is_terminal")
         )
@@ -86,8 +91,11 @@ class RldsReader(Reader):
         warnings = list(_odd_flags(is_first, is_last, is_terminal))
         if stored.is_converted:
             has_filler = bool(metadata[schema.HAS_FILLER])
-            metadata["episode_metadata/source_episode_id"] = metadata[schema.EPISODE_ID]
+            episode_id = metadata[schema.EPISODE_ID]
             metadata = {k: v for k, v in metadata.items() if k not in schema.OWN_METADATA}
+            # Under its own name, it does not replace a `source_episode_id` that the export has.
+            id_key = schema.EPISODE_ID if is_export else "episode_metadata/source_episode_id"
+            metadata[id_key] = episode_id
         else:
             # envlogger ends an episode that was cut off with zeros too, but without `is_last`.
             is_cut_off = (

@@ -5,34 +5,29 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pipelines.conversion.output import Snapshot, is_present, remove_if_empty
-from pipelines.conversion.work import JOB_FILE, PLAN_FILE, WORK_FOLDER, Work
-from trackway.data.storage.schema import INFO_FILE
+from pipelines.conversion.work import JOB_FILE, WORK_FOLDER, Receipts
 from trackway.errors import TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, exclusive, make_folder
 from trackway.transfers import StoreFailure
 
 
-def look_at(work: Work) -> Snapshot:
-    """What OUT holds, which must be nothing, or a conversion."""
+def look_at(work: Receipts) -> Snapshot:
+    """What OUT holds, which must be nothing, or a job of this kind."""
     seen = work.look()
     if seen.is_file:
-        raise TrackwayError(f"{work.out} is a file. Give a folder to convert into.")
+        raise TrackwayError(f"{work.out} is a file. Give a folder to {work.command} into.")
     others = [name for name in seen.names_in() if not name.endswith(PARTIAL_SUFFIX)]
     is_in_use = others or seen.folders - {WORK_FOLDER} or work.finished(seen)
-    if is_in_use and not has_plan(seen):
+    if is_in_use and not work.has_plan(seen):
         raise TrackwayError(
-            f"{work.out} holds files, but no {WORK_FOLDER}/{PLAN_FILE} to resume from. "
-            "Convert into a new folder."
+            f"{work.out} holds files, but no {WORK_FOLDER}/{work.plan_name} to resume from. "
+            f"{work.command.capitalize()} into a new folder."
         )
     return seen
 
 
-def has_plan(seen: Snapshot) -> bool:
-    return PLAN_FILE in seen.names_in(WORK_FOLDER)
-
-
 @contextlib.contextmanager
-def claim(work: Work, await_job: Callable[[AnyPath], None]) -> Iterator[Snapshot]:
+def claim(work: Receipts, await_job: Callable[[AnyPath], None]) -> Iterator[Snapshot]:
     """Yield what OUT holds. If nothing gets finished, leave nothing behind."""
     out, record, seen = work.out, work.folder / JOB_FILE, look_at(work)
     is_new = isinstance(out, Path) and not out.exists()
@@ -55,9 +50,9 @@ def claim(work: Work, await_job: Callable[[AnyPath], None]) -> Iterator[Snapshot
             raise
 
 
-def _clear_up(work: Work, is_new: bool) -> None:
+def _clear_up(work: Receipts, is_new: bool) -> None:
     work.tidy(seen := work.look())
-    if not work.finished(seen) and INFO_FILE not in seen.files:
+    if not work.is_worth_keeping(seen):
         work.discard()
         if is_new or not isinstance(work.out, Path):
             remove_if_empty(work.out)

@@ -128,7 +128,7 @@ class FrameEncoder:
         if not isinstance(frame, bytes):
             return self._encode_pixels(self._pixels(np.asarray(frame)), encoding, is_bgr=False)
         frame = _unpadded(frame)
-        stored = self._inspect(frame)
+        stored = self.inspect(frame)
         unchanged = (
             settings.size in (None, stored.shape[:2])
             and encoding in (None, stored.encoding)
@@ -143,7 +143,7 @@ class FrameEncoder:
             raise BadSource("A frame cannot be decoded. Repair or remove the episode")
         return self._encode_pixels(np.atleast_3d(pixels), encoding or stored.encoding, is_bgr=True)
 
-    def _inspect(self, frame: bytes) -> Field:
+    def inspect(self, frame: bytes) -> Field:
         """Read an encoded frame's header alone. The dtype is "other" unless it can be copied."""
         # A camera's JPEGs usually share one header, and parsing it takes longer than copying them.
         last = self._last_jpeg

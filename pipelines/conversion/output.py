@@ -35,17 +35,19 @@ class Snapshot:
         is_file: Whether it is a file, and no folder.
     """
 
-    def __init__(self, folder: AnyPath, inner: str = "") -> None:
+    def __init__(self, folder: AnyPath, inner: str = "", is_deep: bool = False) -> None:
+        """With `is_deep`, it has the files at every depth."""
         self.files: dict[str, Stamp] = {}
         self.folders: set[str] = set()
         self.is_file = False
-        for name, stamp in _local(folder, inner) if isinstance(folder, Path) else _remote(folder):
+        entries = _local(folder, inner, is_deep) if isinstance(folder, Path) else _remote(folder)
+        for name, stamp in entries:
             first, _, rest = name.partition("/")
             if name == ".":
                 self.is_file = True
             elif rest or stamp is None:
                 self.folders.add(first)
-            if stamp and name != "." and posixpath.dirname(name) in ("", inner):
+            if stamp and name != "." and (is_deep or posixpath.dirname(name) in ("", inner)):
                 self.files[name] = stamp
 
     def names_in(self, inner: str = "") -> list[str]:
@@ -53,10 +55,11 @@ class Snapshot:
         return sorted(name for at, name in map(posixpath.split, self.files) if at == inner)
 
 
-def _local(folder: Path, inner: str) -> Iterator[tuple[str, Stamp | None]]:
+def _local(folder: Path, inner: str, is_deep: bool) -> Iterator[tuple[str, Stamp | None]]:
     if folder.is_file():
         yield ".", None
-    for prefix in {"", inner}:
+    below = (str(path.relative_to(folder)) for path in folder.glob("*/**/")) if is_deep else ()
+    for prefix in {"", inner, *below}:
         for entry in os.scandir(folder / prefix) if (folder / prefix).is_dir() else ():
             with contextlib.suppress(FileNotFoundError):  # A worker has just renamed it.
                 status = entry.stat()

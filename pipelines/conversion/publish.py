@@ -14,7 +14,14 @@ from google.protobuf import json_format
 from pipelines.conversion import agreement, timing
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.repeats import repeats
-from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Work, dataset_name
+from pipelines.conversion.work import (
+    SHARD_TEMPLATE,
+    Plan,
+    Receipt,
+    Receipts,
+    Work,  # noqa: F401 (released here)
+    dataset_name,
+)
 from trackway.buckets import is_remote
 from trackway.config import to_json_data
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
@@ -42,7 +49,7 @@ log = logging.getLogger("trackway.convert")
 DESCRIPTION = "RLDS episodes converted by Trackway. manifest.json lists their sources and settings."
 
 
-def publish(work: Work, plan: Plan, flags: Mapping[str, int] | None = None) -> dict[str, Any]:
+def publish(work: Receipts, plan: Plan, flags: Mapping[str, int] | None = None) -> dict[str, Any]:
     """Return the manifest. TFDS opens a folder by `dataset_info.json`, so that comes last."""
     receipts = work.read_receipts([task.number for task in plan.tasks])
     manifest: dict[str, Any] = {"build_flags": dict(flags)} if flags else {}
@@ -91,7 +98,7 @@ def publish(work: Work, plan: Plan, flags: Mapping[str, int] | None = None) -> d
 
 
 def _shard_index(
-    work: Work, number: int, receipt: Receipt, split: str, schema: Schema
+    work: Receipts, number: int, receipt: Receipt, split: str, schema: Schema
 ) -> dict[str, np.ndarray]:
     """A receipt from format 1 has no checksums of blocks, so its shard is read once for them."""
     prefix = f"index/{split}/"
@@ -140,7 +147,8 @@ def _feature(field: Field) -> Any:
         return tfds.features.Text()
     dtype = np.dtype(field.dtype).type
     if field.is_image:
-        return tfds.features.Image(shape=field.shape, dtype=dtype, encoding_format=field.encoding)
+        shape = tuple(None if size == -1 else size for size in field.shape)
+        return tfds.features.Image(shape=shape, dtype=dtype, encoding_format=field.encoding)
     return tfds.features.Tensor(shape=field.shape, dtype=dtype, encoding=field.encoding)
 
 

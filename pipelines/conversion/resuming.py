@@ -7,7 +7,6 @@ from typing import Any
 
 from pipelines.conversion import planning
 from pipelines.conversion.build_flags import BuildFlags
-from pipelines.conversion.claim import has_plan
 from pipelines.conversion.output import Snapshot
 from pipelines.conversion.settings import FREE_TO_CHANGE, Settings
 from pipelines.conversion.source import Source
@@ -47,7 +46,7 @@ def make_plan(
 ) -> tuple[Plan, set[int]]:
     """Write the plan, and return it with the tasks that are finished already."""
     reader = reader_fingerprint(source_format)
-    old, receipts = work.read_plan() if has_plan(seen) else None, work.sound_receipts(seen)
+    old, receipts = work.read_plan() if work.has_plan(seen) else None, work.sound_receipts(seen)
     written = {entry.id: entry for receipt in receipts.values() for entry in receipt.written}
     if old and not written and INFO_FILE not in seen.files:
         work.discard()  # With nothing worth keeping, the settings are free to change.

@@ -15,7 +15,7 @@ from pipelines.conversion.output import Snapshot
 from pipelines.conversion.resuming import make_plan
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
-from pipelines.conversion.work import JOB_FILE, Contents, Plan, Task, Work
+from pipelines.conversion.work import JOB_FILE, Contents, Plan, Receipts, Task, Work
 from pipelines.conversion.worker import Job
 from pipelines.sources.doubles import report_unread
 from pipelines.sources.formats import Format, detect
@@ -156,9 +156,10 @@ class Conversion:
         ids = {number for task in pending for number in task.episodes}
         size = sum(plan.contents.estimate_bytes(e) for e in plan.episodes if e.id in ids)
         workers = min(workers or usable_cores(), len(pending))
-        with _progress(work, plan):
+        episodes = {task.number: len(task.episodes) for task in plan.tasks}
+        with watched_tasks(work, "Converting", episodes):
             launch.run(self.job(plan), workers, size, record or work.folder / JOB_FILE)
-        _check_finished(work, plan)
+        check_finished(work, episodes)
 
     @contextlib.contextmanager
     def _cache_cleared(self) -> Iterator[None]:
@@ -220,25 +221,28 @@ def _warn(warnings: list[str]) -> None:
         log.warning("the manifest lists %d more.", len(warnings) - _WARNINGS_SHOWN)
 
 
-def _check_finished(work: Work, plan: Plan) -> None:
+def check_finished(work: Receipts, tasks: Collection[int]) -> None:
+    """Raise whatever stopped any of these tasks."""
     stops = work.stops(seen := work.look())
     if faults := [Fault(**fault) for stop in stops for fault in stop["faults"]]:
         raise refusal(faults)
-    if missing := _left(plan, work.finished(seen)):
+    if missing := set(tasks) - work.finished(seen):
         cause = stops[0]["error"] if stops else "the runner gave no reason"
-        advice = "" if "repeat the command" in cause.lower() else " Repeat the command to resume."
+        has_advice = any(words in cause.lower() for words in ("repeat the command", "new folder"))
+        advice = "" if has_advice else " Repeat the command to resume."
         raise TrackwayError(
             f"{counted(len(missing), 'task')} did not finish: {cause.rstrip('.')}.{advice}"
         )
 
 
-def _progress(work: Work, plan: Plan) -> contextlib.AbstractContextManager[None]:
-    """Watch the receipts appear, which works wherever the tasks run."""
+def watched_tasks(
+    work: Receipts, label: str, episodes: Mapping[int, int]
+) -> contextlib.AbstractContextManager[None]:
+    """Watch the receipts appear, which works wherever the tasks run. `episodes` counts each task's."""
 
     def done() -> int:
-        finished = work.finished()
-        return sum(len(task.episodes) for task in plan.tasks if task.number in finished)
+        return sum(episodes.get(number, 0) for number in work.finished())
 
     # Each look lists every receipt, so a long job looks less often.
-    interval = (0.25 if isinstance(work.out, Path) else 10) + len(plan.tasks) / 1000
-    return watched_progress("Converting", len(plan.episodes), done, "episode", interval)
+    interval = (0.25 if isinstance(work.out, Path) else 10) + len(episodes) / 1000
+    return watched_progress(label, sum(episodes.values()), done, "episode", interval)

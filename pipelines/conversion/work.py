@@ -4,13 +4,14 @@ A plan lists the tasks. A task writes one shard for each split, and then its rec
 index, their statistics, and what became of each episode. A task is done once its receipt exists.
 """
 
+import abc
 import contextlib
 import json
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from trackway.buckets import is_remote
 from trackway.config import Config, parse, to_json_data
 from trackway.data.storage import records
 from trackway.data.storage.indexer import ShardStamp
-from trackway.data.storage.schema import Schema
+from trackway.data.storage.schema import INFO_FILE, Schema
 from trackway.errors import MachineFailure, TrackwayError
 from trackway.files import PARTIAL_SUFFIX, AnyPath, atomic_file, make_folder, parse_json, write_json
 
@@ -131,27 +132,31 @@ def shard_name(format_name: str, split: str, index: int) -> str:
     return SHARD_TEMPLATE.format(**parts, SHARD_INDEX=f"{index:05}")
 
 
-class Work:
-    """The launcher and the workers share nothing but these files.
+class Receipts(abc.ABC):
+    """The launcher and the workers share nothing but these files. Each kind of job adds its plan.
 
     In a bucket each request costs time and money, so one listing answers many questions.
     """
+
+    command: ClassVar[str]  # for messages
+    plan_name: ClassVar[str]
 
     def __init__(self, out: AnyPath, is_read_only: bool = False) -> None:
         """With `is_read_only`, as in a dry run, nothing is written or removed."""
         self.out, self._is_read_only = out, is_read_only
         self.folder = out / WORK_FOLDER
-        self.plan_file = self.folder / PLAN_FILE
+        self.plan_file = self.folder / self.plan_name
         self._copies = LocalCopies()
 
-    def read_plan(self) -> Plan | None:
-        text = read_if_present(self.plan_file)
-        return None if text is None else parse(Plan, parse_json(text, self.plan_file, WORK_VERSION))
+    @abc.abstractmethod
+    def discard(self) -> None:
+        """Remove the plan, its receipts and what its tasks wrote, and nothing else."""
 
-    def write_plan(self, plan: Plan) -> None:
-        if not self._is_read_only:
-            make_folder(self.folder)
-            write_json(self.plan_file, to_json_data(plan), WORK_VERSION)
+    def has_plan(self, seen: Snapshot) -> bool:
+        return self.plan_name in seen.names_in(WORK_FOLDER)
+
+    def is_worth_keeping(self, seen: Snapshot) -> bool:
+        return bool(self.finished(seen)) or INFO_FILE in seen.files
 
     def look(self) -> Snapshot:
         """What OUT holds now."""
@@ -186,15 +191,6 @@ class Work:
         with self._copies.of(self._receipt(number)).open("rb") as file, np.load(file) as arrays:
             return {n.removeprefix(prefix): arrays[n] for n in arrays if n.startswith(prefix)}
 
-    def record_sizes(self, number: int) -> dict[int, int]:
-        """The bytes that each episode of a task takes in its shard, by episode id."""
-        framing = records.HEADER_BYTES + records.FOOTER_BYTES
-        return {key: size + framing for key, size in self._by_episode(number, "sizes").items()}
-
-    def checksums(self, number: int) -> dict[int, int]:
-        """Of each record that a task wrote, by episode id."""
-        return self._by_episode(number, "checksums")
-
     def sound_receipts(self, seen: Snapshot | None = None) -> dict[int, Receipt]:
         """Receipts whose shards are still whole. The rest are removed, so their tasks run again."""
         seen = seen or self.look()
@@ -211,19 +207,6 @@ class Work:
     def remove_receipts(self, numbers: Iterable[int]) -> None:
         """Their tasks will run again."""
         self._remove([self._receipt(number) for number in numbers])
-
-    def discard(self) -> None:
-        """Remove the plan, its receipts and its shards, and nothing else."""
-        plan, seen = self.read_plan(), self.look()
-        if plan:
-            self.remove_receipts(self.finished(seen) & {task.number for task in plan.tasks})
-            names = {
-                shard_name(plan.format, *s) for task in plan.tasks for s in task.shards.items()
-            }
-            self._remove([self.out / name for name in names.intersection(seen.names_in())])
-            self._remove([self.plan_file])
-        if not self._is_read_only:
-            remove_if_empty(self.folder)
 
     def stop(self, number: int, faults: Iterable[Fault] = (), error: str | None = None) -> None:
         """Ask the other tasks not to start, and leave the reason for the launcher."""
@@ -251,13 +234,6 @@ class Work:
     def _receipt(self, number: int) -> AnyPath:
         return self.folder / f"{number:05}.npz"
 
-    def _by_episode(self, number: int, name: str) -> dict[int, int]:
-        by_episode: dict[int, int] = {}
-        for split in self.read_receipt(number).shards:
-            index = self.read_arrays(number, f"index/{split}/")
-            by_episode |= zip(index["episode_ids"].tolist(), index[name].tolist(), strict=True)
-        return by_episode
-
     def _remove(self, paths: list[AnyPath]) -> None:
         if not self._is_read_only:
             for path in paths:
@@ -275,11 +251,62 @@ class Work:
             return True
         path = as_source(self.out / stamp.name, range_cache().folder)
         try:  # Copied or touched: only its checksums can tell.
-            with trusted(path), path.open("rb") as file:
-                for offset, length in records.find_records(file, path):
-                    records.read_record(file, path, offset, length)
+            with trusted(path):
+                return self._passes_checksums(path, stamp, number)
         except MachineFailure:
             raise
         except TrackwayError:
             return False
+
+    @abc.abstractmethod
+    def _passes_checksums(self, path: AnyPath, stamp: ShardStamp, number: int) -> bool:
+        """Whether a file still has the bytes that its task wrote."""
+
+
+class Work(Receipts):
+    """A conversion's."""
+
+    command, plan_name = "convert", PLAN_FILE
+
+    def read_plan(self) -> Plan | None:
+        text = read_if_present(self.plan_file)
+        return None if text is None else parse(Plan, parse_json(text, self.plan_file, WORK_VERSION))
+
+    def write_plan(self, plan: Plan) -> None:
+        if not self._is_read_only:
+            make_folder(self.folder)
+            write_json(self.plan_file, to_json_data(plan), WORK_VERSION)
+
+    def record_sizes(self, number: int) -> dict[int, int]:
+        """The bytes that each episode of a task takes in its shard, by episode id."""
+        framing = records.HEADER_BYTES + records.FOOTER_BYTES
+        return {key: size + framing for key, size in self._by_episode(number, "sizes").items()}
+
+    def checksums(self, number: int) -> dict[int, int]:
+        """Of each record that a task wrote, by episode id."""
+        return self._by_episode(number, "checksums")
+
+    def discard(self) -> None:
+        plan, seen = self.read_plan(), self.look()
+        if plan:
+            self.remove_receipts(self.finished(seen) & {task.number for task in plan.tasks})
+            names = {
+                shard_name(plan.format, *s) for task in plan.tasks for s in task.shards.items()
+            }
+            self._remove([self.out / name for name in names.intersection(seen.names_in())])
+            self._remove([self.plan_file])
+        if not self._is_read_only:
+            remove_if_empty(self.folder)
+
+    def _by_episode(self, number: int, name: str) -> dict[int, int]:
+        by_episode: dict[int, int] = {}
+        for split in self.read_receipt(number).shards:
+            index = self.read_arrays(number, f"index/{split}/")
+            by_episode |= zip(index["episode_ids"].tolist(), index[name].tolist(), strict=True)
+        return by_episode
+
+    def _passes_checksums(self, path: AnyPath, stamp: ShardStamp, number: int) -> bool:
+        with path.open("rb") as file:
+            for offset, length in records.find_records(file, path):
+                records.read_record(file, path, offset, length)
         return True

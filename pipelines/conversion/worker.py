@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -12,7 +12,16 @@ from pipelines.conversion.fault import Fault
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
 from pipelines.conversion.steps import Steps
-from pipelines.conversion.work import Contents, Planned, Receipt, Task, Work, Written, shard_name
+from pipelines.conversion.work import (
+    Contents,
+    Planned,
+    Receipt,
+    Receipts,
+    Task,
+    Work,
+    Written,
+    shard_name,
+)
 from pipelines.sources.formats import Format
 from pipelines.sources.listing import absolute
 from trackway.buckets import is_remote
@@ -61,6 +70,30 @@ def assignments(out: str) -> Iterator[Assignment]:
             yield task, [episodes[number] for number in task.episodes]
 
 
+def run_task(work: Receipts, number: int, write: Callable[[], None]) -> None:
+    """Unless it is finished already. Failures go into the work folder: runners bury exceptions in logs."""
+    for delay in (*_RETRY_DELAYS, None):
+        try:
+            if not work.is_stopped() and not work.is_finished(number):
+                write()
+        except _BadEpisodes as bad:
+            work.stop(number, bad.faults)
+        except (OSError, MemoryError) as error:
+            if delay is not None and not isinstance(error, StoreFailure):  # It has had its tries.
+                time.sleep(delay)
+                continue
+            _report(work, number, error)
+        break
+
+
+def _report(work: Receipts, number: int, error: Exception) -> None:
+    kind = "" if isinstance(error, MachineFailure) else f"{type(error).__name__}: "
+    try:
+        work.stop(number, error=f"{kind}{error}")
+    except OSError:  # OUT itself is full or out of reach, so only the runner can pass it on.
+        raise error from None
+
+
 class Worker:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -68,31 +101,11 @@ class Worker:
         self.source = Source(job.root, job.format, job.settings, job.cache)
 
     def run(self, task: Task, episodes: list[Planned]) -> None:
-        """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
-        for delay in (*_RETRY_DELAYS, None):
-            try:
-                if not self._work.is_stopped() and not self._work.is_finished(task.number):
-                    self._write(task, episodes)
-            except _BadEpisodes as bad:
-                self._work.stop(task.number, bad.faults)
-            except (OSError, MemoryError) as error:
-                if delay is not None and not isinstance(
-                    error, StoreFailure
-                ):  # It has had its tries.
-                    time.sleep(delay)
-                    continue
-                self._report(task, error)
-            break
+        """Safe to repeat."""
+        run_task(self._work, task.number, lambda: self._write(task, episodes))
 
     def close(self) -> None:
         self.source.close()
-
-    def _report(self, task: Task, error: Exception) -> None:
-        kind = "" if isinstance(error, MachineFailure) else f"{type(error).__name__}: "
-        try:
-            self._work.stop(task.number, error=f"{kind}{error}")
-        except OSError:  # OUT itself is full or out of reach, so only the runner can pass it on.
-            raise error from None
 
     def _write(self, task: Task, episodes: list[Planned]) -> None:
         job, schema = self._job, self._job.contents.schema
@@ -121,7 +134,7 @@ class Worker:
         arrays = {f"statistics/{name}": array for name, array in statistics.export().items()}
         for split, indexer in indexers.items():
             arrays |= {f"index/{split}/{name}": array for name, array in indexer.arrays().items()}
-        stamps = {s: _stamp(path, len(indexers[s]), sizes[s]) for s, path in paths.items()}
+        stamps = {s: stamp_written(path, len(indexers[s]), sizes[s]) for s, path in paths.items()}
         self._work.write_receipt(task.number, Receipt(stamps, written, rejected), arrays)
 
     def _append(
@@ -146,7 +159,7 @@ class Worker:
             statistics.add_deltas(name, numbers[OBSERVATION + name], self._job.settings.scales)
 
 
-def _stamp(path: AnyPath, episodes: int, size: int) -> ShardStamp:
+def stamp_written(path: AnyPath, episodes: int, size: int) -> ShardStamp:
     """Asking a store for the time would take another request."""
     return (
         ShardStamp(path.name, episodes, size, 0)
