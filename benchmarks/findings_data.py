@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trackway.data.storage.schema import INFO_FILE
+from trackway.inspection.findings import Sighting
+from trackway.inspection.reading import Episode
 
 CACHE = Path("runs/findings")
 
@@ -43,6 +45,22 @@ DATASETS = {
     "drone": Public("bags/drone_mcap", True, _bag(10, "/cf_logpos", "/cf_controll", 5)),
     "rover": Public("bags/rover_sqlite3", True, _bag(5, "/scan", "/cmd_vel", 6)),
 }
+# Besides where a dataset lacks the field that a kind is about.
+NOT_APPLICABLE = {
+    ("pendulum", "lag"): "a torque against gravity is neither a position nor a rate",
+    ("pendulum", "idle_end"): "its episodes are meant to end in a rewarded hold",
+    ("drone", "lag"): "its actions are a controller's inner values",
+}
+
+
+def is_truly_faulty(name: str, episode: Episode, seen: Sighting) -> bool:
+    """Whether a finding in the untouched data is of a fault that is known by other means."""
+    if name == "bridge":  # It never sets the one, and has no fourth camera.
+        return seen.field in ("is_last", "observation/image_3")
+    if name == "widowx":  # A second passes between its first two commands.
+        return (seen.kind, episode.id) == ("idle_start", 0)
+    # The mazes set their terminal flag on several rows running.
+    return name.startswith("maze") and seen.kind == "short" and episode.length <= 2
 
 
 def as_rlds(name: str, root: Path) -> Path:

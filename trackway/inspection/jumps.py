@@ -88,12 +88,12 @@ def _is_gradual(steps: np.ndarray) -> np.ndarray:
     """Whether a column travels, where a gripper, a flag or a goal only switches."""
     speeds, extent = np.abs(steps), _extent(steps)
     is_fast = speeds > np.maximum(0.02 * extent, 5 * np.median(speeds, axis=0))
-    is_lasting = cv2.morphologyEx(
-        is_fast.astype(np.uint8), cv2.MORPH_OPEN, np.ones((_TRAVEL_STEPS, 1), np.uint8)
-    )
+    fast = is_fast.astype(np.uint8)
+    bursts = cv2.morphologyEx(fast, cv2.MORPH_TOPHAT, np.ones((_TRAVEL_STEPS, 1), np.uint8))
+    bursts = cv2.dilate(bursts, np.ones((3, 1), np.uint8))  # with the steps in which they settle
     # The range that noise alone would cover.
     noise = 0.75 * np.log(len(steps)) * np.median(np.abs(np.diff(steps, axis=0)), axis=0)
-    return _extent(steps * (~is_fast | (is_lasting > 0))) > 0.1 * extent + noise
+    return _extent(steps * (bursts == 0)) > 0.1 * extent + noise
 
 
 def _extent(steps: np.ndarray) -> np.ndarray:

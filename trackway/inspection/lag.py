@@ -87,7 +87,7 @@ class Lag:
         if not sample:
             return None
         parts = [lag._changes(*pair) for pair in sample]
-        sizes = np.array([usual_size(np.vstack(side)) for side in zip(*parts, strict=True)])
+        sizes = np.array([usual_size(side) for side in zip(*parts, strict=True)])
         variances = [(commands / sizes[0]).clip(-2, 2).var(axis=0).sum() for commands, _ in parts]
         lag = dataclasses.replace(lag, sizes=sizes, variance=float(np.median(variances)))
         if not (fits := [fit for pair in sample if (fit := lag._fit(*pair))]):
@@ -119,11 +119,8 @@ class Lag:
         )
 
     def is_better_than(self, other: "Lag") -> bool:
-        if self.tolerance < other.tolerance / 2:
-            return True
-        return (
-            self.tolerance <= 1.2 * other.tolerance and self.correlation > other.correlation + 0.1
-        )
+        is_clearer = 1 - self.correlation < (1 - other.correlation) / 2
+        return self.tolerance < other.tolerance * (1.2 if is_clearer else 0.5)
 
     def look(self, state: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
         steps, differs = self.steps, False
@@ -193,7 +190,7 @@ def measure_lag(sample: Sequence[Pair], fps: float | None) -> tuple[Lag | None, 
         lag = Lag.of(sample, links, through, fps)
         if lag and (not best or lag.is_better_than(best)):
             best = lag
-        if best and best.correlation > _SURE_CORRELATION:
+        if best and best.correlation > (_SURE_CORRELATION if best.through.stride == 1 else 0.999):
             break
     return best, clearest
 

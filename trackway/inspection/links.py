@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trackway.inspection.signals import quantile
+
 Pair = tuple[np.ndarray, np.ndarray]  # an episode's state and its actions, with as many rows
 
-_STRIDES, _ROWS, _MOST_ACTIONS = (4, 16, 64), 2000, 64
+_STRIDES, _ROWS, _MOST_ACTIONS = (4, 16, 64, 256), 2000, 64
 _LEAST_CORRELATION, _LEAST_SIGNIFICANCE = 0.5, 6
 _LONGEST_SECONDS, _LONGEST_STEPS = 2, 500
 
@@ -92,15 +94,16 @@ def find_links(sample: Sequence[Pair], through: Filter, reach: int) -> list[Link
     return sorted(links, key=lambda link: -link.correlation)
 
 
-def usual_size(values: np.ndarray) -> np.ndarray:
-    """Of each column, so that twice this cuts off resets and wraps, and hardly any motion."""
-    sizes = np.sort(np.abs(values[:: max(1, len(values) // 5000)]), axis=0)
-    large = sizes[int(0.98 * (len(sizes) - 1))]
-    return np.where(large > 0, large, np.maximum(sizes[-1], 1e-30))
+def usual_size(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Of each column in these episodes. Twice this cuts off resets and wraps, and hardly any motion."""
+    large = [quantile(np.sort(np.abs(part), axis=0), 0.98, "lower") for part in parts]
+    size = quantile(np.sort(large, axis=0), 0.75, "lower")
+    largest = np.max([np.abs(part).max(axis=0) for part in parts], axis=0)
+    return np.where(size > 0, size, np.maximum(largest, 1e-30))
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    size = usual_size(np.vstack(parts))
+    size = usual_size(parts)
     parts = [(part / size).clip(-2, 2) for part in parts]
     return np.vstack([part - part.mean(axis=0) for part in parts], dtype=np.float32)
 

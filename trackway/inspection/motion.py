@@ -44,6 +44,6 @@ def _excess(usual: Usual, values: np.ndarray) -> np.ndarray:
     of_constant = _OUTLIER_OF_A_CONSTANT * np.maximum(1, np.abs(usual.high))
     # A gripper that is seldom used has only its sensor's noise for a range, so it borrows one.
     widest = usual.span[usual.is_smooth].max(initial=0)
-    span = np.where(~usual.is_smooth & (usual.span < _AT_REST * widest), widest, usual.span)
+    span = np.where(usual.is_noisy & (usual.span < _AT_REST * widest), widest, usual.span)
     margin = np.where(usual.span > 0, _OUTLIER_SPANS * span, of_constant)
     return np.nan_to_num(np.maximum(values - usual.high, usual.low - values) / margin)

@@ -130,6 +130,11 @@ class Usual(NamedTuple):
         """Whether a column moves, and is more than noise that fills its whole range."""
         return (self.span > 0) & (self.step < _NOISE_STEP * self.span)
 
+    @property
+    def is_noisy(self) -> np.ndarray:
+        """Whether a column's steps often turn straight back."""
+        return self.bend > 1.1 * self.step
+
 
 def quantile(ordered: np.ndarray, share: float, method: str) -> np.ndarray:
     """Of sorted columns, whose NaNs are last and do not count. NumPy's own is slow with them."""

@@ -15,7 +15,8 @@ from trackway.inspection.links import Link
 from trackway.inspection.signals import Signals, Usual, quantile
 
 _LEAST_STEPS, _NEAR_VALUES, _UPDATES_MISSED, _UNUSUAL = 5, 3, 4, 3
-_LEAP_STEPS, _LEAP_SHARE, _MOTION_SHARE = 3, 0.02, 0.1
+_LEAP_STEPS, _MOTION_SHARE = 3, 0.1
+_LEAP_SHARES = 0.02, 0.05  # of the range, where such a hold is unusual and where it is not
 _FADE, _ROUNDING, _MOST_CHOICES, _SURE_LINK = 0.3, 1e-5, 16, 0.7
 
 
@@ -42,6 +43,7 @@ class Suspect(NamedTuple):
     column: int
     steps: slice
     is_abrupt: bool  # It begins without slowing down.
+    is_unusual: bool  # The column seldom holds for anything like as long.
     leaps: bool  # It ends in a step far larger than those around it.
 
 
@@ -85,11 +87,10 @@ class Streams:
         self._names = [name for signals, _ in usual for name in signals.names]
         self._owners = np.concatenate([signals.owners for signals, _ in usual])
         width, parts = len(self._names), [part for _, part in usual]
-        self._low, self._high, self._span, self._is_smooth = (
+        self._low, self._high, self._span, self._is_smooth, self._is_noisy = (
             np.concatenate([getattr(part, name) for part in parts])
-            for name in ("low", "high", "span", "is_smooth")
+            for name in ("low", "high", "span", "is_smooth", "is_noisy")
         )
-        self._is_noisy = np.concatenate([part.bend > 1.1 * part.step for part in parts])
         self._longest = quantile(
             np.sort(np.reshape(longest, (len(longest), width)), 0), 0.75, "lower"
         )
@@ -141,20 +142,23 @@ class Streams:
         near = long[:, None] + np.arange(-_NEAR_VALUES, _NEAR_VALUES + 1)
         inside = near.clip(0, len(holds.value) - 1)
         exists = (near == inside) & (holds.column[inside] == column[:, None])
-        is_brief = ~exists | (_UPDATES_MISSED * holds.length[inside] <= length[:, None])
+        missed = np.where(holds.start[inside] > 0, _UPDATES_MISSED, 2)  # Many start with a pause.
+        is_brief = ~exists | (missed * holds.length[inside] <= length[:, None])
         moves = np.abs(np.diff(np.where(exists, holds.value[inside], np.nan)))
         before, leap, after = np.split(moves, [_NEAR_VALUES, _NEAR_VALUES + 1], axis=1)
         speed, entry, span = np.fmax.reduce(before, axis=1), before[:, -1], self._span[column]
         is_lively = exists[:, 1] & is_brief[:, :_NEAR_VALUES].all(axis=1)
-        is_lively &= speed > _ROUNDING * np.maximum(span, np.abs(value))
-        is_abrupt = self._is_noisy[column] | (entry >= _FADE * speed)
+        is_lively &= entry > _ROUNDING * np.maximum(span, np.abs(value))
+        is_abrupt = entry >= np.where(self._is_noisy[column], _FADE / 10, _FADE) * speed
+        is_unusual = length > _UNUSUAL * self._longest[column]
         least = np.fmax(
-            _LEAP_STEPS * np.fmax(np.fmax.reduce(after, axis=1), entry), _LEAP_SHARE * span
+            _LEAP_STEPS * np.fmax(np.fmax.reduce(after, axis=1), entry),
+            np.where(is_unusual, *_LEAP_SHARES) * span,
         )
         leaps = (leap[:, 0] > least) & is_brief[:, _NEAR_VALUES + 1 :].all(axis=1)
         for at in np.flatnonzero(is_lively).tolist():
             steps = slice(int(start[at]), int(start[at] + length[at]))
-            yield Suspect(int(column[at]), steps, is_abrupt[at], leaps[at])
+            yield Suspect(int(column[at]), steps, is_abrupt[at], is_unusual[at], leaps[at])
 
     def _is_shared(self, holds: Holds, long: np.ndarray, hold: Suspect) -> bool:
         """Whether a command and the state hold together, as they do in a pause."""
@@ -172,9 +176,8 @@ class Streams:
     def _is_stale(
         self, values: np.ndarray, hold: Suspect, is_whole_field: bool, is_shared: bool
     ) -> bool:
-        column, steps, is_abrupt, leaps = hold
-        is_action, length = self._is_action[column], steps.stop - steps.start
-        is_unusual = length > _UNUSUAL * self._longest[column]
+        column, steps, is_abrupt, is_unusual, leaps = hold
+        is_action = self._is_action[column]
         if not (leaps or is_unusual or column in self._partners):
             return False
         series, value = values[:, column], values[steps.start, column]
@@ -197,10 +200,10 @@ class Streams:
                 return True
             if is_action and not (goes_on or leaps):
                 return False
-            goes_on &= is_whole_field or is_action  # One joint may be blocked.
+            is_abrupt |= goes_on
         if not is_unusual or leaps:
             return bool(is_unusual)
-        if self._is_noisy[column] and is_moving.any():
+        if self._is_noisy[column] and is_abrupt and is_moving.any():
             return True
         is_cut_off = steps.stop == len(values) or ((is_whole_field or is_action) and not is_extreme)
         return bool(is_abrupt and goes_on and is_cut_off)
