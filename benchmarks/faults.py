@@ -22,7 +22,11 @@ _MATTERS = 0.1  # of a column's range in the dataset
 
 
 class Dataset:
-    def __init__(self, overview: Overview, episodes: Sequence[Episode]) -> None:
+    def __init__(
+        self, overview: Overview, episodes: Sequence[Episode], ignored: Sequence[str]
+    ) -> None:
+        """The `ignored` fields are faulty in every episode, and count neither way."""
+        self.ignored = ignored
         self.overview, self.episodes, schema = overview, episodes, overview.schema
         self.states = [f"observation/{name}" for name in schema.state_fields]
         self.has_actions = "action" in schema.steps
@@ -32,8 +36,7 @@ class Dataset:
             values = np.vstack([episode.real(key) for episode in episodes], dtype=float)
             self.ranges[key] = np.subtract(*np.quantile(values, [0.99, 0.01], axis=0))
             self.limits[key] = values.min(axis=0), values.max(axis=0)
-        # A camera that is black throughout, as one of Bridge's is, has nothing to lose.
-        self.cameras = [k for k, frames in episodes[0].frames.items() if _image(frames[0]).any()]
+        self.cameras = [key for key in episodes[0].frames if key not in ignored]
 
     def moves(self, key: str, values: np.ndarray) -> np.ndarray:
         """Whether each column of a stretch of a field changes by enough to matter."""

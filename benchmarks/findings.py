@@ -17,13 +17,19 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.faults import FAULTS, Dataset, Planted
-from benchmarks.findings_data import DATASETS, NOT_APPLICABLE, as_rlds, is_truly_faulty
+from benchmarks.findings_data import (
+    DATASETS,
+    FAULTY_FIELDS,
+    NOT_APPLICABLE,
+    as_rlds,
+    is_truly_faulty,
+)
 from benchmarks.harness import print_table
 from trackway.data.stats.statistics import Accumulator
 from trackway.data.storage import records
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.inspection.calibration import calibrate
-from trackway.inspection.findings import KINDS, Sighting
+from trackway.inspection.findings import KINDS
 from trackway.inspection.overview import Overview
 from trackway.inspection.reading import Episode, EpisodeReader, Unread, language_key
 from trackway.inspection.signals import WIDEST
@@ -68,11 +74,14 @@ def applies(kind: str, name: str, data: Dataset) -> bool:
 def measure(name: str, root: Path, kinds: Sequence[str], seed: int) -> dict[str, Tally]:
     overview = Overview.of(as_rlds(name, root))
     episodes = [episode for _, episode in _read(overview) if isinstance(episode, Episode)]
-    data, tallies = Dataset(overview, episodes), {kind: Tally() for kind in KINDS}
+    data, tallies = (
+        Dataset(overview, episodes, FAULTY_FIELDS.get(name, ())),
+        {kind: Tally() for kind in KINDS},
+    )
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     checks = calibrate(overview, episodes)
     for episode in episodes:
-        sightings = checks.add(episode)
+        sightings = [seen for seen in checks.add(episode) if seen.field not in data.ignored]
         for kind in FAULTS:
             flagged = [seen for seen in sightings if seen.kind == kind]
             false = [seen for seen in flagged if not is_truly_faulty(name, episode, seen)]
@@ -110,12 +119,12 @@ def _round(data: Dataset, queue: list[str], rng: np.random.Generator) -> Iterato
         if kind == "duplicate":  # Its original is in the dataset, whatever else was planted there.
             first = planted.episode.numbers[data.states[0]]
             checks.add(next(e for e in data.episodes if e.numbers[data.states[0]] is first))
-        yield kind, any(_points_at(seen, kind, planted) for seen in checks.add(planted.episode))
-
-
-def _points_at(seen: Sighting, kind: str, planted: Planted) -> bool:
-    is_right_flag = kind != "flags" or seen.field == "is_first"
-    return seen.kind == kind and is_right_flag and (not planted.steps or seen.step in planted.steps)
+        steps = [
+            seen.step
+            for seen in checks.add(planted.episode)
+            if seen.kind == kind and seen.field not in data.ignored
+        ]
+        yield kind, any(not planted.steps or step in planted.steps for step in steps)
 
 
 def _dead_columns(data: Dataset, rng: np.random.Generator) -> Tally:

@@ -53,14 +53,17 @@ NOT_APPLICABLE = {
 }
 
 
+FAULTY_FIELDS = {"bridge": ("is_last", "observation/image_3")}  # never set, and always black
+
+
 def is_truly_faulty(name: str, episode: Episode, seen: Sighting) -> bool:
     """Whether a finding in the untouched data is of a fault that is known by other means."""
-    if name == "bridge":  # It never sets the one, and has no fourth camera.
-        return seen.field in ("is_last", "observation/image_3")
+    if name == "drone":  # Motion capture is lost at 7.59 s. The estimate runs away, and is zeroed.
+        return episode.id > 0 and seen.kind in ("outlier", "jump", "stuck")
     if name == "widowx":  # A second passes between its first two commands.
         return (seen.kind, episode.id) == ("idle_start", 0)
-    # The mazes set their terminal flag on several rows running.
-    return name.startswith("maze") and seen.kind == "short" and episode.length <= 2
+    # The mazes set their terminal flag on several rows running, which repeat each other.
+    return name.startswith("maze") and seen.kind in ("short", "duplicate") and episode.length <= 2
 
 
 def as_rlds(name: str, root: Path) -> Path:

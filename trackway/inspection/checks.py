@@ -3,36 +3,23 @@
 import collections
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trackway.data.stats.statistics import Statistics, degenerate_columns
 from trackway.data.storage.schema import Schema
-from trackway.inspection import cameras, idle, motion
+from trackway.inspection import cameras, motion
 from trackway.inspection.clocks import timestamp_gaps
-from trackway.inspection.copies import copied_actions
+from trackway.inspection.dynamics import Dynamics
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges
-from trackway.inspection.jumps import jumps
-from trackway.inspection.lag import Lag
 from trackway.inspection.reading import Episode, Unread, language_key
 from trackway.inspection.signals import Signals, Usual, clock_keys
-from trackway.inspection.stuck import Streams
 from trackway.text import counted
 
 _SHORT_SHARE = 0.1
 # These come from how a dataset was recorded, and some of its episodes move too little to show it.
 _SYSTEMATIC, _SYSTEMATIC_SHARE = ("timestamp_gap", "action_equals_state", "lag"), 0.8
-
-
-class Habits(NamedTuple):
-    """What a sample shows of a dataset, besides each column's `Usual`."""
-
-    fps: float | None = None
-    wide: Signals | None = None  # a few columns of the widest fields, which `streams` watches too
-    streams: Streams | None = None
-    lag: Lag | None = None
-    hold_reward: float | None = None  # the mean one, if episodes often end in a rewarded hold
 
 
 def content_digest(schema: Schema, episode: Episode) -> bytes | None:
@@ -63,14 +50,11 @@ class Checks:
         schema: Schema,
         usual: Mapping[Signals, Usual],
         length: float,
-        habits: Habits | None = None,
+        dynamics: Dynamics | None = None,
     ) -> None:
-        """`usual` is for the state, and then for the actions. `length` is the median episode's."""
-        self._usual_length, self._habits, self._clocks = (
-            length,
-            habits or Habits(),
-            clock_keys(schema),
-        )
+        """`usual` is for the state first, and the actions last. `length` is the median episode's."""
+        self._usual_length, self._clocks = length, clock_keys(schema)
+        self._dynamics = dynamics or Dynamics(usual)
         self._schema, self._usual, self._language = schema, usual, language_key(schema)
         self._findings: dict[tuple[str, str | None], Finding] = {}
         self._examined: dict[str, list[int]] = collections.defaultdict(list)
@@ -88,14 +72,8 @@ class Checks:
     @property
     def lag(self) -> dict[str, Any] | None:
         """The dataset's usual one, if its state follows any of its commands."""
-        return self._habits.lag.as_json(*self._usual) if self._habits.lag else None
-
-    def ends_in_rewarded_hold(self, episode: Episode) -> bool:
-        sightings = self._idle_ends(*(signals.of(episode) for signals in self._usual))
-        return any(
-            kind == "idle_end" and idle.is_rewarded_hold(episode, step or 0)
-            for kind, _, step, _ in sightings
-        )
+        observed, *_, acted = self._usual
+        return self._dynamics.lag.as_json(observed, acted) if self._dynamics.lag else None
 
     def add(self, episode: Episode) -> list[Sighting]:
         """As `look`, with duplicates, and keeps what it saw for `findings`."""
@@ -148,67 +126,20 @@ class Checks:
             yield Sighting("short", None, None, note)
         if not episode.length:
             return
-        (observed, of_state), (acted, of_actions) = self._usual.items()
-        state, actions = observed.of(episode), acted.of(episode)
+        (observed, of_state), *_, (acted, of_actions) = self._usual.items()
+        parts = [signals.of(episode) for signals in self._usual]
         yield from motion.non_finite(self._schema, episode)
-        yield from motion.outliers(observed, of_state, state)
-        yield from motion.outliers(acted, of_actions, actions)
+        yield from motion.outliers(observed, of_state, parts[0])
+        yield from motion.outliers(acted, of_actions, parts[-1])
         for key in self._clocks:
             yield from timestamp_gaps(key, episode)
-        yield from self._motion(episode, state, actions)
-        usual, moving = (of_state, state) if observed.keys else (of_actions, actions)
-        if episode.frames:
-            counts = usual.is_smooth if usual.is_smooth.any() else usual.span > 0
-            scaled = moving[:, counts] / usual.span[counts]
-            for key, frames in episode.frames.items():
-                yield from cameras.check_camera(key, self._schema.steps[key], frames, scaled)
+        yield from self._dynamics.look(episode, parts)
+        for key, frames in episode.frames.items():
+            field = self._schema.steps[key]
+            yield from cameras.check_camera(key, field, frames, self._dynamics.motion(parts))
         if self._language and not "".join(episode.texts[self._language]).replace("\0", "").strip():
             yield Sighting("blank_instruction", self._language, None, "")
         yield from _misplaced_flags(episode)
-
-    def _motion(
-        self, episode: Episode, state: np.ndarray, actions: np.ndarray
-    ) -> Iterator[Sighting]:
-        """One fault can look like another, so each is reported as its likeliest cause alone."""
-        (observed, of_state), (acted, _) = self._usual.items()
-        _, wide, streams, lag, hold_reward = self._habits
-        stalls = (
-            list(streams.stalls([state, wide.of(episode), actions])) if streams and wide else []
-        )
-        is_stale = np.zeros(state.shape, bool)
-        for _, steps, columns in stalls:
-            is_stale[steps, columns[columns < state.shape[1]]] = True
-        resets = list(jumps(observed, of_state, state, is_stale))
-        stalls = [stall for stall in stalls if all(stall.steps.stop != r.step for r in resets)]
-        copies = list(copied_actions(observed, acted, state, actions))
-        yield from (*resets, *copies, *(stall.sighting for stall in stalls))
-        idle_ends = list(self._idle_ends(state, actions))
-        if lag and not (resets or stalls or copies):
-            steps = {kind: step for kind, _, step, _ in idle_ends}
-            active = slice(steps.get("idle_start"), steps.get("idle_end"))
-            yield from lag.look(state[active], actions[active])
-        for seen in idle_ends:
-            if seen.kind == "idle_end":
-                if any(stall.steps.stop == len(actions) for stall in stalls):
-                    continue
-                if hold_reward is not None and idle.is_rewarded_hold(
-                    episode, seen.step or 0, hold_reward
-                ):
-                    continue
-            yield seen
-
-    def _idle_ends(self, state: np.ndarray, actions: np.ndarray) -> Iterator[Sighting]:
-        (observed, of_state), (_, of_actions) = self._usual.items()
-        usual, moving = (of_state, state) if observed.keys else (of_actions, actions)
-        if not len(actions):
-            return
-        # A gripper that opens is no rest, also if only its command shows it, or it is seldom used.
-        commands = actions[:, of_actions.step == 0][
-            np.minimum(np.arange(len(moving)), len(actions) - 1)
-        ]
-        switches = np.hstack([moving[:, usual.span == 0], commands])
-        yield from idle.idle_start(usual, moving, actions, switches, self._habits.fps)
-        yield from idle.idle_end(usual, moving, switches, self._habits.fps)
 
     def _duplicate(self, episode: Episode) -> Iterator[Sighting]:
         if (digest := content_digest(self._schema, episode)) is None:

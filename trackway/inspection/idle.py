@@ -40,7 +40,7 @@ def idle_end(
 
 def is_rewarded_hold(episode: Episode, step: int, usual_reward: float = 0) -> bool:
     """Whether staying put from row `step` on pays, as it does for a balanced pendulum."""
-    rewards = rewards_of(episode)
+    rewards = _rewards(episode)
     if not 0 < step < len(rewards):
         return False
     return bool(np.quantile(rewards[step:], 0.25) > min(0, usual_reward, rewards[:step].mean()))
@@ -48,14 +48,18 @@ def is_rewarded_hold(episode: Episode, step: int, usual_reward: float = 0) -> bo
 
 def ending_matters(episode: Episode, step: int) -> bool:
     """Whether a cut after row `step` would lose a reward, or a terminal that ends the rewards."""
-    rewards, terminals = rewards_of(episode), episode.numbers.get("is_terminal", np.zeros(1))
+    rewards, terminals = _rewards(episode), episode.numbers.get("is_terminal", np.zeros(1))
     if not rewards.any():
         return False
     is_best_lost = rewards[step + 1 :].max(initial=-np.inf) > rewards[: step + 1].max()
     return bool(is_best_lost or terminals[-1].any()) or is_rewarded_hold(episode, step)
 
 
-def rewards_of(episode: Episode) -> np.ndarray:
+def mean_reward(episode: Episode) -> float:
+    return float(_rewards(episode).sum()) / episode.length
+
+
+def _rewards(episode: Episode) -> np.ndarray:
     if "reward" not in episode.numbers:
         return np.zeros(0)
     # Another tool may pay at the step that holds a filler action.
@@ -67,15 +71,20 @@ def _idle_steps(
     usual: Usual, moving: np.ndarray, switches: np.ndarray | None, fps: float | None
 ) -> int:
     """At the start, or 0 if they are too few."""
-    counts = usual.is_smooth if usual.is_smooth.any() else usual.span > 0
+    counts = usual.shows_motion
     if len(moving) < _LEAST_IDLE_STEPS or not counts.any():
         return 0
-    # Most episodes are well under way by the time that a rest could count.
-    early = np.abs(moving[_LEAST_IDLE_STEPS - 4 : _LEAST_IDLE_STEPS] - moving[:3].mean(axis=0))
-    if (early > _REST_TOLERANCES[1] * usual.span)[:, counts].all(axis=0).any():
+    origin, span = moving[:3, counts].mean(axis=0), usual.span[counts]
+
+    def path(length: int | None) -> np.ndarray:
+        return np.nan_to_num((moving[:length, counts] - origin) / span)
+
+    # Second differences see a sensor's noise, and hardly see a smooth start.
+    first = path(min(max(_LEAST_IDLE_STEPS + 1, len(moving) // 20), _SURELY_IDLE_STEPS))
+    noise = np.diff(first, 2, axis=0).std(axis=0) / math.sqrt(6)
+    if _steps_within(first, np.clip(6 * noise, *_REST_TOLERANCES)) < len(first) - 2:
         return 0
-    path = np.nan_to_num((moving[:, counts] - moving[:3, counts].mean(0)) / usual.span[counts])
-    idle, ramp = _steps_at_rest(path, is_continuous=usual.step[counts] > 0)
+    idle, ramp = _steps_at_rest(path(None), noise, is_continuous=usual.step[counts] > 0)
     if idle and switches is not None:
         idle = min(idle, _leading(~(np.abs(switches - switches[0]) > 0).any(axis=1)))
     return idle * _is_long(idle, ramp, len(moving), fps)
@@ -88,17 +97,14 @@ def _is_long(idle: int, ramp: int, length: int, fps: float | None) -> bool:
     return idle - ramp >= surely or max(idle - ramp, idle / 2) >= least
 
 
-def _steps_at_rest(path: np.ndarray, is_continuous: np.ndarray) -> tuple[int, int]:
+def _steps_at_rest(
+    path: np.ndarray, noise: np.ndarray, is_continuous: np.ndarray
+) -> tuple[int, int]:
     """Until some column leaves its own noise, and from there until one is under way.
 
     `path` is from the start, in usual ranges.
     """
-    # Second differences see a sensor's noise, and hardly see a smooth start.
-    first = path[: min(max(_LEAST_IDLE_STEPS, len(path) // 20), _SURELY_IDLE_STEPS)]
-    noise = np.diff(first, 2, axis=0).std(axis=0) / math.sqrt(6)
     tolerance = np.clip(6 * noise, *_REST_TOLERANCES)
-    if _steps_within(path[: _LEAST_IDLE_STEPS + 1], tolerance) < _LEAST_IDLE_STEPS - 1:
-        return 0, 0
     if (rest := _steps_within(path, tolerance)) == len(path):
         return len(path) if noise.min() < _REST_TOLERANCES[0] else 0, 0
     # Jitter that goes on just the same afterwards is no rest.

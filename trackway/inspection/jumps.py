@@ -108,7 +108,9 @@ def _breaks(usual: Usual, steps: np.ndarray, step: int) -> tuple[np.ndarray, np.
     sizes = np.abs(steps[step] - steps[step].clip(beside.min(axis=0), beside.max(axis=0)))
     bends = np.abs(np.vstack([np.diff(before, axis=0), np.diff(after, axis=0)]))
     floor = np.fmax(_USUAL_BENDS * usual.bend, _BREAK_SHARE * usual.span)
-    return sizes, np.fmax(_NEAR_BENDS * bends.max(axis=0, initial=0), floor)
+    limits = np.fmax(_NEAR_BENDS * bends.max(axis=0, initial=0), floor)
+    # Seen from one side only, as at the first step, a mere change of speed looks like a break.
+    return sizes, limits if len(beside) > 1 else np.fmax(limits, 3 * np.abs(beside[0]))
 
 
 def _is_same_turn(

@@ -11,7 +11,7 @@ from trackway.inspection.reading import Episode
 from trackway.inspection.signals import Signals, Usual, with_norm
 
 _OUTLIER_SPANS = 5  # past the usual range
-_AT_REST = 0.02  # of the widest range among the columns
+_AT_REST, _NEGLIGIBLE = 0.02, 0.002  # of the widest range among the columns
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
 
 
@@ -26,10 +26,12 @@ def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
 
 
 def outliers(signals: Signals, usual: Usual, values: np.ndarray) -> Iterator[Sighting]:
-    excess = _excess(usual, values)
-    if (excess > 1).any():
-        for columns in with_norm(values, 4, 1, 0.005):  # A quaternion's sign means nothing.
-            excess[:, columns] = 0
+    margin = _margin(usual)
+    if not ((values > usual.high + margin) | (values < usual.low - margin)).any():
+        return
+    excess = np.nan_to_num(np.maximum(values - usual.high, usual.low - values) / margin)
+    for columns in with_norm(values, 4, 1, 0.005):  # A quaternion's sign means nothing.
+        excess[:, columns] = 0
     for key in np.unique(signals.owners[(excess > 1).any(axis=0)]).tolist():
         step, column = np.unravel_index((excess * (signals.owners == key)).argmax(), excess.shape)
         note = (
@@ -39,11 +41,11 @@ def outliers(signals: Signals, usual: Usual, values: np.ndarray) -> Iterator[Sig
         yield Sighting("outlier", key, int(step), note)
 
 
-def _excess(usual: Usual, values: np.ndarray) -> np.ndarray:
-    """How far each value lies outside the usual range. Above 1 is an outlier."""
+def _margin(usual: Usual) -> np.ndarray:
+    """How far outside the usual range a value may lie."""
     of_constant = _OUTLIER_OF_A_CONSTANT * np.maximum(1, np.abs(usual.high))
     # A gripper that is seldom used has only its sensor's noise for a range, so it borrows one.
     widest = usual.span[usual.is_smooth].max(initial=0)
     span = np.where(usual.is_noisy & (usual.span < _AT_REST * widest), widest, usual.span)
-    margin = np.where(usual.span > 0, _OUTLIER_SPANS * span, of_constant)
-    return np.nan_to_num(np.maximum(values - usual.high, usual.low - values) / margin)
+    span = np.maximum(span, _NEGLIGIBLE * widest)  # An unused joint may still settle at the start.
+    return np.where(usual.span > 0, _OUTLIER_SPANS * span, of_constant)

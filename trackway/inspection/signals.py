@@ -131,6 +131,11 @@ class Usual(NamedTuple):
         return (self.span > 0) & (self.step < _NOISE_STEP * self.span)
 
     @property
+    def shows_motion(self) -> np.ndarray:
+        """The smooth columns, or else all that vary."""
+        return self.is_smooth if self.is_smooth.any() else self.span > 0
+
+    @property
     def is_noisy(self) -> np.ndarray:
         """Whether a column's steps often turn straight back."""
         return self.bend > 1.1 * self.step

@@ -10,7 +10,7 @@ import numpy as np
 
 from trackway.data import windows
 from trackway.data.images import frames
-from trackway.data.storage.schema import OBSERVATION, Schema, default_delta_fields
+from trackway.data.storage.schema import LANGUAGE_KEYS, OBSERVATION, Schema, default_delta_fields
 from trackway.inspection.cameras import evenly
 from trackway.inspection.checks import language_key
 from trackway.inspection.edited import kept_episodes, spread_over_kept
@@ -161,7 +161,7 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         rows = values[[step for step in steps if step < len(values)], :width]
         if key != "reward" or values.any():
             plots.append({"name": key, "width": values.shape[1], "columns": numbers(rows.T)})
-    texts = episode.texts.get(language_key(schema) or "", [])
+    texts = episode.texts.get(language_key(schema) or LANGUAGE_KEYS[0], [])
     said = [shortened(texts[min(step, len(texts) - 1)]) for step in stops] if texts else []
     return {
         "id": episode.id,
