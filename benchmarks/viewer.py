@@ -22,6 +22,7 @@ import psutil
 
 from benchmarks import scale, workload
 from benchmarks.browser import has_chromium, start_chromium
+from benchmarks.buckets import bucket
 from benchmarks.harness import isolated, print_machine, print_table
 from trackway.viewer.examiner import Examiner
 from trackway.viewer.viewer import Viewer
@@ -94,8 +95,16 @@ def fill_catalogue(folder: Path, edits: Path) -> None:
 
 
 @contextlib.contextmanager
-def running(*command: Any) -> Iterator[Any]:
-    words = [sys.executable, *map(str, command)]
+def viewing(path: object, edits: Path) -> Iterator[Any]:
+    words = [
+        sys.executable,
+        "-m",
+        "pipelines.cli",
+        "view",
+        str(path),
+        "--port=0",
+        f"--edits={edits}",
+    ]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -119,7 +128,7 @@ def measure(browser: Any, path: object, size: int, edits: Path) -> list[str]:
 
     browser.get("about:blank")
     start, peaks = time.perf_counter(), {True: 0, False: 0}
-    with running("-m", "pipelines.cli", "view", path, "--port", 0, "--edits", edits) as server:
+    with viewing(path, edits) as server:
         url = next(match[0] for line in server.stdout if (match := re.search(r"http://\S+", line)))
         listening = time.perf_counter() - start
         arguments = psutil.Process(server.pid), peaks
@@ -152,19 +161,10 @@ def main() -> None:
     rows, slow_bucket = [], Path(__file__).with_name("slow_bucket.py")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        running(slow_bucket, root, LATENCY) as bucket,
+        bucket(slow_bucket, root, LATENCY),
         start_chromium() as browser,
     ):
-        os.environ |= {
-            "TRACKWAY_CACHE": scratch,
-            "AWS_ENDPOINT_URL": (endpoint := f"http://127.0.0.1:{int(bucket.stdout.readline())}"),
-            "AWS_ENDPOINT_URL_S3": endpoint,
-            "AWS_ACCESS_KEY_ID": "test",
-            "AWS_SECRET_ACCESS_KEY": "test",
-            "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_PROXY": "127.0.0.1",
-        }
+        os.environ["TRACKWAY_CACHE"] = scratch
         edits = Path(scratch) / "edits.json"
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": WATCH})
         browser.set_script_timeout(120)

@@ -111,7 +111,7 @@ def test_a_bucket_that_fails_pauses_the_scan_and_marks_nothing_as_damaged(
     client = view(bucket.upload(rlds.write_arm(tmp_path / "arm", indexed)))
     bucket.fail(403, SHARDS)
     status = client.scan().get("status")["scan"]
-    assert status["error"] and (status["extent"], status["read"]) == ("none", 0)
+    assert status["error"] and status["extent"] != "all" and status["read"] == 0
     assert "403" in client.get("episodes/1")["error"]
     bucket.mend()
     client.http.put("/api/scan", json={"extent": "all"})
@@ -129,7 +129,7 @@ def test_an_examiner_that_is_killed_pauses_the_scan(view, arm, cache):
     client = view(arm)
     client.viewer.scan = scan.Scan(client.viewer.dataset, client.viewer.catalogue, "all", killed)
     status = client.scan().get("status")["scan"]
-    assert "ended with status -9" in status["error"] and status["extent"] == "none"
+    assert "ended with status -9" in status["error"] and status["extent"] == "instructions"
 
 
 @pytest.mark.long

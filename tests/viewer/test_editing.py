@@ -173,7 +173,7 @@ def test_a_port_that_ssh_forwards_works(view, arm, edits):
 
 def test_every_reply_forbids_framing_and_other_sources(view, arm):
     http = view(arm).http
-    for path in ("/", "/static/main.js", "/plotly.min.js", "/api/dataset"):
+    for path in ("/", "/static/main.js", "/plotly/plotly.min.js", "/api/dataset"):
         response = http.head(path)
         policy = dict(
             p.split(" ", 1) for p in response.headers["Content-Security-Policy"].split("; ")

@@ -40,6 +40,8 @@ def test_search_finds_ids_instructions_sources_labels_and_notes(view, arm):
         "DRAWER": [0, 3, 9],
         "öffne tür": [1, 4, 7],
         "lid": [6],
+        '"the lid" day_1': [6],
+        '"lid the"': [],
         "day_1 drawer": [],
         "slow": [4],
         "cup dropped": [4],

@@ -12,7 +12,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.support.commands import pixels
+from tests.support.commands import pixels, trackway_prints
 from tests.support.lerobot import read_painted
 from tests.viewer import rlds
 from tests.viewer.rlds import MARKUP
@@ -180,7 +180,7 @@ def test_keys_typed_ahead_edit_the_right_episodes_and_undo_walks_back(visit, arm
     page.until(lambda: len(page.shares(".plot .trimmed")), 4)
     page.press("UUUU")
     page.saves(edited)
-    page.press("r", Keys.DELETE, Keys.ESCAPE, "l\nkkc")
+    page.press("n", Keys.DELETE, Keys.ESCAPE, "l\nkkc")
     page.saves({"0": edited["0"], "2": edited["2"], "3": {"instruction": "wave", "note": "odd"}})
 
 
@@ -204,7 +204,7 @@ def test_search_and_filters_choose_what_the_keys_walk_through(visit, arm):
     page.press("xjx")
     page.saves({"1": {"exclude": True}, "4": {"exclude": True}})
     page.press("/", Keys.DELETE, Keys.ESCAPE)
-    page.shows("#count", "8 of 10 episodes")
+    page.shows("#count", "8 of 10")
     page.until(lambda: "Values that are not finite (1)" in page.find("#finding").text, True)
     Select(page.find("#finding")).select_by_value("=non_finite")
     page.shows("#episodes .id", "3")
@@ -231,6 +231,7 @@ def test_a_filter_says_that_it_is_partial_until_the_scan_is_done(visit, arm, cac
 
 def test_a_change_that_meets_anothers_waits_until_the_user_decides(visit, arm, edits):
     page = visit(arm)
+    page.shows("#summary", "Episodes: none changed")
     page.press("n")
     page.shows("#question", "Note on episode 0")
     edits.parent.mkdir()
@@ -331,6 +332,9 @@ def test_the_keys_cross_pages_and_pass_damaged_episodes(visit, tmp_path):
     page.shows("[aria-current=true] .id", "99")
     page.press("?")
     page.says("#help", "Exclude, or include again")
+    page.find("#help button").click()
+    page.press("j")
+    page.shows("#title", "Episode 100")
 
 
 def test_one_key_trims_the_idle_ends_as_inspect_would(visit, tmp_path):
@@ -340,8 +344,11 @@ def test_one_key_trims_the_idle_ends_as_inspect_would(visit, tmp_path):
         return {"observation/state": state, "action": np.float32(np.cos(0.05 * time + seed))}
 
     episodes = [episode(0, rest=60), *map(episode, range(1, 12))]
-    page = visit(rlds.write(tmp_path / "d", {"train": episodes}))
+    page = visit(folder := rlds.write(tmp_path / "d", {"train": episodes}))
     page.press("t")
-    page.saves({"0": {"keep": [60, 160]}})
+    trackway_prints("inspect", folder, "--write-edits", proposed := tmp_path / "proposed.json")
+    keep = json.loads(proposed.read_text())["episodes"]["0"]["keep"]
+    np.testing.assert_allclose(keep, [60, 160], atol=3)
+    page.saves({"0": {"keep": keep}})
     page.press("jt")
     page.shows("#saved", "It has no idle end to trim.")

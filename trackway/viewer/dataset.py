@@ -55,8 +55,8 @@ class Dataset:
 
         shards = [shard for split in self.splits for shard in listed[split]]
         self._shard_stops = list(itertools.accumulate(shard.episodes for shard in shards))
-        files = [path for shard in shards if (path := self.folder / shard.name).is_file()]
-        self.bytes = sum(path.stat().st_size for path in files)
+        files = [file for shard in shards if (file := self.folder / shard.name).is_file()]
+        self.bytes = sum(file.stat().st_size for file in files)
         # It changes when any shard does, as when a damaged one is replaced.
         self.version = fingerprint(
             [repr(self.schema), self._shard_stops, self.is_indexed, [*map(_version, files)]]

@@ -2,10 +2,13 @@
 
 import collections
 import itertools
+import re
 import sqlite3
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from trackway.config import Config
 from trackway.data.storage.edits import Edit
@@ -50,14 +53,15 @@ _ANY_FINDING = {
     "any": f"EXISTS (SELECT 1 {_FINDINGS})",
     "none": f"is_examined AND NOT EXISTS (SELECT 1 {_FINDINGS})",
 }
-_LISTS_KEPT, _MOST_WORDS, _INSTRUCTIONS_OFFERED = 8, 32, 300
+_WORDS = re.compile(r'"([^"]+)"|(\S+)')
+_LISTS_KEPT, _INSTRUCTIONS_OFFERED = 8, 300
 
 
 @dataclass(frozen=True)
 class Query(Config):
     """None is no filter."""
 
-    search: str = ""
+    search: Annotated[str, Field(max_length=1000)] = ""  # words, and phrases in double quotes
     finding: str | None = None  # a kind, "any" or "none"
     label: str | None = None
     instruction: str | None = None
@@ -88,7 +92,7 @@ class Listing:
             )
             database.executemany(
                 "INSERT OR IGNORE INTO labels VALUES (?, ?)",
-                ((n, _storable(label)) for n, edit in edits.items() for label in edit.labels),
+                ((n, label) for n, edit in edits.items() for label in edit.labels),
             )
 
     def page(self, query: Query, page: int, row: int | None) -> dict[str, Any]:
@@ -120,7 +124,7 @@ class Listing:
 
     def choices(self) -> dict[str, list[tuple[str, int]]]:
         """What each filter offers, with its number of episodes. Of instructions, the commonest."""
-        reworded = "FROM episodes JOIN edits USING (id) WHERE edits.instruction NOT NULL"
+        reworded = "FROM episodes CROSS JOIN edits USING (id) WHERE edits.instruction NOT NULL"
         queries = {
             "finding": "SELECT kind, count(DISTINCT row) FROM findings GROUP BY kind",
             "label": "SELECT label, count(*) FROM labels GROUP BY label",
@@ -158,7 +162,7 @@ class Listing:
 
 def _conditions(query: Query) -> tuple[list[str], list[str]]:
     """As SQL that holds none of the user's text, and that text."""
-    words = query.search.casefold().split(maxsplit=_MOST_WORDS)
+    words = [phrase or word for phrase, word in _WORDS.findall(query.search.casefold())]
     conditions = [_HAS_WORD] * len(words)
     values = [word for word in words for _ in range(_HAS_WORD.count("?"))]
     kind = None if query.finding in _ANY_FINDING else query.finding
@@ -176,18 +180,12 @@ def _conditions(query: Query) -> tuple[list[str], list[str]]:
 
 
 def _columns(edit: Edit) -> tuple[Any, ...]:
-    labels = [_storable(label).casefold() for label in edit.labels]
-    instruction = edit.instruction and _storable(edit.instruction)
+    labels = [label.casefold() for label in edit.labels]
     return (
         edit.exclude,
         edit.keep and edit.keep[1] - edit.keep[0],
         min(labels, default=None),
-        instruction,
-        instruction and instruction.casefold(),
-        "\n".join([*labels, _storable(edit.note).casefold()]),
+        edit.instruction,
+        edit.instruction and edit.instruction.casefold(),
+        "\n".join([*labels, edit.note.casefold()]),
     )
-
-
-def _storable(text: str) -> str:
-    """JSON can hold half of a surrogate pair, and SQLite cannot."""
-    return text.encode(errors="replace").decode()

@@ -15,7 +15,8 @@ from trackway.viewer.examiner import Examiner, ExaminerProcess
 Extent = Literal["all", "instructions", "none"]
 
 _REMOTE_BYTES_READ_UNASKED = 1_000_000_000
-_SUMMARIES_AT_ONCE = 512
+# In a bucket, the page's own requests would queue behind those of a larger batch.
+_SUMMARIES_AT_ONCE, _REMOTE_SUMMARIES_AT_ONCE = 512, 48
 
 
 def usual_extent(dataset: Dataset) -> Extent:
@@ -72,17 +73,18 @@ class Scan:
             has_read = self._extent != "none" and self._read_more()
             return has_read or (self._extent == "all" and self._examine_more())
         except (ValueError, OSError, sqlite3.Error) as error:
-            self._extent, self._error = "none", str(error)
+            # Instructions may still be read where examining cannot work, as without s3fs.
+            self._extent, self._error = "instructions" if self._examiner else "none", str(error)
             self._end_examiner()
-            return False
+            return self._extent != "none"
 
     def _run(self) -> None:
         while not self._closed.is_set():
             self._wake.clear()
-            started = time.thread_time()
+            started = time.process_time()
             if self.step():
-                # Requests need Python's one lock too, so this leaves it free half of the time.
-                self._closed.wait(time.thread_time() - started)
+                # Requests need the interpreter too. They get half of its time, and more when busy.
+                self._closed.wait(time.process_time() - started)
             else:
                 self._wake.wait()
         self._end_examiner()
@@ -93,8 +95,8 @@ class Scan:
             if (first := self._catalogue.first_without("instruction", rows)) is None:
                 self._unread.pop(0)
                 continue
-            rows = range(first, rows.stop)
-            some = rows[:_SUMMARIES_AT_ONCE]
+            rows, is_far = range(first, rows.stop), is_remote(self._dataset.folder)
+            some = rows[: _REMOTE_SUMMARIES_AT_ONCE if is_far else _SUMMARIES_AT_ONCE]
             self._catalogue.add_summaries(zip(some, self._dataset.summaries(some), strict=True))
             self._unread[0] = rows[len(some) :]
             return True

@@ -51,7 +51,7 @@ def make_app(viewer: Viewer) -> Starlette:
         api("GET", "/episodes/{row}/review", viewer.review),
         api("PUT", "/episodes/{row}/edit", viewer.change),
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),
-        Route("/plotly.min.js", lambda _: FileResponse(_plotly_script())),
+        Mount("/plotly", StaticFiles(directory=_plotly_folder())),
         Mount("/static", StaticFiles(directory=_STATIC)),
     ]
     return Starlette(routes=routes, middleware=[Middleware(Guard)])
@@ -120,7 +120,8 @@ def _json(content: Any, status: int = 200) -> Response:
     return Response(text, status, media_type="application/json")
 
 
-def _plotly_script() -> Path:
+def _plotly_folder() -> Path:
+    """It holds plotly.js. Importing the package would only cost time."""
     spec = importlib.util.find_spec("plotly")
     assert spec and spec.origin
-    return Path(spec.origin).parent / "package_data" / "plotly.min.js"
+    return Path(spec.origin).parent / "package_data"

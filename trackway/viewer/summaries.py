@@ -11,7 +11,7 @@ from trackway.errors import TrackwayError
 from trackway.inspection.reading import language_key
 
 SOURCE_KEYS = [f"episode_metadata/{key}" for key in ("source_file", "file_path", "source_episode")]
-_LONGEST_TEXT = 2000
+_LONGEST_TEXT, _STEPS_HELD = 2000, 500
 
 
 class Summary(NamedTuple):
@@ -65,10 +65,13 @@ def _read_texts(stored: StoredSplit, places: np.ndarray) -> list[dict[str, list[
     """A step field is read whole only where its first and its last step differ."""
     texts: dict[int, dict[str, list[str]]] = {place: {} for place in places.tolist()}
     places = places[stored.lengths[places] > 0]
-    for key in summary_keys(stored.schema) if len(places) else ():
+    keys, ends = summary_keys(stored.schema) if len(places) else [], stored.lengths[places] - 1
+    # One request then serves both ends of a short episode.
+    _held = stored.hold(dict.fromkeys(keys, (places, 0 * places, ends * (ends < _STEPS_HELD))))
+    for key in keys:
         firsts = lasts = stored.strings(key, places, 0 * places)
         if key in stored.schema.steps:
-            lasts = stored.strings(key, places, stored.lengths[places] - 1)
+            lasts = stored.strings(key, places, ends)
         for place, first, last in zip(places.tolist(), firsts, lasts, strict=True):
             if first.tobytes() == last.tobytes():
                 texts[place][key] = [first.tobytes().decode(errors="replace")]

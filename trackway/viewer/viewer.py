@@ -81,6 +81,7 @@ class Viewer:
             "episodes": len(dataset),
             "splits": [(split, len(rows)) for split, rows in dataset.splits.items()],
             "is_indexed": dataset.is_indexed,
+            "has_ids": dataset.is_indexed or not schema.is_converted,  # before any record is read
             "edits_path": str(self.editor.path),
             "training_flag": self.training_flag,
             "cameras": cameras.camera_keys(schema),

@@ -50,7 +50,7 @@ export class Cameras {
     if (!views.length) return () => {};
     const chunk = this.#chunk(Math.floor(step / CHUNK));
     const cameras = await chunk.frames;
-    const decode = (at) => cameras && createImageBitmap(cameras[at][step % CHUNK]).catch(() => null);
+    const decode = (at) => cameras && createImageBitmap(new Blob([cameras[at][step % CHUNK]])).catch(() => null);
     const pictures = await Promise.all(views.map((_, at) => decode(at)));
     return () =>
       views.forEach(({ canvas, failure }, at) => {
@@ -89,10 +89,10 @@ export class Cameras {
   }
 }
 
-/** For each camera, a Blob for each step. The buffer begins with their sizes. */
+/** For each camera, the bytes of each step. The buffer begins with their sizes. */
 function split(buffer, steps) {
-  const [sizes, whole] = [new DataView(buffer), new Blob([buffer])];
+  const [sizes, whole] = [new DataView(buffer), new Uint8Array(buffer)];
   let [index, offset] = [0, 4 * steps * views.length];
-  const next = () => whole.slice(offset, (offset += sizes.getUint32(4 * index++, true)));
+  const next = () => whole.subarray(offset, (offset += sizes.getUint32(4 * index++, true)));
   return views.map(() => Array.from({ length: steps }, next));
 }

@@ -25,7 +25,7 @@ export class EpisodeView {
     byId("about").textContent = byId("about").title = about.filter(Boolean).join(" · ");
     Object.assign(byId("error"), { textContent: problem, hidden: !problem });
     byId("player").hidden = byId("signals").hidden = Boolean(problem);
-    const entries = Object.entries(episode.metadata ?? {});
+    const entries = [...(source ? [["source", source]] : []), ...Object.entries(episode.metadata ?? {})];
     fill(byId("metadata"), entries.map(([key, text]) => [element("dt", {}, key), element("dd", {}, text)]));
     fill(byId("position"));
 

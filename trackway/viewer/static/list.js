@@ -36,6 +36,7 @@ export class List {
     byId("next-page").onclick = () => turn(this.#page.page + 1);
     byId("page").onchange = ({ target }) => turn(Math.round(target.valueAsNumber || 1) - 1);
     offer("split", dataset.splits);
+    byId("episodes").style.setProperty("--digits", String(dataset.episodes - 1).length);
   }
 
   /** Makes the list afresh from the filters. */
@@ -50,7 +51,7 @@ export class List {
 
   /** Shows the same episodes as they are now, and any that the scan has since found to match. */
   refresh(hasScanMoved = false) {
-    if (hasScanMoved && (this.#needs() || !dataset.is_indexed)) this.#query.token = crypto.randomUUID();
+    if (hasScanMoved && (this.#needs() || !dataset.has_ids)) this.#query.token = crypto.randomUUID();
     return this.#load(this.#query.page);
   }
 
@@ -130,7 +131,8 @@ export class List {
     const { search, instruction, finding, sort, state, label } = this.#query;
     if (finding !== null || sort === "findings") return "examined";
     if (search || instruction !== null || ["instruction", "source"].includes(sort)) return "read";
-    return !dataset.is_indexed && (sort !== "id" || state || label) ? "read" : null;
+    if (sort === "steps" && !dataset.is_indexed) return "read";
+    return !dataset.has_ids && (state || label || sort === "label") ? "read" : null;
   }
 
   #render() {
@@ -164,7 +166,7 @@ export class List {
     if (!this.#loading) return;
     const [total, needs] = [counted(dataset.episodes, "episode"), this.#needs()];
     const { count } = this.#page;
-    byId("count").textContent = count === dataset.episodes ? total : `${number(count)} of ${total}`;
+    byId("count").textContent = count === dataset.episodes ? total : `${number(count)} of ${number(dataset.episodes)}`;
     const done = needs ? (this.#scan?.[needs] ?? 0) : dataset.episodes;
     byId("partial").hidden = done === dataset.episodes;
     byId("partial").textContent = `Partial: only ${number(done)} of ${total} have been ${needs}.`;
@@ -172,6 +174,9 @@ export class List {
 }
 
 function fillItem(item, episode) {
+  const content = JSON.stringify(episode);
+  if (content === item.shown) return; // The list is refreshed every second while the scan runs.
+  item.shown = content;
   const { id, split, length, source, edit } = episode;
   const instruction = edit.instruction ?? episode.instruction;
   const steps = edit.keep ? edit.keep[1] - edit.keep[0] : length;

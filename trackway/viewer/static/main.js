@@ -54,16 +54,17 @@ function showReview(row, review) {
   view.update();
 }
 
-let [last, staleChoices] = [null, 0];
+let [last, staleChoices, reloads] = [null, 0, Infinity];
 
 async function showStatus({ scan, edits }) {
   showScan(scan, (extent) => enqueue(async () => showStatus(await put("scan", { extent }))));
   view.setExamining(scan.extent === "all");
   byId("summary").textContent = `Episodes: ${edits.summary}`;
   showAlert("file", edits.error && `No change can be saved until this is repaired: ${edits.error}`);
-  if (last && edits.reloads > last.edits.reloads) {
+  if (edits.reloads > reloads) {
     showNotice("reloaded", `${dataset.edits_path} was changed by another program. This page now shows those changes.`);
   }
+  reloads = edits.reloads;
   const hasScanMoved = scan.read !== last?.scan.read || scan.examined !== last?.scan.examined;
   const hasEdits = edits.revision !== last?.edits.revision;
   if (hasScanMoved || hasEdits) {

@@ -21,7 +21,7 @@ function plotly() {
   return (library ??= new Promise((resolve, reject) => {
     const onload = () => resolve(window.Plotly);
     const onerror = () => reject(new Error("plotly.js did not load. Load this page again."));
-    document.head.append(element("script", { src: "/plotly.min.js", onload, onerror }));
+    document.head.append(element("script", { src: "/plotly/plotly.min.js", onload, onerror }));
   }));
 }
 
@@ -95,6 +95,7 @@ class Plot {
   #canvas = element("div", { className: "lines" });
   #failure = element("div", { className: "failure" });
   #legend = element("div", { className: "legend" });
+  #box = {};
   #isInView = false;
   #alone = null; // the one line that is shown, if the user chose one
   #data = null; // what was asked of the server for this episode, these steps and these columns
@@ -116,7 +117,10 @@ class Plot {
       if (this.#isInView && !this.#data) this.reset();
       else this.point();
     }).observe(this.node);
-    new ResizeObserver(() => this.#draw()).observe(chart);
+    new ResizeObserver((entries) => {
+      this.#box = entries.at(-1).contentRect;
+      this.#draw();
+    }).observe(chart);
   }
 
   reset() {
@@ -175,7 +179,7 @@ class Plot {
   }
 
   #draw() {
-    const { clientWidth: width, clientHeight: height } = this.#canvas.parentNode;
+    const { width, height } = this.#box;
     if (!(this.#data?.lines && width)) return;
     const [start, stop] = this.#plots.steps;
     const traces = this.#data.lines.map(({ steps, values }, at) => ({
