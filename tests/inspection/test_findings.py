@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trackway
-from tests.support import demo, make_dataset, run, solid
+from tests.support import convert, demo, make_dataset, run, solid
 from tests.support.commands import inspect, trackway_prints
 from tests.support.foreign import varied_rlds, write_rlds
 from trackway import TrackwayError
@@ -216,3 +216,14 @@ def test_bridges_splits_are_the_same_and_is_last_is_never_set(public_data):
     assert found["duplicate", None]["episodes"] == list(range(25, 50))
     assert found["flags", "is_last"]["summary"] == "is_last is never set."
     assert {kind for kind, _ in found} == {"duplicate", "flags", "black_camera"}
+
+
+@pytest.mark.long
+def test_the_pendulum_experts_are_sound_but_for_lost_boundaries(public_data, tmp_path):
+    expert = dict(np.load(public_data / "experts/expert_pendulum.npz"))
+    expert["episode_starts"][200::2000] = False
+    del expert["episode_returns"]
+    np.savez(tmp_path / "joined.npz", **expert)
+    convert(tmp_path / "joined.npz", tmp_path / "d", val_fraction=0)
+    [jump] = inspect(tmp_path / "d")["findings"]
+    assert {case["step"] for case in jump["cases"]} == {200} and len(jump["cases"]) >= 8

@@ -6,7 +6,7 @@ import pytest
 from tests.inspection.robots import arm, checked, joined, reach, seen, waiting, with_gripper
 
 # Ten seconds at 5 Hz, at 50 Hz and at 1 kHz.
-RATES = pytest.mark.parametrize("steps", [50, 500, 10_000])
+RATES = pytest.mark.parametrize("steps", [50, 500, pytest.param(10_000, marks=pytest.mark.long)])
 NOISES = pytest.mark.parametrize("noise", [0, 1e-3])
 
 
@@ -18,7 +18,12 @@ def rng():
 @pytest.mark.parametrize("closing", [(1,), (0.5, 1), (0.1, 0.9, 1), (0.8, 0.96, 0.99, 1)])
 @pytest.mark.parametrize(
     ("steps", "joints", "fingers", "noise", "used"),
-    [(50, 6, 1, 0, 10), (200, 6, 2, 1e-4, 9), (200, 2, 16, 1e-3, 1), (3000, 7, 3, 4e-4, 2)],
+    [
+        (50, 6, 1, 0, 10),
+        (200, 6, 2, 1e-4, 9),
+        (200, 2, 16, 1e-3, 1),
+        pytest.param(3000, 7, 3, 4e-4, 2, marks=pytest.mark.long),
+    ],
 )
 def test_a_reset_is_told_from_a_gripper(rng, closing, steps, joints, fingers, noise, used):
     episodes = [
@@ -52,6 +57,23 @@ def test_a_reset_of_the_object_alone_is_found_when_the_arm_goes_home(rng):
     assert seen([joined(episode(), episode()), *(episode() for _ in range(9))]) == {
         (0, "jump"): 100
     }
+
+
+def test_resets_are_found_where_a_swing_is_faster_than_many_a_reset(rng):
+    def swing_up():
+        """A pendulum goes from anywhere to upright, at up to half a radian in a step."""
+        time = np.arange(200)
+        angle = (
+            rng.choice([-1, 1])
+            * rng.uniform(0.5, 3)
+            * np.exp(-((time / 30) ** 2))
+            * np.cos(time / 5)
+        )
+        return {"state": np.c_[np.cos(angle), np.sin(angle), 20 * np.gradient(angle)]}
+
+    episodes = [joined(swing_up(), swing_up()) if n < 5 else swing_up() for n in range(30)]
+    found = {key: step for key, step in seen(episodes).items() if key[1] != "idle_end"}
+    assert found == {(number, "jump"): 200 for number in range(5)}
 
 
 def switching_goal(rng, steps, happens):
@@ -96,7 +118,7 @@ def darting(rng, steps, happens):
     return reach(rng, steps) + happens * share[:, None] * rng.uniform(1, 2, 6)
 
 
-@pytest.mark.parametrize("steps", [50, 2000])
+@pytest.mark.parametrize("steps", [50, pytest.param(2000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize(
     "motion",
@@ -271,7 +293,8 @@ def test_what_holds_for_a_reason_is_not_stuck(rng, robot, count):
 
 @pytest.mark.parametrize("command", ["position", "rate"])
 @pytest.mark.parametrize(
-    ("fps", "usual", "odd", "noise"), [(5, 1, 3, 0), (50, 3, 8, 1e-3), (1000, 40, 120, 1e-3)]
+    ("fps", "usual", "odd", "noise"),
+    [(5, 1, 3, 0), (50, 3, 8, 1e-3), pytest.param(1000, 40, 120, 1e-3, marks=pytest.mark.long)],
 )
 def test_the_usual_lag_is_measured_and_other_lags_are_found(rng, command, fps, usual, odd, noise):
     lags = [usual] * 6 + [odd, -odd]
@@ -332,6 +355,28 @@ def test_a_gentle_start_and_stop_are_not_idle(rng, steps, noise):
     share = 10 * time**3 - 15 * time**4 + 6 * time**5
     states = [share * rng.uniform(1, 2, 6) + rng.normal(0, noise, (steps, 6)) for _ in range(5)]
     assert seen([{"state": state} for state in states]) == {}
+
+
+def test_a_state_that_stops_for_good_is_idle_while_only_noise_goes_on(rng):
+    episodes = [
+        {"state": reach(rng, 100, noise=0.05), "action": rng.normal(size=(100, 2))}
+        for _ in range(6)
+    ]
+    episodes[0]["state"][70:] = episodes[0]["state"][70]
+    assert seen(episodes) == {(0, "idle_end"): 70}
+
+
+def test_an_unused_joint_that_settles_is_no_outlier(rng):
+    episodes = [arm(rng, 400) for _ in range(5)]
+    for episode in episodes:
+        episode["state"][:, 0] = np.r_[0.003, 0, np.linspace(-0.003, -0.0029, 398)]
+    episodes[3]["state"][200, 0] = 1
+    assert seen(episodes) == {(3, "outlier"): 200}
+
+
+def test_jerky_motion_is_not_idle_until_the_gripper_closes(rng):
+    walks = [rng.normal(size=(60, 3)).cumsum(axis=0) for _ in range(10)]
+    assert seen([with_gripper(rng, {"state": own[:-1], "action": own[1:]}) for own in walks]) == {}
 
 
 def test_a_gripper_that_opens_at_rest_is_not_idle(rng):

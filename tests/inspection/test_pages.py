@@ -1,12 +1,9 @@
 """The pages, in a real browser where Chromium and its driver are on the PATH."""
 
 import json
-import os
-import shutil
 
 import numpy as np
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
@@ -15,34 +12,6 @@ import trackway
 from tests.support import demo, make_dataset, smooth_frames, solid
 from tests.support.commands import page_content, pixels, trackway_prints
 from tests.support.lerobot import painted, read_painted
-
-QUIET = (
-    *("headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking"),
-    *("disable-component-update", "disable-sync", "disable-dev-shm-usage", "window-size=1200,900"),
-    "host-resolver-rules=MAP * ~NOTFOUND",
-)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("install chromium and chromedriver")
-    os.environ |= {"SE_OFFLINE": "true", "SE_AVOID_STATS": "true"}
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in (*QUIET, *["no-sandbox"] * (os.geteuid() == 0)):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
-        yield started
-
-
-@pytest.fixture
-def browser(chromium):
-    yield chromium
-    # A script error, or anything that the page tried to load, would be logged.
-    assert chromium.get_log("browser") == []
 
 
 def find(browser, selector):
@@ -216,3 +185,14 @@ def test_augmentation_left_to_the_accelerator_is_shown_applied(mixture, tmp_path
             np.testing.assert_allclose(
                 [pixels(own) for own in frames], expected[row["row"]], atol=3
             )
+
+
+def test_a_trimmed_episode_is_shown_at_its_stored_steps(browser, planted, tmp_path):
+    (edits := tmp_path / "edits.json").write_text('{"episodes": {"2": {"keep": [3, 33]}}}')
+    trackway_prints("inspect", planted[0], "--edits", edits, "--html", tmp_path / "d.html")
+    browser.get((tmp_path / "d.html").as_uri())
+    assert "trim 1 by 10 steps" in texts(browser, "#splits .note")[0]
+    find(browser, "[data-kind=outlier] a")[0].click()
+    assert texts(browser, "#position") == ["step 5 of 3 to 32"]
+    assert "[1] 1000000" in texts(browser, ".reading")
+    assert float(find(browser, ".cursor")[0].get_attribute("x1")) == pytest.approx(600 * 2 / 29)

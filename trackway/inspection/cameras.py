@@ -62,7 +62,7 @@ def _odd_sizes(sizes: np.ndarray) -> tuple[int, int]:
 
 def _odd_one(frames: Sequence[np.ndarray]) -> list[int]:
     """The first frame that begins or ends unlike the first of all. A format has fixed marks there."""
-    ends = ((bytes(data[:2]), bytes(data[-2:])) for data in map(memoryview, frames))
+    ends = (frame[:2].tobytes() + frame[-2:].tobytes() for frame in frames)
     first = next(ends)
     return next(([step] for step, marks in enumerate(ends, 1) if marks != first), [])
 

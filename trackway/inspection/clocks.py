@@ -19,8 +19,8 @@ def timestamp_gaps(key: str, episode: Episode) -> Iterator[Sighting]:
         return
     stamps = stamps[steps]
     # Integers are subtracted as such, since a float cannot hold a Unix time in nanoseconds.
-    intervals = np.diff(stamps.astype(np.float64 if stamps.dtype.kind == "f" else np.int64))
-    intervals = intervals / np.diff(steps)
+    exact: np.ndarray = stamps.astype(np.float64 if stamps.dtype.kind == "f" else np.int64)
+    intervals = np.diff(exact) / np.diff(steps)
     is_float32 = stamps.dtype.kind == "f" and (stamps == stamps.astype(np.float32)).all()
     rounding = float(np.spacing(np.float32(np.abs(stamps).max()))) if is_float32 else 0.0
     forwards, backwards = np.sort(intervals[intervals > 0]), np.flatnonzero(intervals < 0)

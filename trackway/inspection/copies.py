@@ -8,7 +8,8 @@ from trackway.inspection.findings import Sighting
 from trackway.inspection.signals import Signals, is_isolated
 
 _LEAST_STEPS, _LEAST_CHANGES, _ROWS_COMPARED = 5, 4, 32
-_SHARE_OF_A_STEP, _SHARE_OF_THE_SPREAD = 0.25, 0.1
+_SHARES_OF_A_STEP = 0.25, 0.03  # that an error may be, if it is noise and if it is not
+_SHARE_OF_THE_SPREAD = 0.1
 _MOST_LEAD = 0.5  # steps, where the next state has 1
 
 
@@ -43,8 +44,8 @@ def _is_copy(actions: np.ndarray, state: np.ndarray) -> np.ndarray:
     steps[is_leap] = errors[:-1][is_leap] = 0
     size = _rms(errors)
     moves = (steps != 0).sum(axis=0) >= _LEAST_CHANGES
-    is_copy = moves & (size < _SHARE_OF_A_STEP * _rms(steps))
     is_noise = _rms(np.diff(errors, axis=0)) > size
+    is_copy = moves & (size < np.where(is_noise, *_SHARES_OF_A_STEP) * _rms(steps))
     is_unsure = moves & ~is_copy & is_noise & (size < _SHARE_OF_THE_SPREAD * state.std(axis=0))
     if is_unsure.any():
         # The lead is the slope of the error over the step. Both hold the sensor's noise, which

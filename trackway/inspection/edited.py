@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +50,11 @@ def kept_episodes(
 
 def _trimmed(schema: Schema, episode: Episode, kept: range) -> Episode:
     rows, is_cut_short = slice(kept.start, kept.stop), kept.stop < episode.length
-    numbers, texts, frames = (
-        {key: column[rows] if key in schema.steps else column for key, column in columns.items()}
-        for columns in (episode.numbers, episode.texts, episode.frames)
-    )
+
+    def cut(columns: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: part[rows] if key in schema.steps else part for key, part in columns.items()}
+
+    numbers = cut(episode.numbers)
     # The marks of its ends move with them, and a cut end is a truncation.
     for key, end in (("is_first", 0), ("is_last", -1)):
         if key in numbers and episode.numbers[key][end].any():
@@ -66,8 +68,8 @@ def _trimmed(schema: Schema, episode: Episode, kept: range) -> Episode:
         len(kept),
         episode.has_filler and not is_cut_short,
         numbers,
-        texts,
-        frames,
+        cut(episode.texts),
+        cut(episode.frames),
         # These cannot be cut, so they are alike only where the same steps are kept.
         {key: data + repr(kept).encode() for key, data in episode.undecoded.items()},
         kept.start,

@@ -11,6 +11,7 @@ from trackway.inspection.signals import Usual
 
 _LEAST_IDLE_STEPS, _IDLE_SHARE, _SURELY_IDLE_STEPS, _SURELY_IDLE_SECONDS = 10, 0.1, 50, 1
 _REST_TOLERANCES = 0.002, 0.25  # of a column's range, whatever its noise
+_WANDER = 0.03  # of a column's range
 _UNDER_WAY = 10  # tolerances
 
 
@@ -63,7 +64,7 @@ def _rewards(episode: Episode) -> np.ndarray:
     if "reward" not in episode.numbers:
         return np.zeros(0)
     # Another tool may pay at the step that holds a filler action.
-    rewards = np.nan_to_num(episode.numbers["reward"].sum(axis=1, dtype=np.float64))
+    rewards = np.nan_to_num(episode.numbers["reward"], posinf=0, neginf=0).sum(1, np.float64)
     return rewards if rewards[-1] else rewards[: episode.length - episode.has_filler]
 
 
@@ -105,7 +106,10 @@ def _steps_at_rest(
     `path` is from the start, in usual ranges.
     """
     tolerance = np.clip(6 * noise, *_REST_TOLERANCES)
-    if (rest := _steps_within(path, tolerance)) == len(path):
+    rest = _steps_within(path, tolerance)
+    if rest < _LEAST_IDLE_STEPS or _wanders(path[: 3 * rest // 4]):
+        return 0, 0
+    if rest == len(path):
         return len(path) if noise.min() < _REST_TOLERANCES[0] else 0, 0
     # Jitter that goes on just the same afterwards is no rest.
     stride = max(1, min(rest, len(path) - rest) // 10)  # At a high rate, single steps are noise.
@@ -116,6 +120,12 @@ def _steps_at_rest(
     return rest, _steps_within(path[rest:], np.minimum(_UNDER_WAY * tolerance, 0.3))
 
 
+def _wanders(path: np.ndarray) -> bool:
+    """Jerky motion passes for noise from step to step, but noise goes nowhere."""
+    noise = np.diff(path, 2, axis=0).std(axis=0) / math.sqrt(6)
+    return bool(((path.std(axis=0) > 1.5 * noise) & (np.ptp(path, axis=0) > _WANDER)).any())
+
+
 def _steps_within(path: np.ndarray, tolerance: np.ndarray) -> int:
     above, below = path > tolerance, path < -tolerance
     has_left = (above[:-2] & above[1:-1] & above[2:]) | (below[:-2] & below[1:-1] & below[2:])
@@ -123,5 +133,5 @@ def _steps_within(path: np.ndarray, tolerance: np.ndarray) -> int:
     return len(path) if rest == len(has_left) else rest
 
 
-def _leading(flags: np.ndarray) -> int:
-    return len(flags) if flags.all() else int(flags.argmin())
+def _leading(flags: np.ndarray | np.bool_) -> int:
+    return flags.size if flags.all() else int(flags.argmin())

@@ -20,7 +20,7 @@ _MAJORITY, _RARE_MAJORITY, _RARE_BENDS = 3, 1.5, 3
 _TRAVEL_STEPS = 7  # A burst of fewer is a switch.
 _TURNS = math.tau, math.pi, 360, 180  # Half a turn is how Euler angles pass a pole.
 _MAY_BREAK = re.compile(
-    r"(?<![a-z])(q?vel(?!c)|speed|twist|q?acc(el|(?![a-z]))|gyro|imu|force|torque|effort|wrench"
+    r"(?<![a-z])(q?vel|speed|twist|q?acc(el|(?![a-z]))|gyro|imu|force|torque|effort|wrench"
     r"|contact|tactile|goal|target|grip)",
     re.IGNORECASE,
 )
@@ -46,6 +46,10 @@ def jumps(
     if not (suspects.any() and _is_gradual(steps[:, suspects]).any()):  # as with most grippers
         return
     votes &= _is_gradual(steps)
+    # The sine of a swing's angle is as its acceleration, and is a position all the same.
+    is_angle = np.zeros_like(votes)
+    for columns in with_norm(state, 2, 1, 0.005):
+        is_angle[columns] = True
     for step in np.flatnonzero((is_sudden & votes).any(axis=1)).tolist():
         sizes, limits = _breaks(usual, steps, step)
         is_judged = votes & np.isfinite(state[step : step + 2]).all(axis=0)
@@ -53,16 +57,16 @@ def jumps(
         if excused is not None:
             is_judged &= ~excused[step]
         broken, whole = is_judged & (sizes > limits), is_judged & (sizes <= limits)
-        broken[broken] = ~_is_rate_of(state[:, broken], steps[:, whole], step)
+        unsure = broken & ~is_angle
+        broken[unsure] = ~_is_rate_of(state[:, unsure], steps[:, whole], step)
         # A column that goes on speaks against a reset only as far as one would have moved it.
         is_far = np.abs(usual.starts - state[step]) > limits
         margins = np.where(whole, 1 - sizes / np.fmax(limits, 1e-30), 0)
         against = margins * (is_far.mean(axis=0) if len(is_far) else 1)
         is_rare = broken & (sizes > _RARE_BENDS * usual.largest_bend)
         switches = (is_sudden[step] & ~votes).any()
-        if (broken & is_sudden[step]).any() and _is_carried(
-            signals, broken, is_rare, against, switches
-        ):
+        is_carried = _is_carried(signals, broken, is_rare, against, switches)
+        if is_carried and (broken & is_sudden[step]).any():
             column = int(np.where(broken, sizes / np.fmax(limits, 1e-30), 0).argmax())
             before, after = state[step : step + 2, column]
             others = f", as {broken.sum()} dimensions jump" if broken.sum() > 1 else ""

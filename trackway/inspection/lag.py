@@ -23,7 +23,7 @@ from trackway.inspection.links import (
 from trackway.inspection.signals import Signals
 
 _MOST_LINKS, _LEAST_STEPS, _LEAST_MOTION = 8, 6, 0.03
-_LEAST_SHIFT, _SHIFT_SHARE, _SHIFT_DEVIATIONS = 0.7, 0.25, 6
+_LEAST_SHIFT, _SHIFT_SHARE, _SHIFT_DEVIATIONS = 0.7, 0.35, 6
 _SURE_CORRELATION, _MOST_WILD = 0.9, 0.15
 
 
@@ -32,7 +32,7 @@ class Fit(NamedTuple):
 
     lags: np.ndarray
     correlations: np.ndarray
-    count: float  # of the values that were compared, without those that overlap or hardly move
+    compared: float  # how many values, without those that overlap or hardly move
 
     def peak(self, expected: float) -> tuple[float, float]:
         """The best lag and its correlation. Of peaks as high as each other, the nearest."""
@@ -54,7 +54,7 @@ class Fit(NamedTuple):
         there = max(0, self.correlations[np.abs(self.lags - lag).argmin()])
         ratio = (1 - there**2 + 1e-4) / (1 - best**2 + 1e-4)
         # Among many lags, one fits well by chance.
-        return bool(ratio > 1.2 and self.count * np.log(ratio) > 2 + 3 * np.log(len(self.lags)))
+        return bool(ratio > 1.2 and self.compared * np.log(ratio) > 2 + 3 * np.log(len(self.lags)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,11 @@ class Lag:
         deviation = _low_median(np.abs(peaks - steps))
         if deviation > max(1, through.stride, abs(steps) / 2, fits[0].lags[-1] / 20):
             return None
-        tolerance = max(_LEAST_SHIFT, _SHIFT_SHARE * abs(steps), _SHIFT_DEVIATIONS * deviation)
+        if abs(steps) > 0.9 * np.median([fit.lags[-1] for fit in fits]):  # where the search ended
+            return None
+        # A soft joint lags by more or less with the motion, by more than a few episodes may show.
+        softness = min(_SHIFT_SHARE * abs(steps), 30 * deviation if len(fits) > 3 else np.inf)
+        tolerance = max(_LEAST_SHIFT, _SHIFT_DEVIATIONS * deviation, softness)
         # An episode that is out of step fits as well as the rest. Many poor fits are chance.
         agrees = np.abs(peaks - steps) <= tolerance
         correlation = float(np.median(correlations[agrees]))
@@ -118,7 +122,15 @@ class Lag:
             is_ahead=bool(steps < earliest),
         )
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is not worth looking through another filter."""
+        is_plain = self.through.stride == 1 and abs(self.steps) < 5
+        return self.correlation > (_SURE_CORRELATION if is_plain else 0.999)
+
     def is_better_than(self, other: "Lag") -> bool:
+        if self.is_ahead != other.is_ahead:  # A velocity, too, swings ahead of a position command.
+            return self.correlation > other.correlation + (0.02 if self.is_ahead else -0.02)
         is_clearer = 1 - self.correlation < (1 - other.correlation) / 2
         return self.tolerance < other.tolerance * (1.2 if is_clearer else 0.5)
 
@@ -182,7 +194,8 @@ class Lag:
 def measure_lag(sample: Sequence[Pair], fps: float | None) -> tuple[Lag | None, list[Link]]:
     """Through the filter that pins it down best. Also gives the links of all the commands."""
     length = float(np.median([len(state) for state, _ in sample] or [0]))
-    best, clearest = None, []
+    best: Lag | None = None
+    clearest: list[Link] = []
     for through in filters_for(length) if sample else ():
         links = find_links(sample, through, longest_lag(length, fps))
         if through.order == 1 and _clarity(links) > _clarity(clearest) + 0.1:
@@ -190,7 +203,7 @@ def measure_lag(sample: Sequence[Pair], fps: float | None) -> tuple[Lag | None, 
         lag = Lag.of(sample, links, through, fps)
         if lag and (not best or lag.is_better_than(best)):
             best = lag
-        if best and best.correlation > (_SURE_CORRELATION if best.through.stride == 1 else 0.999):
+        if best and best.is_settled:
             break
     return best, clearest
 

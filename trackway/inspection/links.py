@@ -80,17 +80,17 @@ def find_links(sample: Sequence[Pair], through: Filter, reach: int) -> list[Link
     scores, links = correlations - cost, []
     for action in range(width):
         choices = scores[:, action::width]
-        at, kind, state = np.unravel_index(choices.argmax(), choices.shape)
+        at, kind, state = map(int, np.unravel_index(choices.argmax(), choices.shape))
         command = action + kind * width
         curve = correlations[:, command, state]
         while (near := curve[max(0, at - 1) : at + 2]).max() > curve[at] + 1e-6:  # to the very top
-            at = max(0, at - 1) + near.argmax()
+            at = max(0, at - 1) + int(near.argmax())
         correlation = float(curve[at])
         # Smooth signals agree by chance, unless they do so through many turns.
         turns = min(_turns(commands[:, command]), _turns(moves[:, state]), len(rows))
         is_significant = turns * correlation**2 > _LEAST_SIGNIFICANCE**2 * (1 - correlation**2)
         if correlation > _LEAST_CORRELATION and is_significant:
-            links.append(Link(action, int(state), bool(kind), int(lags[at]), correlation))
+            links.append(Link(action, state, bool(kind), int(lags[at]), correlation))
     return sorted(links, key=lambda link: -link.correlation)
 
 

@@ -11,7 +11,8 @@ from trackway.inspection.reading import Episode
 from trackway.inspection.signals import Signals, Usual, with_norm
 
 _OUTLIER_SPANS = 5  # past the usual range
-_AT_REST, _NEGLIGIBLE = 0.02, 0.002  # of the widest range among the columns
+# Of the widest range among the columns.
+_AT_REST, _NEGLIGIBLE, _FIXED = 0.02, 0.002, 0.2
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
 
 
@@ -47,5 +48,6 @@ def _margin(usual: Usual) -> np.ndarray:
     # A gripper that is seldom used has only its sensor's noise for a range, so it borrows one.
     widest = usual.span[usual.is_smooth].max(initial=0)
     span = np.where(usual.is_noisy & (usual.span < _AT_REST * widest), widest, usual.span)
-    span = np.maximum(span, _NEGLIGIBLE * widest)  # An unused joint may still settle at the start.
+    # So, in part, do an unused joint that settles, and a goal that few episodes have shown.
+    span = np.maximum(span, np.where(usual.largest_step > 0, _NEGLIGIBLE, _FIXED) * widest)
     return np.where(usual.span > 0, _OUTLIER_SPANS * span, of_constant)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,7 +15,7 @@ from trackway.inspection.reading import Episode
 WIDEST = 256  # Wider fields are embeddings or point clouds, whose single columns mean little.
 _COLUMNS_OF_WIDE, _LEAST_STEPS_TO_TRIM, _ISOLATED_STEPS = 32, 20, 4
 _NOISE_STEP = 0.4  # of a column's range: one that often moves this far in a step is never at rest
-_ROUNDING = {"lower": np.floor, "higher": np.ceil, "nearest": np.round}
+_ROUNDING: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": np.round}
 _UNIT = r"[mµun]?s|[mun]?secs?|(milli|micro|nano)?seconds|millis|micros|nanos"
 # `cycle_time` may be a duration, so only a stamp may follow any word.
 _CLOCK = re.compile(
@@ -102,24 +102,25 @@ class Usual(NamedTuple):
             for part in (values, *(np.abs(np.diff(values, n, axis=0)) for n in (1, 2)))
         )
         return cls(
-            quantile(ordered, 0.01, inwards[0]),
-            quantile(ordered, 0.99, inwards[1]),
-            *(quantile(part, at, "lower") for part in (changes, bends) for at in (0.95, 1)),
-            values[:1].copy(),
+            low=quantile(ordered, 0.01, inwards[0]),
+            high=quantile(ordered, 0.99, inwards[1]),
+            step=quantile(changes, 0.95, "lower"),
+            largest_step=quantile(changes, 1, "lower"),
+            bend=quantile(bends, 0.95, "lower"),
+            largest_bend=quantile(bends, 1, "lower"),
+            starts=values[:1].copy(),
         )
 
     @classmethod
     def of_episodes(cls, episodes: Sequence["Usual"], width: int) -> "Usual":
-        shares = 0.25, 0.75, 0.75, 0.75, 0.75, 0.75
+        shares = 0.25, 0.75, 0.75, 0.75, 0.75, 0.7  # One episode in three may have a reset.
         parts = np.empty((len(shares), len(episodes), width))
         for at, episode in enumerate(episodes):
             parts[:, at] = np.broadcast_arrays(*episode[: len(shares)])
         parts.sort(axis=1)
         starts = [episode.starts for episode in episodes if episode.starts.size]
-        return cls(
-            *(quantile(part, at, "nearest") for part, at in zip(parts, shares, strict=True)),
-            np.vstack([np.empty((0, width)), *starts]),
-        )
+        usual = [quantile(part, at, "nearest") for part, at in zip(parts, shares, strict=True)]
+        return cls._make([*usual, np.vstack([np.empty((0, width)), *starts])])
 
     @property
     def span(self) -> np.ndarray:

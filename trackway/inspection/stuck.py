@@ -59,8 +59,7 @@ def side_by_side(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def longest_holds(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Of one episode, for each column. A value that has converged does not count, nor does
-    an action at zero or at its limit."""
+    """For each column, but for values that have converged, and actions at zero or at a limit."""
     values = side_by_side(parts)
     longest = np.ones(values.shape[1])
     if len(columns := np.flatnonzero((values[1:] == values[:-1]).any(axis=0))):
@@ -169,6 +168,8 @@ class Streams:
             is_other = ~self._is_action[column] & self._is_smooth[column]
         else:
             is_other = self._is_action[column]
+        if hold.column not in self._partners:  # A goal or a gripper holds whatever the rest do.
+            is_other &= (np.bincount(holds.column)[column] > 8) | (holds.value[long] == 0)
         first, stop = hold.steps.start, hold.steps.stop
         apart = np.maximum(np.abs(start - first), np.abs(start + length - stop))
         return bool((is_other & (apart <= 1 + (stop - first) / 4)).any())
@@ -201,11 +202,15 @@ class Streams:
             if is_action and not (goes_on or leaps):
                 return False
             is_abrupt |= goes_on
-        if not is_unusual or leaps:
-            return bool(is_unusual)
-        if self._is_noisy[column] and is_abrupt and is_moving.any():
+        if not is_unusual:
+            return False
+        if leaps:
             return True
-        is_cut_off = steps.stop == len(values) or ((is_whole_field or is_action) and not is_extreme)
+        is_last = steps.stop == len(values)
+        # At the end it takes more than noise elsewhere to tell a stale state from an idle one.
+        if self._is_noisy[column] and is_abrupt and is_moving.any() and (is_action or not is_last):
+            return True
+        is_cut_off = is_last or ((is_whole_field or is_action) and not is_extreme)
         return bool(is_abrupt and goes_on and is_cut_off)
 
     def _partners_part(self, values: np.ndarray, hold: Suspect) -> tuple[bool, bool]:
@@ -221,9 +226,8 @@ class Streams:
         if stop - start <= 4 * link.lag:
             return False, goes_on
         if self._is_action[hold.column]:
-            return bool(
-                np.ptp(values[start + 3 * link.lag : stop, partner]) > least and goes_on
-            ), goes_on
+            has_moved = np.ptp(values[start + 3 * link.lag : stop, partner]) > least
+            return goes_on and bool(has_moved), goes_on
         # An obstacle stops a joint from going on, but never from going back.
         commands = values[max(0, start - link.lag) : stop - 2 * link.lag - 1, partner]
         heading = np.sign(values[start, hold.column] - values[start - 1, hold.column])
