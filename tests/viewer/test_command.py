@@ -12,7 +12,7 @@ import httpx2
 import psutil
 import pytest
 
-from tests.support import BIN, assert_one_line_error, run
+from tests.support import BIN, ROOT, assert_one_line_error, run
 from tests.support.bucket import SHARDS
 from tests.support.commands import trackway_prints
 from tests.viewer import rlds
@@ -101,6 +101,15 @@ def test_a_large_bucket_is_read_only_as_far_as_the_user_asks(
     client.http.put("/api/scan", json={"extent": "all"})
     assert client.scan().ids(finding="non_finite") == [3]
     assert {request.method for request in bucket.requests(url)} <= {"GET", "HEAD"}
+
+
+@pytest.mark.long
+def test_an_index_that_checks_only_whole_records_is_not_scanned_in_a_bucket(view, bucket):
+    url = bucket.upload(ROOT / "tests/stored/v1/corridor")
+    client = view(url, extent="instructions")
+    bucket.forget()
+    assert None not in client.scan().ids() and bucket.requests(url, SHARDS) == []
+    assert "error" not in client.get("episodes/1")
 
 
 @pytest.mark.long

@@ -15,6 +15,7 @@ from trackway.data.storage.description import Description
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import find_splits, first_episode_ids, read_schema
 from trackway.data.storage.shards import StoredSplit
+from trackway.data.storage.split_index import WholeIndex
 from trackway.data.storage.stores import locate_folder
 from trackway.data.stored_episodes import StoredEpisodes
 from trackway.errors import TrackwayError
@@ -77,7 +78,13 @@ class Dataset:
         return range(row, self._shard_stops[bisect.bisect(self._shard_stops, row)])
 
     def indexed_rows(self) -> list[range]:
-        return [rows for split, rows in self.splits.items() if self._splits[split].stored]
+        """Those whose `summaries` are cheap. With format 1, a bucket must send whole records."""
+        return [
+            rows
+            for split, rows in self.splits.items()
+            if (stored := self._splits[split].stored)
+            and (stored.is_mapped or not isinstance(stored.index, WholeIndex))
+        ]
 
     def rows(self) -> Iterator[tuple[int, str, int | None, int | None]]:
         """Each row with its split, and with its id and length if no record must be read for them."""
