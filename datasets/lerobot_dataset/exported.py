@@ -86,9 +86,10 @@ class Exported:
         if isinstance(column, Frames):
             if final is None:
                 return column
-            image = final[name][0].as_py()["bytes"]
+            last = final[name][0].as_py()["bytes"]
             # A video's frames are encoded afresh, and the last must become the same kind of image.
-            last = decode(np.frombuffer(image, np.uint8)) if feature["dtype"] == "video" else image
+            if feature["dtype"] == "video":
+                last = decode(np.frombuffer(last, np.uint8))
             return Frames(column.count + 1, lambda: itertools.chain(column.read(), [last]))
         parts = [column, *([] if final is None else [features.column(final, name, feature, [])])]
         values = np.concatenate([part[:] for part in parts])

@@ -49,7 +49,7 @@ class LeRobotReader(Reader):
 
     @functools.cached_property
     def _exported(self) -> Exported | None:
-        return self._meta.layout and Exported(self._meta, self._meta.layout)
+        return Exported(self._meta, self._meta.layout) if self._meta.layout else None
 
     @property
     def keeps_extra(self) -> bool:  # type: ignore[override]

@@ -18,7 +18,7 @@ from pipelines.export.settings import ExportSettings
 from pipelines.export.source import list_shards
 from pipelines.export.survey import Survey
 from pipelines.export.work import Plan, Work
-from pipelines.export.writer import open_writer
+from pipelines.export.writer import Writer, open_writer
 from pipelines.indexing.dataset import address_of
 from pipelines.sources.listing import absolute
 from pipelines.sources.range_cache import range_cache
@@ -34,9 +34,9 @@ from trackway.text import counted, first_few
 log = logging.getLogger("trackway.export")
 
 _FAULTS_SHOWN, _IDS_SHOWN = 3, 50
-# An export mostly copies and encodes outside the GIL, so processes pay for their start later than
-# they do in a conversion.
-_THREADS_SUFFICE = 32
+# What a job weighs where threads or processes are chosen, in the bytes of a conversion. Bytes are
+# copied and encoded outside the GIL, but each episode holds it for a while.
+_BYTE_WEIGHT, _EPISODE_WEIGHT = 1 / 32, 2 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,21 +115,18 @@ def export(
             work.write_plan(plan)
         if pending := [part for part in plan.parts if part.number not in finished]:
             remove_all([work.out / name for name in writer.markers])  # It is whole no longer.
-            size = sum(part.size for part in pending)
-            job.run(
-                "Exporting", {part.number: part.episodes for part in plan.parts}, finished, size
-            )
-        writer = open_writer(plan)
+            episodes = {part.number: part.episodes for part in plan.parts}
+            job.run("Exporting", episodes, finished, sum(part.size for part in pending))
+        writer = open_writer(plan)  # The plan now has its parts and its tasks.
         writer.publish(work)
+    return _outcome(plan, survey, writer)
 
-    fillers = plan.settings.format == "rlds"
-    splits = {
-        name: {
-            "episodes": totals["episodes"],
-            "steps": totals["rows"] + fillers * totals["fillers"],
-        }
-        for name, totals in plan.split_totals().items()
-    }
+
+def _outcome(plan: Plan, survey: Survey, writer: Writer) -> Exported:
+    splits = {}
+    for name, totals in plan.split_totals().items():
+        fillers = totals["fillers"] if plan.settings.format == "rlds" else 0
+        splits[name] = {"episodes": totals["episodes"], "steps": totals["rows"] + fillers}
     left_out = sum(s.stamp.episodes for s in plan.shards) - sum(p.episodes for p in plan.parts)
     episodes = {"left_out": left_out} | {how: survey.counts[how] for how in ("trimmed", "reworded")}
     fields = plan.contents.left_out + writer.left_out
@@ -161,18 +158,19 @@ class _Job:
         self.launch.check_reach(*self._places)
 
     def run(self, label: str, episodes: Mapping[int, int], finished: set[int], size: int) -> None:
-        """`episodes` counts those of each task in the round."""
+        """`episodes` counts those of each task in the round, and `size` is the bytes left to do."""
         if pending := episodes.keys() - finished:
             workers = min(self._workers or usable_cores(), len(pending))
+            weight = size * _BYTE_WEIGHT + sum(episodes[n] for n in pending) * _EPISODE_WEIGHT
             with watched_tasks(self.work, label, episodes):
-                self.start(range(min(pending), max(pending) + 1), workers, size)
+                self.start(range(min(pending), max(pending) + 1), workers, weight)
             check_finished(self.work, episodes)
 
-    def start(self, tasks: range, workers: int, size: int) -> None:
+    def start(self, tasks: range, workers: int, weight: float) -> None:
         from pipelines.export.pipeline import build
 
         steps, record = functools.partial(build, *self._places, tasks), self.work.folder / JOB_FILE
-        self.launch.execute(steps, workers, size / _THREADS_SUFFICE, *self._places, record=record)
+        self.launch.execute(steps, workers, weight, *self._places, record=record)
 
 
 def _survey(job: _Job, plan: Plan, finished: set[int]) -> Survey:

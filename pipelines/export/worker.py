@@ -149,7 +149,6 @@ class Worker:
                             f"{path} changed while it was being exported. Export into a new folder."
                         )
                     yield self._edited(shard, place, self._parsed(shard, place, data))
-                    del data  # so that it is not held beside the next
 
     def _write(self, part: Part) -> None:
         paths = {key: self._work.out / name for key, name in part.files.items()}

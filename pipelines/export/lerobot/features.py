@@ -26,6 +26,7 @@ REWARD, DISCOUNT, CAMERA = "next.reward", "next.discount", "observation.images."
 BOOKKEEPING = {DONE: "bool", TRUNCATED: "bool", "timestamp": "float32"}
 BOOKKEEPING |= dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), "int64")
 
+# Readers take `next.success` for a terminal end, even where the end has been trimmed off.
 _RESERVED = re.compile(r"(action|observation|next\.).*|(sub)?task(_index)?|info", re.DOTALL)
 _CONVERTERS_KEYS = ("action", "reward", "discount", LANGUAGE, *DERIVED_KEYS)
 _MOST_AXES = 5
@@ -148,10 +149,8 @@ class Features:
         return Feature(tuple(keys), dtype, (sum(widths.values()),), joined or None)
 
     def _add(self, key: str, field: Field) -> None:
-        name, is_observed = (
-            _as_converted(key, field).replace("/", "."),
-            is_under("observation", key),
-        )
+        name = _as_converted(key, field).replace("/", ".")
+        is_observed = is_under("observation", key)
         if is_observed and field.is_image:
             name = CAMERA + name.removeprefix("observation.").removeprefix("images.")
         elif key in ("reward", "discount") and field.is_numeric and field.size == 1:

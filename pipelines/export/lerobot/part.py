@@ -91,7 +91,7 @@ class PartWriter:
             self._tables[DATA].add(rows(range(episode.taken)[start : start + block], embedded))
         if episode.has_filler:
             self._tables[FINAL_STEPS].add(rows(range(episode.taken, episode.length), list(frames)))
-        spans = {}
+        spans: dict[str, Any] = {}
         for name in frames:
             spans |= self._add_pixels(episode, name, frames[name])
         self._tables[EPISODES].add(self._listing(episode, tasks, spans))
