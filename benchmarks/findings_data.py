@@ -1,4 +1,7 @@
-"""The public datasets that faults are planted in, and which of them thresholds were chosen on."""
+"""The public datasets that faults are planted in, and which of them thresholds were chosen on.
+
+docs/benchmarks.md lists what was changed after the held-out ones were first run.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -6,6 +6,7 @@ import argparse
 import json
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,12 @@ from trackway import flags
 from trackway.config import as_list
 from trackway.data.flags import dataset_name
 from trackway.errors import TrackwayError
-from trackway.files import atomic_file
+from trackway.files import AnyPath, atomic_file
 from trackway.inspection.findings import KINDS, exclusion_list, is_named
 from trackway.text import counted
 
 if TYPE_CHECKING:
-    from trackway.data.storage.edits import EditsFile
+    from trackway.data.storage.edits import Edits, EditsFile
     from trackway.inspection.examine import Report
 
 
@@ -57,7 +58,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from trackway.data.storage.edits import EditsFile, locate_edits, read_edits
     from trackway.inspection import text
     from trackway.inspection.overview import Overview
 
@@ -67,17 +67,12 @@ def run(parsed: argparse.Namespace) -> None:
     source, target = (getattr(parsed, name, None) for name in ("edits", "write_edits"))
     if (parsed.exclusions or target) and (parsed.episodes or total) < total:
         raise TrackwayError("A list from a sample would miss episodes. Drop --episodes.")
-    folder = overview.folder
-    edits = read_edits("" if target and source is None else source, folder)
-    file = EditsFile(locate_edits(target, folder), folder) if target else None
-    for path in (locate_edits(name, folder) for name in (source, target) if name):
-        outputs = (output.resolve() for output in (parsed.html, parsed.exclusions) if output)
-        if isinstance(path, Path) and path.resolve() in outputs:
-            raise TrackwayError(f"{path} is for edits. Give --html or --exclusions another file.")
     if not parsed.json:
         print(text.describe_overview(overview), end="\n\n", flush=True)
 
     from trackway.inspection.examine import examine
+
+    edits, file = _open_edits(source, target, overview.folder, (parsed.html, parsed.exclusions))
 
     report = examine(overview, parsed.episodes, parsed.verify, ignored, edits)
     print(
@@ -127,12 +122,26 @@ def _write_exclusions(path: Path, ids: list[int], total: int, dataset: str) -> N
     print(f"{path} lists {len(ids):,} of {counted(total, 'episode')}.{usage}", file=sys.stderr)
 
 
+def _open_edits(
+    source: str | None, target: str | None, folder: AnyPath, outputs: Sequence[Path | None]
+) -> tuple[Edits, EditsFile | None]:
+    """Those to apply and the file to write, so that either is refused before the work."""
+    from trackway.data.storage.edits import EditsFile, locate_edits, read_edits
+
+    for path in (locate_edits(name, folder) for name in (source, target) if name):
+        if isinstance(path, Path) and path.resolve() in [out.resolve() for out in outputs if out]:
+            raise TrackwayError(f"{path} is for edits. Give --html or --exclusions another file.")
+    if not target:
+        return read_edits(source, folder), None
+    return read_edits(source or "", folder), EditsFile(locate_edits(target, folder), folder)
+
+
 def _write_edits(file: EditsFile, report: Report, dataset: str) -> None:
     from trackway.inspection import curation, text
 
     file.reload()  # Somebody may have been editing meanwhile.
     approved = curation.approved_episodes(file.path)
-    before = file.edits
+    before = file.edits.updated({})  # without entries that say nothing
     # What was inspected is what is trained on, so the edits that were applied come along.
     edits = report.edits.updated(before.episodes)
     edits = curation.with_findings(edits, report.findings, report.active, approved)

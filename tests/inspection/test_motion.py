@@ -76,6 +76,13 @@ def test_resets_are_found_where_a_swing_is_faster_than_many_a_reset(rng):
     assert found == {(number, "jump"): 200 for number in range(5)}
 
 
+def test_a_stale_first_step_is_a_jump_and_braking_in_it_is_not(rng):
+    episodes = [{"state": reach(rng, 400)} for _ in range(6)]
+    episodes[0]["state"][0] = episodes[1]["state"][-1]
+    episodes[2]["state"][0] -= 0.15
+    assert seen(episodes) == {(0, "jump"): 1}
+
+
 def switching_goal(rng, steps, happens):
     position = reach(rng, steps, 2)
     goal = rng.uniform(-1, 1, (4, 2))[np.arange(steps) * 4 // steps * happens]

@@ -14,6 +14,13 @@ from tests.support.commands import page_content, pixels, trackway_prints
 from tests.support.lerobot import painted, read_painted
 
 
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    # A script error, or anything that the page tried to load, would be logged.
+    assert chromium.get_log("browser") == []
+
+
 def find(browser, selector):
     return browser.find_elements(By.CSS_SELECTOR, selector)
 
@@ -47,7 +54,7 @@ def test_cameras_and_plots_move_together(browser, tmp_path):
     assert [own.get_property("naturalWidth") for own in find(browser, ".cameras img")] == [64, 64]
     find(browser, "input[type=range]")[0].send_keys(Keys.END)
     assert shown_step() == 499
-    find(browser, ".plot")[1].click()
+    find(browser, ".plot svg")[1].click()
     middle = shown_step()
     assert middle == pytest.approx(250, abs=10)
     find(browser, "#own-scales")[0].click()

@@ -14,7 +14,7 @@ import numpy as np
 from trackway.inspection.findings import Sighting
 from trackway.inspection.signals import Signals, Usual, is_isolated, with_norm
 
-_SUDDEN_SHARE = 0.03  # of the usual range
+_SUDDEN_SHARE, _EDGE_SHARE = 0.03, 0.1  # of the usual range
 _NEAR_STEPS, _NEAR_BENDS, _USUAL_BENDS, _BREAK_SHARE = 5, 4, 1.5, 0.01
 _MAJORITY, _RARE_MAJORITY, _RARE_BENDS = 3, 1.5, 3
 _TRAVEL_STEPS = 7  # A burst of fewer is a switch.
@@ -114,7 +114,7 @@ def _breaks(usual: Usual, steps: np.ndarray, step: int) -> tuple[np.ndarray, np.
     floor = np.fmax(_USUAL_BENDS * usual.bend, _BREAK_SHARE * usual.span)
     limits = np.fmax(_NEAR_BENDS * bends.max(axis=0, initial=0), floor)
     # Seen from one side only, as at the first step, a mere change of speed looks like a break.
-    return sizes, limits if len(beside) > 1 else np.fmax(limits, 3 * np.abs(beside[0]))
+    return sizes, limits if len(beside) > 1 else np.fmax(limits, _EDGE_SHARE * usual.span)
 
 
 def _is_same_turn(
