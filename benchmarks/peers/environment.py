@@ -9,6 +9,16 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[2]
 
 
+def offline(work: Path) -> dict[str, str]:
+    """The variables for a peer's process."""
+    return os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_OFFLINE": "1",
+        "HF_HOME": str(work / "huggingface"),  # It caches a copy of each Parquet file.
+        "PYTHONPATH": str(ROOT),
+    }
+
+
 class Environment(NamedTuple):
     python: Path
     loader: str
@@ -16,16 +26,10 @@ class Environment(NamedTuple):
 
     def ask(self, method: str, **arguments: Any) -> Any:
         """In a new process, so that no loader's workers are left to take from the next."""
-        variables = os.environ | {
-            "HF_HUB_OFFLINE": "1",
-            "HF_DATASETS_OFFLINE": "1",
-            "HF_HOME": str(self.work / "huggingface"),  # It caches a copy of each Parquet file.
-            "PYTHONPATH": str(ROOT),
-        }
         request = json.dumps([method, arguments])
         result = subprocess.run(
             [self.python, "-m", "benchmarks.peers.trial", self.work, self.loader, request],
-            env=variables,
+            env=offline(self.work),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -20,22 +20,28 @@ KEYS = {"image": "observation.images.camera", "state": "observation.state", "act
 
 def write(source: Source, folder: Path, storage: str) -> None:
     """`storage` is the codec. The quality and the keyframe interval are LeRobot's own."""
+    record(source, folder, source.episodes, vcodec=storage, streaming_encoding=True)
+
+
+def record(source: Source, folder: Path, episodes: int, **options: Any) -> None:
+    """The first `episodes`, as video if the options name a codec, and otherwise as images."""
     arrays = {key: source.array(name) for name, key in KEYS.items()}
     features: dict[str, Any] = {
         key: {"dtype": "float32", "shape": values.shape[2:], "names": None}
         for key, values in arrays.items()
     }
-    features[KEYS["image"]] |= {"dtype": "video", "names": ["height", "width", "channels"]}
+    kind = "video" if "vcodec" in options else "image"
+    features[KEYS["image"]] |= {"dtype": kind, "names": ["height", "width", "channels"]}
     dataset = LeRobotDataset.create(
         NAME,
         FPS,
         features,
         folder,
-        vcodec=storage,
-        streaming_encoding=True,
+        use_videos=kind == "video",
         encoder_queue_maxsize=source.length + 1,  # A full queue would drop frames.
+        **options,
     )
-    for episode in range(source.episodes):
+    for episode in range(episodes):
         for step in range(source.length):
             frame = {key: np.array(values[episode, step]) for key, values in arrays.items()}
             dataset.add_frame(frame | {"task": "benchmark"})
