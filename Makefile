@@ -75,6 +75,7 @@ benchmarks: $(READY)
 	$(BIN)/python -m benchmarks.open_x
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.viewer
 
 # LeRobot brings PyTorch, 8 GB in all, and pins other versions of NumPy and OpenCV than ours.
 $(PEERS)/%/.ready: benchmarks/peers/%.txt | $(UV)

@@ -5,16 +5,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pipelines.commands import convert, index, inspect, mix, programs, serve, where
+from pipelines.commands import convert, export, index, inspect, mix, programs, serve, view, where
 from trackway import __version__, flags
 from trackway.errors import run_command
 
 _COMMANDS = {
     "convert": convert,
+    "export": export,
     "index": index,
     "inspect": inspect,
     "mix": mix,
     "serve": serve,
+    "view": view,
     "where": where,
 }
 

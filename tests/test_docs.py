@@ -21,12 +21,15 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
 NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
-# test_own_loop.py, test_extending.py and test_client.py run the first three. The last has full-length runs.
-ELSEWHERE = ("docs/own-loop.md", "docs/extending.md", "docs/serving.md", "docs/benchmarks.md")
+# test_own_loop.py, test_extending.py, test_client.py and tests/viewer run the first four.
+# The last has full-length runs.
+ELSEWHERE = [
+    f"docs/{name}.md" for name in ("own-loop", "extending", "serving", "viewing", "benchmarks")
+]
 SLOW = [
     f"docs/{name}.md"
     for name in ("cloning", "goals", "planner", "policies", "skills", "tracking", "training")
-] + ["docs/pretrained.md"]
+] + ["docs/pretrained.md", "docs/editing.md", "docs/exporting.md"]
 
 
 def examples(page):

@@ -34,7 +34,7 @@ def test_every_trainer_has_the_same_flags_and_names_its_presets():
     [
         "train.evaluate",
         "train.record",
-        *(f"pipelines.cli {c}" for c in ("convert", "index", "inspect")),
+        *(f"pipelines.cli {c}" for c in ("convert", "index", "inspect", "view", "export")),
     ],
 )
 def test_help_of_the_other_commands_imports_nothing_slow(command):

@@ -19,6 +19,17 @@ import datasets, trackway
 assert datasets.Dataset.from_dict({"x": [1, 2]})[1] == {"x": 2}
 assert "site-packages" in trackway.__file__
 """
+VIEWS = """
+import subprocess, sys, urllib.request
+with subprocess.Popen(["trackway", "view", sys.argv[1], "--port", "0"], stdout=-1, text=True) as viewer:
+    try:
+        address = next(line for line in viewer.stdout if line.startswith("Open ")).split()[1]
+        fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        for path in ("", "static/main.js", "plotly/plotly.min.js", "api/episodes/0/frames/0"):
+            assert fetch(address + path).read()
+    finally:
+        viewer.terminate()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +75,9 @@ def do_the_whole_job(env):
     code = BOTH_IMPORT + "print(trackway.load_policy('runs/bc').act([0.5, -1, 0]).tolist())"
     assert json.loads(env.run("python", "-c", code).stdout) == pytest.approx([1.5, -3], abs=0.3)
 
+    env.run("trackway", "export", "data/demos", "out", "--format", "lerobot", "--fps", "10")
+    assert json.loads((env.folder / "out/meta/info.json").read_text())["total_frames"] == 800
+
     builder = env.run("trackway", "where", "datasets/robomimic_hdf5").stdout.strip()
     env.run("tfds", "build", builder, "--manual_dir", "raw", "--data_dir", "tfds")
     assert (
@@ -97,10 +111,14 @@ print(trackway.load_policy({str(stored / "runs/tseq")!r}).act([0]).tolist())
         "convert": ("trackway", "convert", stored / "corridor.hdf5", "out"),
         "train": ("python", "-m", "train.bc", "--data", stored / "corridor"),
         "sim": ("python", "-m", "train.record", "maze.hdf5"),
+        "serve": ("trackway", "serve", stored / "runs/tseq"),
+        "view": ("trackway", "view", stored / "corridor"),
     }
     results = {extra: env.run(*command, check=False) for extra, command in refusals.items()}
     for extra, result in results.items():
         assert_one_line_error(result, "is not installed", f"trackway[{extra}] @ file://")
+    env.run(*shlex.split(results["view"].stderr.split("Run: ")[1]))
+    env.run("python", "-c", VIEWS, stored / "corridor")
     for extra in ("convert", "train"):
         env.run(*shlex.split(results[extra].stderr.split("Run: ")[1]))
     do_the_whole_job(env)
