@@ -42,6 +42,7 @@ window.hasEpisode = (id) => $("#title")?.textContent === `Episode ${id}` && $("c
     .every((plot) => plot.getBoundingClientRect().top > $("#details").getBoundingClientRect().bottom);
 window.arrivals = Promise.all([painted(() => $("#episodes li")), painted(() => hasEpisode(0))]);
 window.visit = async (id) => {
+  await new Promise((resolve) => setTimeout(resolve, 600));  // so that any scan is at work again
   const start = performance.now();
   location.hash = `episode=${id}`;
   return (await painted(() => hasEpisode(id))) - start;

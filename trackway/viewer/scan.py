@@ -17,6 +17,7 @@ Extent = Literal["all", "instructions", "none"]
 _REMOTE_BYTES_READ_UNASKED = 1_000_000_000
 # In a bucket, the page's own requests would queue behind those of a larger batch.
 _SUMMARIES_AT_ONCE, _REMOTE_SUMMARIES_AT_ONCE = 512, 48
+_SECONDS_TO_DRAW = 0.4
 
 
 def usual_extent(dataset: Dataset) -> Extent:
@@ -38,6 +39,7 @@ class Scan:
         self._examiner: Examiner | ExaminerProcess | None = None
         self._unread, self._unexamined = dataset.indexed_rows(), range(len(dataset))
         self._urgent: list[int] = []
+        self._resumes_at = 0.0
         self._wake, self._closed = threading.Event(), threading.Event()
 
     def start(self) -> None:
@@ -58,8 +60,8 @@ class Scan:
         self._wake.set()
 
     def hurry(self, row: int) -> None:
-        """Examine this episode next, if episodes are being examined."""
-        self._urgent = [row]
+        """Let the page draw this episode in peace, and then examine it first."""
+        self._urgent, self._resumes_at = [row], time.monotonic() + _SECONDS_TO_DRAW
         self._wake.set()
 
     def step(self) -> bool:
@@ -79,7 +81,7 @@ class Scan:
             return self._extent != "none"
 
     def _run(self) -> None:
-        while not self._closed.is_set():
+        while not self._closed.wait(self._resumes_at - time.monotonic()):
             self._wake.clear()
             started = time.process_time()
             if self.step():
