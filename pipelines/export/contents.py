@@ -60,8 +60,12 @@ class Contents(Config):
 
     def stale_language(self) -> list[str]:
         """Fields that go on describing the old instruction of a reworded episode."""
-        keys = (key for key, field in self.schema.fields.items() if field.dtype != "bool")
-        return [key for key in keys if key not in self.reworded and _ABOUT_LANGUAGE.search(key)]
+        return [
+            key
+            for key, field in self.schema.fields.items()
+            if field.dtype != "bool" and key not in self.reworded
+            if _ABOUT_LANGUAGE.search(key) or key == self.language
+        ]
 
 
 def is_under(group: str, key: str) -> bool:
@@ -113,7 +117,8 @@ def choose_contents(folder: AnyPath, settings: ExportSettings, edits: Edits) -> 
     language = _find_language(Schema(steps, episode), settings.language)
     texts = {key for key, field in (steps | episode).items() if field == TEXT}
     reworded = [key for key in dict.fromkeys((language, *LANGUAGE_KEYS)) if key and key in texts]
-    kept = [edit for edit in edits.episodes.values() if not edit.exclude]
+    labels = settings.labels, settings.exclude_labels
+    kept = [edit for edit in edits.episodes.values() if edit.is_selected(*labels)]
     if not reworded and any(edit.instruction is not None for edit in kept):
         add(steps, LANGUAGE, TEXT)
         reworded = [LANGUAGE]

@@ -139,7 +139,7 @@ def _plan(dataset: Any, settings: ExportSettings, edits_name: Any) -> Plan:
     edits = Edits(read_edits(edits_name, folder).episodes)
     if (labels := (*settings.labels, *settings.exclude_labels)) and not edits_name:
         raise TrackwayError("Labels are kept in an edits file. Name it with --edits.")
-    edits.labelled(labels)  # It refuses a misspelt one.
+    edits.check_labels(labels)
     contents = choose_contents(folder, settings, edits)
     fps, recorded = contents.fps, contents.recorded_fps
     if fps and recorded and abs(fps / recorded - 1) > RATE_TOLERANCE:

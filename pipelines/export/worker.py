@@ -56,11 +56,6 @@ class Worker:
     def _parser(self) -> RecordParser:
         return RecordParser(self._plan.contents.stored)
 
-    @functools.cached_property
-    def _labelled(self) -> tuple[set[int], set[int]]:
-        edits, settings = self._plan.edits, self._plan.settings
-        return edits.labelled(settings.labels), edits.labelled(settings.exclude_labels)
-
     def _run(self, number: int) -> None:
         if number < (surveys := len(self._plan.shards)):
             self._survey(number, self._plan.shards[number])
@@ -68,10 +63,8 @@ class Worker:
             self._write(self._plan.parts[number - surveys])
 
     def _is_selected(self, episode_id: int) -> bool:
-        only, excluded = self._labelled
-        if self._plan.edits[episode_id].exclude or episode_id in excluded:
-            return False
-        return not only or episode_id in only
+        settings = self._plan.settings
+        return self._plan.edits[episode_id].is_selected(settings.labels, settings.exclude_labels)
 
     def _parsed(self, shard: SourceShard, place: int, record: bytes) -> WholeRecord:
         try:

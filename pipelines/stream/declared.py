@@ -63,7 +63,7 @@ def is_labelled(
 
 def _texts(instruction: Instruction, columns: dict[str, Any], length: Any) -> Any:
     """The instruction [T] at each step."""
-    if instruction.key is None:
+    if instruction.key not in columns:  # It is a constant, or only the edits give any.
         return tf.fill([length], instruction.constant)
     if not instruction.is_coded:
         return columns[instruction.key]

@@ -70,7 +70,7 @@ class Trajectories:
         selection = selection or Selection.of(name, config, listed)
         self._excluded = excluded_ids(config)
         self.edits = read_edits(config.edits, self.folder)
-        self._curation = curation = Curation.of(config, self.edits)
+        self._curation = curation = Curation.of(self.edits, config.labels, config.exclude_labels)
         self._edited_schema, self._reworded_key = curation.rewording(config, self._stored)
         self.is_whole = not (self._excluded or config.filter or config.transform)
         self.is_whole &= not curation.changes_anything
@@ -340,10 +340,11 @@ class Trajectories:
                 steps[key] = stored if stored and stored.varies_in_size else guess
             elif spec.shape.rank and spec.shape[1:].is_fully_defined():
                 steps[key] = Field(tuple(spec.shape[1:]), spec.dtype.name)
-        return Schema(
-            {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")},
-            self._stored.episode,
-        )
+        steps = {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")}
+        schema = Schema(steps, self._stored.episode)
+        if self._reworded_key:
+            return schema
+        return self._curation.after_transform(self._config, schema)
 
     def _stamp(self, name: str) -> list[Any]:
         try:

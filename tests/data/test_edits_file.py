@@ -47,7 +47,7 @@ def test_a_file_that_a_script_wrote_from_a_table_is_read(folder, tmp_path):
     (tmp_path / "e.json").write_text(json.dumps(content))
     edits = read_edits(tmp_path / "e.json", folder)
     assert edits[0] == Edit(keep=(1, 4), labels=("slow", "left"))
-    assert edits.labelled(["slow"]) == {0, 1}
+    assert edits[1].labels == ("slow",)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,7 @@ def test_a_file_that_a_script_wrote_from_a_table_is_read(folder, tmp_path):
         ('{"episodes": {"1": {"keep": [0.5, 3]}}}', "episodes.1.keep"),
         ('{"episodes": {"1": {"keep": [1, 2, 3]}}}', "episodes.1.keep"),
         ('{"episodes": {"1": {"exclude": "maybe"}}}', "episodes.1.exclude"),
+        (r'{"episodes": {"1": {"instruction": "\ud83d"}}}', "episodes.1.*half of a character"),
         ('{"episodes": {"demo_1": {}}}', "episodes.demo_1"),
         ('{"episodes": {"3": {}}}', "episode 3, which .* does not have"),
         ('{"episodes": {"1": {"note": "a"}, "1": {"note": "b"}}}', '"1" is given twice'),

@@ -279,6 +279,16 @@ def test_coded_instructions_open_frame_sizes_and_odd_values(tmp_path, caplog):
         TrackwayError, match=r"Episode 1: frame 0 of observation/image.*\[8, 6, 3\]"
     ):
         export(folder, tmp_path / "both", "lerobot", **settings)
+    export(
+        folder,
+        tmp_path / "new",
+        "lerobot",
+        {0: {"instruction": "stop"}},
+        splits="train",
+        **settings,
+    )
+    assert row_tasks(tmp_path / "new") == ["stop"] * 2
+    assert "do not change observation/words" in caplog.text
 
 
 @pytest.mark.long

@@ -153,8 +153,10 @@ def test_unusual_datasets_are_exported_and_what_has_no_place_is_named(tmp_path):
 @pytest.mark.long
 def test_an_export_is_exported_again_with_its_earlier_labels_beside_the_new(edited, tmp_path):
     edits = {2: {"labels": ["best"]}, 4: {"labels": ["best"], "keep": [0, 2]}}
+    edits[3] = {"note": "of an episode that is not chosen"}
     export(edited, tmp_path / "out", "rlds", edits, labels=["best"])
     second, last = read_episodes(tmp_path / "out")
+    assert "source_note" not in second
     assert (second["labels"], second["source_labels"]) == (b'["best"]', b'["good"]')
     assert last["action_chunk"][..., 1].tolist() == [[-1, -2, -2], [-2, -2, -2]]
     with pytest.raises(TrackwayError, match="edits episode 1, which"):

@@ -13,8 +13,12 @@ from tests.support import assert_same, demo, make_dataset, solid
 from tests.support.foreign import write_rlds
 from trackway import TrackwayError
 from trackway.data.sampling import direct
+from trackway.data.storage.edits import Edit
+from trackway.data.transforms import add_return_to_go
 from trackway.trees import flatten, map_leaves
+from train.common.config import TrainConfig
 from train.common.device_feed import DeviceFeed
+from train.runs.run import Run
 
 STREAM = pytest.param("stream", marks=pytest.mark.long)
 EDITS = {
@@ -117,6 +121,23 @@ def test_a_trimmed_end_is_a_truncation_and_ids_stay_those_of_the_shards(root, fe
     assert load(root, {"labels": "slow", "last_action": "filler"}, feed=feed).sizes == {"d": 4}
 
 
+def test_a_return_to_go_is_over_the_longest_episode_that_the_edits_leave(root, tmp_path):
+    edits = {n: {"exclude": True} for n in (1, 2, 3)}
+    edits |= {0: {"keep": [2, 6], "labels": ["short"]}, 4: {"keep": [3, 9]}}
+    (tmp_path / "e.json").write_text(json.dumps({"episodes": edits}))
+    dataset = {"edits": tmp_path / "e.json", "transform": add_return_to_go, "labels": ["short"]}
+    data = load(root, dataset, state=["return_to_go"], normalize="none")
+    # Episode 4 keeps five actions. Episode 0 earns 2, 3, 4 and 5.
+    assert data.sample("d", 0, 2)["observation"]["state"].item() == pytest.approx(14 / 5)
+
+
+def test_a_frame_that_cannot_be_decoded_is_named_by_its_stored_step(root, monkeypatch):
+    data = load(root, images={"top": [8, 8]})
+    monkeypatch.setattr("trackway.data.images.frames.decode", lambda *_: None)
+    with pytest.raises(TrackwayError, match="episode 2, step 6"):
+        data.sample("d", 2, 6)
+
+
 def test_the_shortcut_reads_trimmed_episodes(root, monkeypatch):
     data = load(root, n_obs=3, n_action=3)
     monkeypatch.setattr(direct, "plan_windows", lambda *_: None)
@@ -144,6 +165,14 @@ def test_labels_choose_episodes_and_an_exclusion_list_still_counts(root, feed):
         episodes(labels=["slow"], edits=None)
 
 
+def names_its_task(key):
+    def transform(trajectory):
+        said = trajectory["traj_metadata"]["episode_metadata"]["source_episode"]
+        return trajectory | {key: said}
+
+    return transform
+
+
 @pytest.mark.parametrize("feed", ["indexed", STREAM])
 @pytest.mark.parametrize(
     ("dataset", "expected"),
@@ -156,6 +185,10 @@ def test_labels_choose_episodes_and_an_exclusion_list_still_counts(root, feed):
             {0: "demo_0", 2: "öffne", 3: "demo_3"},
         ),
         ({"transform": dict}, {0: "", 2: "öffne", 3: "", 4: ""}),
+        *(
+            ({"transform": names_its_task(key)}, {0: "demo_0", 2: "öffne", 3: "demo_3", 4: ""})
+            for key in ("language_instruction", "natural_language_instruction")
+        ),
     ],
 )
 def test_an_instruction_replaces_whatever_the_dataset_has(root, feed, dataset, expected):
@@ -238,6 +271,14 @@ def test_mix_counts_what_the_edits_leave(root):
     lines = describe_mixture(load(root), None).splitlines()
     assert lines[1].split()[3] == str(4 + 3 + 8 + 8)
     assert lines[-1].endswith("1 excluded, 2 trimmed, 2 reworded, 2 labelled.")
+
+
+def test_a_run_refuses_edits_that_change_between_its_loaders(root, tmp_path):
+    run, edits = Run(tmp_path / "run", TrainConfig()), load(root).edits
+    run.keep_edits(edits)
+    run.keep_edits(load(root).edits)
+    with pytest.raises(TrackwayError, match="changed while the run was opening"):
+        run.keep_edits({"d": edits["d"].updated({3: Edit(exclude=True)})})
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ from trackway.buckets import as_path, is_remote
 from trackway.data.config import DataConfig, DatasetConfig
 from trackway.data.pins import DatasetPin, Pin, ShardPin
 from trackway.data.sampling import mixture
+from trackway.data.sampling.edited import longest_edited
 from trackway.data.sampling.episodes import Episodes
 from trackway.data.splits import Selection
 from trackway.data.stats.statistics import Statistics
@@ -73,7 +74,7 @@ class OpenedDataset:
         index, self._longest = train.index, before.longest_episode if before else None
         # A run that began without it keeps each return to go over its episode's own steps.
         if self._config.transform and not (before or name in pin.selections):
-            self._longest = int((train.lengths - train.has_filler).max(initial=1))
+            self._longest = longest_edited(train, self._config, self.edits)
         shards = ShardPin.of(selection)
         self.pin = DatasetPin(
             self.splits,

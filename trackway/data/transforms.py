@@ -14,8 +14,8 @@ def add_return_to_go(trajectory: dict[str, Any]) -> dict[str, Any]:
     """Observe the reward that is still to come, divided by the steps left of the longest episode.
 
     At step t that is (r[t] + r[t+1] + ...) / (L - t), so an episode that ends early earns nothing
-    for the steps that it misses. L is the length of the longest stored episode of the training split,
-    and a policy keeps it as `longest_episode`. Outside a loader, L is this episode's own length.
+    for the steps that it misses. L is the length of the training split's longest episode, after any
+    edits, and a policy keeps it as `longest_episode`. Outside a loader, L is this episode's own length.
 
     Args:
         trajectory: One episode as NumPy arrays, with `reward` [T] and a dict `observation`.

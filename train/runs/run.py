@@ -101,7 +101,12 @@ class Run(Generic[C]):
 
     def keep_edits(self, edits: Mapping[str, Edits]) -> None:
         """The run gets a copy of each dataset's, since people go on editing while it trains."""
-        self._edits |= edits
+        for name, read in edits.items():
+            if self._edits.setdefault(name, read).episodes != read.episodes:
+                raise TrackwayError(
+                    f"The edits of '{name}' changed while the run was opening its data. "
+                    "Repeat the command."
+                )
 
     def has_streamed(self) -> bool:
         """Whether it began on the `stream` feed, as remote data with no index does."""

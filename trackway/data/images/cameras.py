@@ -183,9 +183,10 @@ class Cameras:
             frame = frames.decode(stored, camera.reduction)
         if frame is None:
             expected = f"a {camera.stored.dtype} depth image" if camera.is_depth else "an image"
+            [step] = request.source.stored_steps(*np.array(place)[:, None])
             raise TrackwayError(
                 f"Dataset '{request.dataset}', episode {request.source.ids[place[0]]}, step "
-                f"{place[1]}: {camera.key} is not {expected}. Add that episode to `exclude`."
+                f"{step}: {camera.key} is not {expected}. Add that episode to `exclude`."
             )
         if self._config.image_cache_bytes:
             self.cache.offer(_cache_key(request, camera, place), frame)

@@ -1,6 +1,7 @@
 """A dataset as its edits leave it. All else in the loader sees episodes as if they were stored so."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,23 +24,22 @@ class Curation:
     """What a dataset's edits and its choice of labels come to. Notes come to nothing."""
 
     excluded: list[int]
-    only: list[int] | None  # With `labels`, the episodes that have one.
+    only: list[int] | None  # With `labels`, the episodes that are left.
     trims: dict[int, tuple[int, int]]
     instructions: dict[int, str]
 
     @classmethod
-    def of(cls, config: DatasetConfig, edits: Edits) -> "Curation":
+    def of(
+        cls, edits: Edits, labels: Sequence[str] = (), exclude_labels: Sequence[str] = ()
+    ) -> "Curation":
+        edits.check_labels([*labels, *exclude_labels])
         ordered = sorted(edits.episodes.items())
-        excluded = {n for n, edit in ordered if edit.exclude} | edits.labelled(
-            config.exclude_labels
-        )
-        only = edits.labelled(config.labels) if config.labels else None
-        kept = [(n, e) for n, e in ordered if n not in excluded and (only is None or n in only)]
+        kept = {n: edit for n, edit in ordered if edit.is_selected(labels, exclude_labels)}
         return cls(
-            sorted(excluded),
-            None if only is None else sorted(only),
-            {n: edit.keep for n, edit in kept if edit.keep},
-            {n: edit.instruction for n, edit in kept if edit.instruction is not None},
+            [] if labels else [n for n, _ in ordered if n not in kept],
+            list(kept) if labels else None,
+            {n: edit.keep for n, edit in kept.items() if edit.keep},
+            {n: edit.instruction for n, edit in kept.items() if edit.instruction is not None},
         )
 
     @property
@@ -54,6 +54,7 @@ class Curation:
         """The schema with a place for new instructions, and the stored text that they replace.
 
         There is none where `language` is a constant, a row of codes or a transform's result.
+        A transform gets no new field either: that would hide the instruction that it makes.
         """
         if not self.instructions:
             return schema, None
@@ -63,8 +64,14 @@ class Curation:
             return schema, None
         if instruction:
             return schema, None if instruction.is_coded else instruction.key
+        if config.transform:
+            return schema, None
         key = LANGUAGE_KEYS[0]
         return dataclasses.replace(schema, steps=schema.steps | {key: TEXT}), key
+
+    def after_transform(self, config: DatasetConfig, schema: Schema) -> Schema:
+        """With a place for new instructions, if neither the shards nor the transform gave one."""
+        return self.rewording(dataclasses.replace(config, transform=None), schema)[0]
 
 
 def at_boundaries(
@@ -163,6 +170,14 @@ class EditedSplit:
             return values
         is_start, is_end = (steps == 0) & (self.firsts[rows] > 0), steps == self.lengths[rows] - 1
         return at_boundaries(key, values, is_start, is_end, self.is_truncated[rows])
+
+
+def longest_edited(stored: StoredSplit, config: DatasetConfig, edits: Edits) -> int:
+    """The most actions in an episode. No label counts, so that the parts of a dataset agree."""
+    curation = Curation.of(edits)
+    edited = EditedSplit(stored, config, curation)
+    actions = edited.lengths - edited.has_filler
+    return int(actions[curation.selects(stored.episode_ids)].max(initial=1))
 
 
 def _by_row(stored: StoredSplit, by_id: dict[int, Any]) -> dict[int, Any]:

@@ -50,7 +50,7 @@ class Episodes:
         `longest` is the length of the dataset's longest episode, should the transform ask for it.
         """
         self.stored, self._config = stored, config
-        curation = Curation.of(config, edits or Edits())
+        curation = Curation.of(edits or Edits(), config.labels, config.exclude_labels)
         self._edited = edited = EditedSplit(stored, config, curation)
         self._first, dropped_last = config.dropped_steps
         dropped = self._first + dropped_last
@@ -87,6 +87,8 @@ class Episodes:
             self.lengths = table.lengths
             cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
             self.schema = Schema(table.fields | cameras, stored.schema.episode)
+            if not edited.reworded_key:
+                self.schema = curation.after_transform(config, self.schema)
             self.fingerprint = fingerprint([self.fingerprint, table.fingerprint])
         self._whole_lengths = self.lengths  # as operations see them
         if self._table or dropped:

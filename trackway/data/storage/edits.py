@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 EDITS_FILE = "edits.json"
 EDITS_VERSION = 1
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, and UTF-8 cannot.
+
 T = TypeVar("T")
 Label = Annotated[str, StringConstraints(strip_whitespace=True)]
 
@@ -57,6 +60,16 @@ class Edit(Config):
                 f"`keep` is {list(self.keep)}, which holds no step. Give [start, stop] with the "
                 "start first, or `exclude` the episode."
             )
+        if half := _SURROGATE.search("".join([self.instruction or "", self.note, *self.labels])):
+            raise ValueError(
+                f"Its text holds {half[0]!a}, which is half of a character. Delete or complete it."
+            )
+
+    def is_selected(self, labels: Collection[str], exclude_labels: Collection[str]) -> bool:
+        """It needs one of `labels`, if any are given, and none of `exclude_labels`."""
+        given = set(self.labels)
+        has_label = not labels or not given.isdisjoint(labels)
+        return has_label and given.isdisjoint(exclude_labels) and not self.exclude
 
     def as_json(self) -> dict[str, Any]:
         return {name: to_json_data(getattr(self, name)) for name in changed_settings(self)}
@@ -108,15 +121,14 @@ class Edits(Config):
         check_kept(keep, episode_id, length)
         return range(*keep)
 
-    def labelled(self, labels: Sequence[str]) -> set[int]:
-        """The episodes that have any of these labels. One that none has is a misspelling."""
+    def check_labels(self, labels: Sequence[str]) -> None:
+        """One that no episode has is a misspelling."""
         known = {label for edit in self.episodes.values() for label in edit.labels}
         if unknown := [label for label in labels if label not in known]:
             raise TrackwayError(
                 f"No episode has the label '{unknown[0]}'. "
                 f"The edits have: {', '.join(sorted(known)) or 'no labels'}."
             )
-        return {n for n, edit in self.episodes.items() if not set(labels).isdisjoint(edit.labels)}
 
     def summary(self) -> str:
         """Such as `2 excluded, 1 trimmed`. It counts episodes."""
