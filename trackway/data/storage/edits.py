@@ -67,9 +67,8 @@ class Edit(Config):
 
     def is_selected(self, labels: Collection[str], exclude_labels: Collection[str]) -> bool:
         """It needs one of `labels`, if any are given, and none of `exclude_labels`."""
-        given = set(self.labels)
-        has_label = not labels or not given.isdisjoint(labels)
-        return has_label and given.isdisjoint(exclude_labels) and not self.exclude
+        has_label = not labels or not set(labels).isdisjoint(self.labels)
+        return has_label and set(exclude_labels).isdisjoint(self.labels) and not self.exclude
 
     def as_json(self) -> dict[str, Any]:
         return {name: to_json_data(getattr(self, name)) for name in changed_settings(self)}
