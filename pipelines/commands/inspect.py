@@ -89,7 +89,7 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.exclusions:
         _write_exclusions(parsed.exclusions, exclusion_list(report.findings), total, parsed.dataset)
     if file:
-        _write_edits(file, report, parsed.dataset)
+        _write_edits(file, source, report, parsed.dataset)
 
 
 def _edits_file(text: str) -> str:
@@ -136,17 +136,21 @@ def _open_edits(
     return read_edits(source or "", folder), EditsFile(locate_edits(target, folder), folder)
 
 
-def _write_edits(file: EditsFile, report: Report, dataset: str) -> None:
+def _write_edits(file: EditsFile, source: str | None, report: Report, dataset: str) -> None:
+    from trackway.data.storage.edits import locate_edits
     from trackway.inspection import curation, text
 
     file.reload()  # Somebody may have been editing meanwhile.
     approved = curation.approved_episodes(file.path)
-    before = file.edits.updated({})  # without entries that say nothing
-    # What was inspected is what is trained on, so the edits that were applied come along.
-    edits = report.edits.updated(before.episodes)
+    edits = before = file.edits.updated({})  # without entries that say nothing
+    applied = locate_edits(source, report.overview.folder) if source else file.path
+    if not (isinstance(applied, Path) and applied.resolve() == file.path):
+        # What was inspected is what is trained on, so the edits that were applied come along.
+        edits = curation.taken_along(report.edits, before, approved)
+        approved |= {n for n in curation.approved_episodes(applied) if not edits[n].exclude}
     edits = curation.with_findings(edits, report.findings, report.active, approved)
     if edits.episodes != before.episodes or not file.path.exists():
-        file.save(edits)
+        file.save(curation.with_approvals(edits, approved))
     flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
     print(*text.describe_written(file.path, before, edits, report), sep="\n", file=sys.stderr)
     print(f"To apply it, train with {flag}", file=sys.stderr)

@@ -111,7 +111,7 @@ def test_written_edits_leave_a_persons_decisions_standing(dataset, tmp_path):
     assert written[1]["keep"] == [5, 70] and 7 not in written
     assert (written[2]["labels"], written[2]["keep"]) == (["slow", "idle_end"], [0, 60])
     assert written[2]["note"].startswith("mine; idle_end at step 59")
-    assert written[5].keys() == {"labels", "note"}
+    assert written[5].keys() == {"exclude", "labels", "note"} and not written[5]["exclude"]
     inspect(dataset, "--write-edits", path)
     assert entries(path) == written
 
@@ -124,6 +124,24 @@ def test_written_edits_take_along_those_that_were_applied_and_skip_what_is_ignor
     written = entries(target)
     assert written.keys() == {0, 1, 3, 5, 7, 11} and written[3]["keep"] == [15, 101]
     assert entries(source) == {0: {"exclude": True}}
+
+
+def test_an_approval_outlives_a_run_that_finds_nothing_in_its_episode(dataset, tmp_path):
+    path = save(tmp_path / "edits.json", {4: {"exclude": False}, 0: None})
+    inspect(dataset, "--write-edits", path, "--ignore", "jump")
+    inspect(dataset, "--write-edits", path)
+    assert (entries(path)[4]["exclude"], entries(path)[4]["labels"]) == (False, ["jump"])
+
+
+def test_two_files_edits_of_one_episode_are_joined(dataset, tmp_path):
+    applied = {0: {"exclude": True, "note": "a", "labels": ["x"]}, 4: {"exclude": False}}
+    source = save(tmp_path / "a.json", applied | {12: {"keep": [0, 50], "instruction": "a"}})
+    target = save(tmp_path / "b.json", {0: {"note": "b"}, 12: {"instruction": "b"}})
+    for _ in range(2):
+        inspect(dataset, "--edits", source, "--write-edits", target)
+        written = entries(target)
+        assert written[0] == {"exclude": True, "labels": ["x"], "note": "b; a"}
+        assert written[12] == {"keep": [0, 50], "instruction": "b"} and not written[4]["exclude"]
 
 
 def test_the_exclusion_list_leaves_idle_ends_in(dataset, tmp_path):

@@ -399,3 +399,65 @@ def test_a_rewarded_hold_is_sound_where_it_is_the_task(rng):
         episode["reward"] = -np.abs(episode["state"] - episode["state"][-1]).sum(axis=1)
     episodes[3]["reward"][40:] = -9  # It has come to rest in the wrong place.
     assert seen(episodes) == {(3, "idle_end"): 49}
+
+
+def test_resets_in_half_of_the_episodes_do_not_move_the_usual_lag(rng):
+    episodes = [joined(arm(rng, 100), arm(rng, 100)) if n < 6 else arm(rng, 100) for n in range(11)]
+    assert seen(episodes) == {(number, "jump"): 100 for number in range(6)}
+
+
+@pytest.mark.parametrize(("steps", "size"), [(1000, 0.05), (50, 0.3)])
+def test_modest_resets_are_found_in_half_of_the_episodes(rng, steps, size):
+    states = [reach(rng, steps) for _ in range(10)]
+    for state in states[:5]:
+        state[steps // 2 :] += size
+    found = seen([{"state": state} for state in states])
+    assert found == {(number, "jump"): steps // 2 for number in range(5)}
+
+
+def test_frequent_gaps_are_not_taken_for_jitter(rng):
+    ticks = np.arange(100)
+    times = [(ticks + lost * (ticks // 5)) / 50 for lost in (3, 0)]
+    assert seen([arm(rng, 100) | {"timestamp": own} for own in times]).keys() == {
+        (0, "timestamp_gap")
+    }
+
+
+def test_a_clock_that_wanders_by_a_fifth_of_a_step_is_sound(rng):
+    times = [rng.lognormal(0, 0.2, 300).cumsum() for _ in range(10)]
+    assert seen([arm(rng, 300, 2) | {"timestamp": own} for own in times]) == {}
+
+
+def test_a_seldom_used_gripper_with_units_of_its_own_is_no_outlier(rng):
+    states = [np.c_[reach(rng, 100), rng.normal(255, 0.5, 100)] for _ in range(10)]
+    states[0][30:60, 6] -= 230
+    states[1][30, 6] = 9999
+    assert seen([{"state": state} for state in states]) == {(1, "outlier"): 30}
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(1)])
+def test_a_sensor_that_drops_to_zero_is_stuck_and_no_reset(rng, columns):
+    episodes = [arm(rng) for _ in range(6)]
+    episodes[2]["state"] += 2
+    episodes[2]["state"][80:120, columns] = 0
+    assert seen(episodes) == {(2, "stuck"): 80}
+
+
+def test_jittery_commands_that_stick_are_found_in_every_episode(rng):
+    episodes = [{"state": reach(rng, 100), "action": rng.normal(size=(100, 3))} for _ in range(5)]
+    for episode in episodes:
+        episode["action"][40:70] = episode["action"][40]
+    assert seen(episodes) == {(number, "stuck"): 40 for number in range(5)}
+
+
+def test_a_goal_that_switches_in_quick_succession_is_not_stuck_afterwards(rng):
+    goals = np.array([0.1, 0.2, 0.25, 0.9])
+    switches = [(10, 20, 150), *[(80, 160, 180)] * 5]
+    states = [np.c_[reach(rng, 200), goals[np.searchsorted(at, range(200))]] for at in switches]
+    assert seen([{"state": state} for state in states]) == {}
+
+
+def test_brief_idle_ends_are_found_through_much_noise(rng):
+    states = [waiting({"state": reach(rng, 100)}, 20, 20)["state"] for _ in range(5)]
+    found = seen([{"state": own + rng.normal(0, 0.01, own.shape)} for own in states])
+    assert found.keys() == {(n, kind) for n in range(5) for kind in ("idle_start", "idle_end")}

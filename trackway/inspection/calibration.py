@@ -7,6 +7,7 @@ import numpy as np
 from trackway.inspection import idle, stuck
 from trackway.inspection.checks import Checks
 from trackway.inspection.dynamics import Dynamics, between
+from trackway.inspection.jumps import jumps
 from trackway.inspection.lag import measure_lag
 from trackway.inspection.links import Pair
 from trackway.inspection.overview import Overview
@@ -14,7 +15,7 @@ from trackway.inspection.reading import Episode
 from trackway.inspection.signals import Signals, Usual
 
 _MOST_KEPT, _VALUES_KEPT, _LEAST_STEPS_KEPT = 64, 80_000, 256  # episodes, and of each
-_SHARE_THAT_HOLDS = 0.3
+_SHARE_THAT_HOLDS, _SHARE_THAT_RESETS = 0.3, 0.3
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -42,11 +43,25 @@ def calibrate(overview: Overview, sample: Iterable[Episode], ignore: Sequence[st
         if len(pairs) > _MOST_KEPT:
             pairs, every = pairs[::2], 2 * every
     usual = {s: Usual.of_episodes(summaries, len(s.names)) for s, summaries in seen.items()}
+    pairs = _until_resets(observed, usual[observed], pairs)
     lag, links = measure_lag([pair for pair in pairs if all(part[2:].size for part in pair)], fps)
     streams = stuck.Streams(list(usual.items()), longest, links)
     reward = float(np.mean(rewards)) if sum(holds) > _SHARE_THAT_HOLDS * len(holds) else None
     dynamics = Dynamics(usual, fps, streams, lag, reward)
     return Checks(schema, usual, float(np.median(lengths or [0])), dynamics)
+
+
+def _until_resets(observed: Signals, usual: Usual, pairs: list[Pair]) -> list[Pair]:
+    """At a reset the state and its commands leap together, which passes for a lag of 0.
+
+    A few such episodes cannot move the median, and so keep all their steps.
+    """
+    stops = [
+        next((seen.step for seen in jumps(observed, usual, state)), None) for state, _ in pairs
+    ]
+    if sum(map(bool, stops)) <= _SHARE_THAT_RESETS * len(pairs):
+        return pairs
+    return [(pair[0][:stop], pair[1][:stop]) for pair, stop in zip(pairs, stops, strict=True)]
 
 
 def _middle(state: np.ndarray, actions: np.ndarray) -> Pair:

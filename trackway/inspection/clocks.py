@@ -8,7 +8,8 @@ from trackway.inspection.findings import Sighting
 from trackway.inspection.reading import Episode
 
 _GAP, _SURE_GAP = 0.75, 4  # usual intervals, on top of the usual one
-_JITTERS = 3  # times what nine intervals in ten exceed the usual one by
+_JITTERS = 5  # times what nine intervals in ten exceed the usual one by
+_MOST_JITTER = 2.5  # usual intervals. A coarse clock takes one tick or two.
 _NEAR_STEPS = 3
 
 
@@ -23,14 +24,15 @@ def timestamp_gaps(key: str, episode: Episode) -> Iterator[Sighting]:
     intervals = np.diff(exact) / np.diff(steps)
     is_float32 = stamps.dtype.kind == "f" and (stamps == stamps.astype(np.float32)).all()
     rounding = float(np.spacing(np.float32(np.abs(stamps).max()))) if is_float32 else 0.0
-    forwards, backwards = np.sort(intervals[intervals > 0]), np.flatnonzero(intervals < 0)
+    forwards, backwards = intervals[intervals > 0], np.flatnonzero(intervals < 0)
     if len(backwards) > max(1, len(forwards) / 2):  # It counts down, or it holds durations.
         return
     if not len(forwards):
         if rounding < 1e-3:
             yield Sighting("timestamp_gap", key, int(steps[1]), "time stands still throughout")
         return
-    usual, slow = (forwards[int(share * (len(forwards) - 1))] for share in (0.5, 0.9))
+    usual = float(np.quantile(forwards, 0.5, method="lower"))
+    slow = np.quantile(forwards[forwards < _MOST_JITTER * usual], 0.9, method="lower")
     excess = max(_GAP * usual, _JITTERS * (slow - usual), 2 * rounding)
     late = np.flatnonzero(intervals > usual + excess).tolist()
     gaps = [at for at in late if _is_never_made_up(intervals, at, usual)]
@@ -41,9 +43,8 @@ def timestamp_gaps(key: str, episode: Episode) -> Iterator[Sighting]:
         at, note = stall[0], f"{stall[1]} steps have the same time"
     elif gaps:
         at = max(gaps, key=intervals.__getitem__)
-        note = f"{intervals[at]:.3g} passes" + f", in the longest of {len(gaps)} gaps" * (
-            len(gaps) > 1
-        )
+        among = f", in the longest of {len(gaps)} gaps" if len(gaps) > 1 else ""
+        note = f"{intervals[at]:.3g} passes{among}"
     else:
         return
     yield Sighting(

@@ -30,10 +30,10 @@ def copied_actions(
     for key in np.unique(acted.owners[columns]).tolist():
         first, *others = columns[acted.owners[columns] == key].tolist()
         note = f"{acted.names[first]} is {observed.names[nearest[first]]}"
-        total = (
-            f", as {1 + len(others)} of its {(acted.owners == key).sum()} dimensions are the state"
-        )
-        yield Sighting("action_equals_state", key, None, note + total * bool(others))
+        if others:
+            width = (acted.owners == key).sum()
+            note += f", as {1 + len(others)} of its {width} dimensions are the state"
+        yield Sighting("action_equals_state", key, None, note)
 
 
 def _is_copy(actions: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import json
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 from trackway.data.storage.edits import Edit, Edits
+from trackway.files import AnyPath
 from trackway.inspection import idle
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, redundant_copies
 from trackway.inspection.reading import Episode
@@ -19,7 +20,7 @@ def active_steps(episode: Episode, sightings: Sequence[Sighting]) -> range | Non
     """
     steps = {kind: step for kind, _, step, _ in sightings if step is not None}
     whole = range(episode.start, episode.start + episode.length)
-    start, last = steps.get("idle_start", whole.start), steps.get("idle_end", whole[-1:].start)
+    start, last = steps.get("idle_start", whole.start), steps.get("idle_end", whole.stop - 1)
     if "idle_end" in steps and idle.ending_matters(episode, last - episode.start):
         last = whole[-1]
     if "idle_start" in steps and start >= last - episode.has_filler:
@@ -27,10 +28,39 @@ def active_steps(episode: Episode, sightings: Sequence[Sighting]) -> range | Non
     return None if (kept := range(start, last + 1)) == whole or not whole else kept
 
 
-def approved_episodes(path: Path) -> set[int]:
+def approved_episodes(path: AnyPath) -> set[int]:
     """Those of a valid file that spell out `"exclude": false`, which `Edits` takes for silence."""
-    entries = json.loads(path.read_bytes()).get("episodes", {}) if path.exists() else {}
-    return {int(number) for number, entry in entries.items() if entry.get("exclude") is False}
+    entries = json.loads(path.read_bytes()).get("episodes") if path.exists() else None
+    return {
+        int(number)
+        for number, entry in (entries or {}).items()
+        if entry and entry.get("exclude") is False
+    }
+
+
+class _Approved(Edit):
+    def as_json(self) -> dict[str, Any]:
+        return {"exclude": False, **super().as_json()}
+
+
+def with_approvals(edits: Edits, approved: Collection[int]) -> Edits:
+    """To be saved with their `"exclude": false`, so that it also holds against later findings."""
+    return edits.updated({number: _Approved(**vars(edits[number])) for number in approved})
+
+
+def taken_along(applied: Edits, edits: Edits, approved: Collection[int]) -> Edits:
+    """Both files' edits. Where both trim or reword an episode, `edits` wins."""
+    both = {}
+    for number, other in applied.episodes.items():
+        own = edits[number]
+        both[number] = Edit(
+            exclude=own.exclude or (other.exclude and number not in approved),
+            keep=own.keep or other.keep,
+            instruction=other.instruction if own.instruction is None else own.instruction,
+            labels=tuple(dict.fromkeys((*own.labels, *other.labels))),
+            note="; ".join(filter(None, (own.note, other.note * (other.note not in own.note)))),
+        )
+    return edits.updated(both)
 
 
 def with_findings(

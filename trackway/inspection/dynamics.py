@@ -81,5 +81,8 @@ def between(start: Sighting | None, end: Sighting | None) -> slice:
 def _stale_values(stalls: Sequence[Stall], state: np.ndarray) -> np.ndarray:
     is_stale = np.zeros(state.shape, bool)
     for _, steps, columns in stalls:
-        is_stale[steps, columns[columns < state.shape[1]]] = True
+        columns = columns[columns < state.shape[1]]
+        is_stale[steps, columns] = True
+        if len(columns):  # The leap into a dropout belongs to it.
+            is_stale[steps.start - 1, columns] |= state[steps.start, columns] == 0
     return is_stale

@@ -13,6 +13,7 @@ _LEAST_IDLE_STEPS, _IDLE_SHARE, _SURELY_IDLE_STEPS, _SURELY_IDLE_SECONDS = 10, 0
 _REST_TOLERANCES = 0.002, 0.25  # of a column's range, whatever its noise
 _WANDER = 0.03  # of a column's range
 _UNDER_WAY = 10  # tolerances
+_SURELY_UNDER_WAY = 0.1, 0.3  # of a column's range
 
 
 def idle_start(
@@ -80,10 +81,9 @@ def _idle_steps(
     def path(length: int | None) -> np.ndarray:
         return np.nan_to_num((moving[:length, counts] - origin) / span)
 
-    # Second differences see a sensor's noise, and hardly see a smooth start.
     first = path(min(max(_LEAST_IDLE_STEPS + 1, len(moving) // 20), _SURELY_IDLE_STEPS))
-    noise = np.diff(first, 2, axis=0).std(axis=0) / math.sqrt(6)
-    if _steps_within(first, np.clip(6 * noise, *_REST_TOLERANCES)) < len(first) - 2:
+    noise = _noise(first)
+    if _steps_within(first, _tolerance(noise)) < len(first) - 2:
         return 0
     idle, ramp = _steps_at_rest(path(None), noise, is_continuous=usual.step[counts] > 0)
     if idle and switches is not None:
@@ -105,7 +105,7 @@ def _steps_at_rest(
 
     `path` is from the start, in usual ranges.
     """
-    tolerance = np.clip(6 * noise, *_REST_TOLERANCES)
+    tolerance = _tolerance(noise)
     rest = _steps_within(path, tolerance)
     if rest < _LEAST_IDLE_STEPS or _wanders(path[: 3 * rest // 4]):
         return 0, 0
@@ -117,13 +117,23 @@ def _steps_at_rest(
     before, after = (np.abs(np.diff(part, axis=0)).mean(axis=0) for part in parts)
     if not (4 * before < after).any():
         return 0, 0
-    return rest, _steps_within(path[rest:], np.minimum(_UNDER_WAY * tolerance, 0.3))
+    # With much noise, ten tolerances would take long even after an abrupt start.
+    under_way = np.minimum(_UNDER_WAY * tolerance, np.clip(3 * tolerance, *_SURELY_UNDER_WAY))
+    return rest, _steps_within(path[rest:], under_way)
 
 
 def _wanders(path: np.ndarray) -> bool:
     """Jerky motion passes for noise from step to step, but noise goes nowhere."""
-    noise = np.diff(path, 2, axis=0).std(axis=0) / math.sqrt(6)
-    return bool(((path.std(axis=0) > 1.5 * noise) & (np.ptp(path, axis=0) > _WANDER)).any())
+    return bool(((path.std(axis=0) > 1.5 * _noise(path)) & (np.ptp(path, axis=0) > _WANDER)).any())
+
+
+def _noise(path: np.ndarray) -> np.ndarray:
+    """Second differences see a sensor's noise, and hardly see a smooth start."""
+    return np.diff(path, 2, axis=0).std(axis=0) / math.sqrt(6)
+
+
+def _tolerance(noise: np.ndarray) -> np.ndarray:
+    return np.clip(6 * noise, *_REST_TOLERANCES)
 
 
 def _steps_within(path: np.ndarray, tolerance: np.ndarray) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from trackway.inspection.findings import Sighting
 from trackway.inspection.signals import Signals, Usual, is_isolated, with_norm
 
-_SUDDEN_SHARE, _EDGE_SHARE = 0.03, 0.1  # of the usual range
+_SUDDEN_SHARE, _EDGE_SHARE = 0.02, 0.1  # of the usual range
 _NEAR_STEPS, _NEAR_BENDS, _USUAL_BENDS, _BREAK_SHARE = 5, 4, 1.5, 0.01
 _MAJORITY, _RARE_MAJORITY, _RARE_BENDS = 3, 1.5, 3
 _TRAVEL_STEPS = 7  # A burst of fewer is a switch.
@@ -34,7 +34,7 @@ def jumps(
         return
     steps = np.diff(state, axis=0)
     floor = np.fmax(_SUDDEN_SHARE * usual.span, _USUAL_BENDS * usual.bend)
-    is_sudden = is_isolated(np.abs(steps), floor)
+    is_sudden = is_isolated(np.abs(steps), floor) | _is_out_of_line(steps, floor)
     if excused is not None:
         is_sudden &= ~excused[:-1]
     if not is_sudden.any():
@@ -73,6 +73,13 @@ def jumps(
             note = f"{signals.names[column]} goes from {before:.4g} to {after:.4g}{others}"
             yield Sighting("jump", None, step + 1, note)
             return
+
+
+def _is_out_of_line(steps: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """In fast motion a reset may be no longer than the steps beside it, and yet far from both."""
+    before, step, after = steps[:-2], steps[1:-1], steps[2:]
+    sizes = np.abs(step - step.clip(np.minimum(before, after), np.maximum(before, after)))
+    return np.pad(sizes > np.fmax(floor, np.abs(after - before)), ((1, 1), (0, 0)))
 
 
 def _is_carried(

@@ -12,7 +12,7 @@ from trackway.inspection.signals import Signals, Usual, with_norm
 
 _OUTLIER_SPANS = 5  # past the usual range
 # Of the widest range among the columns.
-_AT_REST, _NEGLIGIBLE, _FIXED = 0.02, 0.002, 0.2
+_AT_REST, _ONLY_NOISE, _NEGLIGIBLE, _FIXED = 0.02, 0.05, 0.002, 0.2
 _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays well below this
 
 
@@ -48,6 +48,10 @@ def _margin(usual: Usual) -> np.ndarray:
     # A gripper that is seldom used has only its sensor's noise for a range, so it borrows one.
     widest = usual.span[usual.is_smooth].max(initial=0)
     span = np.where(usual.is_noisy & (usual.span < _AT_REST * widest), widest, usual.span)
-    # So, in part, do an unused joint that settles, and a goal that few episodes have shown.
+    # It may have units of its own, such as 255 for open. Then its level is the better guide.
+    level = np.fmax(widest, np.abs(usual.high))
+    is_only_noise = usual.is_noisy & ~usual.is_smooth
+    span = np.where(is_only_noise & (usual.span < _ONLY_NOISE * level), level, span)
+    # An unused joint that settles borrows a part, as does a goal that few episodes have shown.
     span = np.maximum(span, np.where(usual.largest_step > 0, _NEGLIGIBLE, _FIXED) * widest)
     return np.where(usual.span > 0, _OUTLIER_SPANS * span, of_constant)

@@ -82,7 +82,7 @@ class Signals:
 
 
 class Usual(NamedTuple):
-    """For each column. Three episodes in four stay within these, so the odd ones cannot move them."""
+    """For each column. These are quantiles across the episodes, so the odd ones cannot move them."""
 
     low: np.ndarray
     high: np.ndarray
@@ -113,7 +113,7 @@ class Usual(NamedTuple):
 
     @classmethod
     def of_episodes(cls, episodes: Sequence["Usual"], width: int) -> "Usual":
-        shares = 0.25, 0.75, 0.75, 0.75, 0.75, 0.7  # One episode in three may have a reset.
+        shares = 0.25, 0.75, 0.75, 0.75, 0.75, 0.4  # Half of the episodes may have a reset.
         parts = np.empty((len(shares), len(episodes), width))
         for at, episode in enumerate(episodes):
             parts[:, at] = np.broadcast_arrays(*episode[: len(shares)])

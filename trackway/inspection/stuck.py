@@ -15,7 +15,7 @@ from trackway.inspection.links import Link
 from trackway.inspection.signals import Signals, Usual, quantile
 
 _LEAST_STEPS, _NEAR_VALUES, _UPDATES_MISSED, _UNUSUAL = 5, 3, 4, 3
-_LEAP_STEPS, _MOTION_SHARE = 3, 0.1
+_LEAP_STEPS, _MOTION_SHARE, _SURELY_STUCK_STEPS = 3, 0.1, 20
 _LEAP_SHARES = 0.02, 0.05  # of the range, where such a hold is unusual and where it is not
 _FADE, _ROUNDING, _MOST_CHOICES, _SURE_LINK = 0.3, 1e-5, 16, 0.7
 
@@ -91,7 +91,7 @@ class Streams:
             for name in ("low", "high", "span", "is_smooth", "is_noisy")
         )
         self._longest = quantile(
-            np.sort(np.reshape(longest, (len(longest), width)), 0), 0.75, "lower"
+            np.sort(np.reshape(longest, (len(longest), width)), 0), 0.5, "lower"
         )
         first_action = width - len(parts[-1].low)
         self._is_action = np.arange(width) >= first_action
@@ -135,7 +135,7 @@ class Streams:
 
     def _suspects(self, holds: Holds, long: np.ndarray) -> Iterator[Suspect]:
         """The holds that follow a lively stretch, longest first."""
-        long = long[(holds.start[long] > 0) & (holds.value[long] != 0)]
+        long = long[holds.start[long] > 0]
         long = long[np.argsort(-holds.length[long], kind="stable")]
         column, start, length, value = (part[long] for part in holds)
         near = long[:, None] + np.arange(-_NEAR_VALUES, _NEAR_VALUES + 1)
@@ -150,12 +150,19 @@ class Streams:
         is_lively &= entry > _ROUNDING * np.maximum(span, np.abs(value))
         is_abrupt = entry >= np.where(self._is_noisy[column], _FADE / 10, _FADE) * speed
         is_unusual = length > _UNUSUAL * self._longest[column]
+        # Commands that jitter at every step do not hold, in however many episodes this one does.
+        jitters = self._is_action[column] & self._is_noisy[column]
+        jitters &= (holds.length[inside[:, :_NEAR_VALUES]] == 1).all(axis=1)
+        is_unusual |= jitters & (length >= _SURELY_STUCK_STEPS)
+        # A sensor that drops out leaps to zero, so its last step tells nothing of its speed.
+        pace = np.where(value == 0, before[:, -2], entry)
         least = np.fmax(
-            _LEAP_STEPS * np.fmax(np.fmax.reduce(after, axis=1), entry),
+            _LEAP_STEPS * np.fmax(np.fmax.reduce(after, axis=1), pace),
             np.where(is_unusual, *_LEAP_SHARES) * span,
         )
         leaps = (leap[:, 0] > least) & is_brief[:, _NEAR_VALUES + 1 :].all(axis=1)
-        for at in np.flatnonzero(is_lively).tolist():
+        drops_out = leaps & is_unusual & (entry > least) & ~self._is_action[column]
+        for at in np.flatnonzero(is_lively & ((value != 0) | drops_out)).tolist():
             steps = slice(int(start[at]), int(start[at] + length[at]))
             yield Suspect(int(column[at]), steps, is_abrupt[at], is_unusual[at], leaps[at])
 
@@ -183,11 +190,12 @@ class Streams:
             return False
         series, value = values[:, column], values[steps.start, column]
         is_extreme = value in (np.fmin.reduce(series), np.fmax.reduce(series))
-        if is_extreme and not self._low[column] < value < self._high[column]:
+        if value and is_extreme and not self._low[column] < value < self._high[column]:
             return False  # It is saturated.
         distinct = len(np.unique(series))
-        if distinct <= _MOST_CHOICES and np.count_nonzero(np.diff(series)) >= 1.5 * distinct:
-            return False  # It is discrete.
+        recurs = np.count_nonzero(np.diff(series)) >= 1.5 * distinct
+        if distinct <= _MOST_CHOICES and (recurs or not is_unusual):
+            return False  # It is discrete, or a goal that switches now and then.
         is_moving = np.ptp(values[steps], axis=0) > _MOTION_SHARE / 2 * self._span
         goes_on = (is_moving & self._is_smooth).any()
         # With nothing else going on, a leap may be a reset that ends a rest.
