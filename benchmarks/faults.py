@@ -206,7 +206,7 @@ def duplicate(episode: Episode, data: Dataset, rng: Random) -> Planted | None:
 def flags(episode: Episode, data: Dataset, rng: Random) -> Planted | None:
     """`is_first` is lost, or set again inside the episode."""
     marks = episode.numbers["is_first"].copy()
-    marks[_pick(rng, [0, rng.integers(1, episode.length)])] ^= True
+    marks[_pick(rng, [0, int(rng.integers(1, episode.length))])] ^= True
     return Planted(_with(episode, "is_first", marks))
 
 
@@ -227,7 +227,7 @@ FAULTS: dict[str, Fault] = {
 
 
 def _pick(rng: Random, choices: Sequence[Choice]) -> Choice:
-    return choices[rng.integers(len(choices))]
+    return choices[int(rng.integers(len(choices)))]
 
 
 def _near(step: int | np.integer, slack: int) -> range:

@@ -141,16 +141,14 @@ def _write_edits(file: EditsFile, source: str | None, report: Report, dataset: s
     from trackway.inspection import curation, text
 
     file.reload()  # Somebody may have been editing meanwhile.
-    approved = curation.approved_episodes(file.path)
     edits = before = file.edits.updated({})  # without entries that say nothing
     applied = locate_edits(source, report.overview.folder) if source else file.path
     if not (isinstance(applied, Path) and applied.resolve() == file.path):
         # What was inspected is what is trained on, so the edits that were applied come along.
-        edits = curation.taken_along(report.edits, before, approved)
-        approved |= {n for n in curation.approved_episodes(applied) if not edits[n].exclude}
-    edits = curation.with_findings(edits, report.findings, report.active, approved)
+        edits = curation.taken_along(report.edits, before)
+    edits = curation.with_findings(edits, report.findings, report.active)
     if edits.episodes != before.episodes or not file.path.exists():
-        file.save(curation.with_approvals(edits, approved))
+        file.save(edits)
     flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
     print(*text.describe_written(file.path, before, edits, report), sep="\n", file=sys.stderr)
     print(f"To apply it, train with {flag}", file=sys.stderr)

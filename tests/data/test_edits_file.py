@@ -79,8 +79,8 @@ def test_a_mistake_in_the_file_is_named_with_the_file(folder, tmp_path, text, wo
 def test_saved_edits_name_their_dataset_and_hold_only_what_was_changed(saved, folder):
     content = json.loads(saved.path.read_bytes())
     assert content.pop("dataset")["name"] == "d" and content == json.loads(BY_HAND)
-    saved.save(saved.edits.updated({0: Edit(), 2: Edit()}))
-    assert read_edits(saved.path, folder).episodes == {}
+    saved.save(saved.edits.updated({0: Edit(), 2: Edit(exclude=False)}))
+    assert json.loads(saved.path.read_bytes())["episodes"] == {"2": {"exclude": False}}
 
 
 def test_edits_follow_a_moved_and_appended_dataset_and_no_other(saved, folder, tmp_path, bucket):

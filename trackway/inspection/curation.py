@@ -2,12 +2,9 @@
 
 import collections
 import dataclasses
-import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from trackway.data.storage.edits import Edit, Edits
-from trackway.files import AnyPath
 from trackway.inspection import idle
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, redundant_copies
 from trackway.inspection.reading import Episode
@@ -28,48 +25,23 @@ def active_steps(episode: Episode, sightings: Sequence[Sighting]) -> range | Non
     return None if (kept := range(start, last + 1)) == whole or not whole else kept
 
 
-def approved_episodes(path: AnyPath) -> set[int]:
-    """Those of a valid file that spell out `"exclude": false`, which `Edits` takes for silence."""
-    entries = json.loads(path.read_bytes()).get("episodes") if path.exists() else None
-    return {
-        int(number)
-        for number, entry in (entries or {}).items()
-        if entry and entry.get("exclude") is False
-    }
-
-
-class _Approved(Edit):
-    def as_json(self) -> dict[str, Any]:
-        return {"exclude": False, **super().as_json()}
-
-
-def with_approvals(edits: Edits, approved: Collection[int]) -> Edits:
-    """To be saved with their `"exclude": false`, so that it also holds against later findings."""
-    return edits.updated({number: _Approved(**vars(edits[number])) for number in approved})
-
-
-def taken_along(applied: Edits, edits: Edits, approved: Collection[int]) -> Edits:
-    """Both files' edits. Where both trim or reword an episode, `edits` wins."""
+def taken_along(applied: Edits, edits: Edits) -> Edits:
+    """Both files' edits. Where they disagree about an episode, `edits` wins."""
     both = {}
-    for number, other in applied.episodes.items():
-        own = edits[number]
+    for number, theirs in applied.episodes.items():
+        ours = edits[number]
         both[number] = Edit(
-            exclude=own.exclude or (other.exclude and number not in approved),
-            keep=own.keep or other.keep,
-            instruction=other.instruction if own.instruction is None else own.instruction,
-            labels=tuple(dict.fromkeys((*own.labels, *other.labels))),
-            note="; ".join(filter(None, (own.note, other.note * (other.note not in own.note)))),
+            exclude=theirs.exclude if ours.exclude is None else ours.exclude,
+            keep=ours.keep or theirs.keep,
+            instruction=theirs.instruction if ours.instruction is None else ours.instruction,
+            labels=tuple(dict.fromkeys((*ours.labels, *theirs.labels))),
+            note="; ".join(filter(None, (ours.note, theirs.note * (theirs.note not in ours.note)))),
         )
     return edits.updated(both)
 
 
-def with_findings(
-    edits: Edits,
-    findings: Sequence[Finding],
-    active: Mapping[int, range],
-    approved: Collection[int] = (),
-) -> Edits:
-    """`active` is `active_steps` by episode. The `approved` ones are never excluded.
+def with_findings(edits: Edits, findings: Sequence[Finding], active: Mapping[int, range]) -> Edits:
+    """`active` is `active_steps` by episode.
 
     A finding's label records that it has been acted on, so that what a person undid stays undone.
     """
@@ -83,16 +55,14 @@ def with_findings(
     moves = any(active.values()) or not any(f.is_universal for f in findings if KINDS[f.kind].trims)
     edits = edits.updated(
         {
-            number: _joined(edits[number], news, active.get(number), number not in approved, moves)
+            number: _joined(edits[number], news, active.get(number), moves)
             for number, news in cases.items()
         }
     )
     excluded = {number for number, edit in edits.episodes.items() if edit.exclude}
     return edits.updated(
         {
-            copy: _marked(
-                edits[copy], {"duplicate": [f"duplicate: of episode {kept}"]}, copy not in approved
-            )
+            copy: _marked(edits[copy], {"duplicate": [f"duplicate: of episode {kept}"]}, True)
             for copy, kept in redundant_copies(findings, excluded).items()
             if "duplicate" not in edits[copy].labels
         }
@@ -107,11 +77,7 @@ def _is_news(edit: Edit, kind: str, case: Case) -> bool:
 
 
 def _joined(
-    edit: Edit,
-    news: Sequence[tuple[Finding, Case]],
-    active: range | None,
-    may_exclude: bool,
-    moves: bool,
+    edit: Edit, news: Sequence[tuple[Finding, Case]], active: range | None, moves: bool
 ) -> Edit:
     reasons: dict[str, list[str]] = collections.defaultdict(list)
     for finding, case in news:
@@ -126,14 +92,14 @@ def _joined(
         if active:
             edit = dataclasses.replace(edit, keep=(active.start, active.stop))
         excludes |= active is not None and not active and moves
-    return _marked(edit, reasons, excludes and may_exclude)
+    return _marked(edit, reasons, excludes)
 
 
 def _marked(edit: Edit, reasons: Mapping[str, Sequence[str]], excludes: bool) -> Edit:
     notes = [edit.note, *(note for notes in reasons.values() for note in notes)]
     return dataclasses.replace(
         edit,
-        exclude=edit.exclude or excludes,
+        exclude=True if excludes and edit.exclude is None else edit.exclude,
         labels=(*edit.labels, *reasons),
         note="; ".join(filter(None, notes)),
     )

@@ -99,7 +99,7 @@ def describe_lag(report: Report) -> str:
 def describe_written(path: Path, before: Edits, after: Edits, report: Report) -> Iterator[str]:
     """What `--write-edits` did, and what it left to a person."""
     changed = [(before[n], edit) for n, edit in after.episodes.items() if edit != before[n]]
-    excluded = sum(new.exclude and not old.exclude for old, new in changed)
+    excluded = sum(bool(new.exclude) and not old.exclude for old, new in changed)
     trimmed = sum(new.keep != old.keep and not new.exclude for old, new in changed)
     total = sum(report.overview.episodes.values())
     yield (

@@ -182,7 +182,7 @@ def _conditions(query: Query) -> tuple[list[str], list[str]]:
 def _columns(edit: Edit) -> tuple[Any, ...]:
     labels = [label.casefold() for label in edit.labels]
     return (
-        edit.exclude,
+        bool(edit.exclude),
         edit.keep and edit.keep[1] - edit.keep[0],
         min(labels, default=None),
         edit.instruction,

@@ -48,7 +48,7 @@ class EditsChanged(TrackwayError):
 class Edit(Config):
     """Of one episode. The default changes nothing."""
 
-    exclude: bool = False
+    exclude: bool | None = None  # False is a person's decision, which no finding overrules.
     keep: tuple[NonNegativeInt, NonNegativeInt] | None = None  # stored steps, as [start, stop)
     instruction: str | None = None  # for every step
     labels: tuple[Label, ...] = ()

@@ -54,7 +54,7 @@ export function editCommands(view, editor, list, enqueue) {
 
   return {
     exclude: inTurn((episode) => {
-      const exclude = !episode.edit.exclude;
+      const exclude = episode.edit.exclude ? null : true;
       return editor.change(episode, exclude ? "exclude" : "include", () => ({ exclude }));
     }),
     trimStart: onSteps((episode, step) => trim(episode, `start at step ${number(step)}`, step, undefined)),

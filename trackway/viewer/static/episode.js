@@ -44,7 +44,7 @@ export class EpisodeView {
   /** After the episode's edit or findings have changed. */
   update() {
     const { edit, length } = this.episode;
-    byId("episode").classList.toggle("excluded", edit.exclude);
+    byId("episode").classList.toggle("excluded", Boolean(edit.exclude));
     byId("exclude").firstChild.textContent = edit.exclude ? "Include " : "Exclude ";
     const [start, stop] = edit.keep ?? [];
     fill(
