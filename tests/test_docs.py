@@ -17,7 +17,11 @@ from tests.support.stand_ins import STAND_INS
 from tests.support.training import CONFIG_CLASSES
 from train.common.cli import parse_command
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
+]
 EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
 NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
