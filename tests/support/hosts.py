@@ -1,8 +1,9 @@
-"""Starting a trainer as two real processes, over loopback."""
+"""Starting a trainer, or the path of a script, as two real processes, over loopback."""
 
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 from tests.support import BIN, ROOT
 
@@ -11,7 +12,8 @@ def start_two(trainer, *flags, devices=1):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [BIN / "python", "-m", f"train.{trainer}", "--coordinator", coordinator]
+    program = [trainer] if isinstance(trainer, Path) else ["-m", f"train.{trainer}"]
+    command = [BIN / "python", *program, "--coordinator", coordinator]
     return [
         subprocess.Popen(
             [*command, "--process-count", "2", "--process-index", str(index), *map(str, flags)],
@@ -25,11 +27,11 @@ def start_two(trainer, *flags, devices=1):
     ]
 
 
-def run_two(trainer, *flags, devices=1):
+def run_two(trainer, *flags, devices=1, timeout=600):
     processes = start_two(trainer, *flags, devices=devices)
     try:
         for process in processes:
-            log = process.communicate(timeout=600)[1]
+            log = process.communicate(timeout=timeout)[1]
             assert process.returncode == 0, log
     finally:
         for process in processes:

@@ -68,6 +68,10 @@ class Rollout:
             self._control_and_record, donate_argnums=0, out_shardings=(by_column, by_row, by_row)
         )
         self._blanks = jax.jit(self._zeros, out_shardings=(by_column, by_row))
+        # With 32 programs queued, XLA's CPU client parks a thread that a pending collective may need.
+        self._awaits_steps = bool(
+            by_row and by_row.mesh.size > 1 and jax.default_backend() == "cpu"
+        )
 
     def __call__(self, clips: Any, episodes: Any, *context: Any) -> tuple[Any, Any]:
         """The episodes at the end, and `control`'s records [length + 1, width, ...]."""
@@ -83,6 +87,8 @@ class Rollout:
         else:
             for number in np.arange(self._length, dtype=np.int32):
                 carry = step(number, carry)
+                if self._awaits_steps:
+                    jax.block_until_ready(carry)
         records, episodes, _ = self._turn(
             carry[0], clips, *carry[1:], np.int32(self._length), *context
         )
