@@ -99,4 +99,4 @@ format: $(READY)
 pins: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate \
 		--no-emit-package labmaze --no-emit-package opencv-python \
-		--custom-compile-command "make pins" --extra all --group dev --group openpi pyproject.toml -o requirements.txt
+		--custom-compile-command "make pins" --extra all --group dev --group docs --group openpi pyproject.toml -o requirements.txt
