@@ -46,16 +46,21 @@ def write_states(path: Path, steps: int) -> Path:
 
 
 def write_images(folder: Path, frames: int) -> Path:
-    """robomimic files of raw frames. Beyond 2,000 frames they are links, which spares the disk."""
+    """A folder with a robomimic file of raw frames.
+
+    Beyond 2,000 frames, each camera is a link to an earlier one, which spares the disk. Linking
+    whole episodes or files would not do, because a conversion reads those only once.
+    """
     folder.mkdir()
-    rng, pictures, first = np.random.default_rng(0), photographs(500), folder / "0.hdf5"
-    per_file = min(frames, 2000)
-    with h5py.File(first, "w") as file:
-        for number in range(per_file // IMAGE_EPISODE):
+    rng, pictures, films = np.random.default_rng(0), photographs(500), 2000 // IMAGE_EPISODE
+    with h5py.File(folder / "demos.hdf5", "w") as file:
+        for number in range(frames // IMAGE_EPISODE):
             demo = file.create_group(f"data/demo_{number}")
-            demo["obs/camera"] = pictures[rng.choice(len(pictures), IMAGE_EPISODE, replace=False)]
+            if number < films:
+                shown = rng.choice(len(pictures), IMAGE_EPISODE, replace=False)
+                demo["obs/camera"] = pictures[shown]
+            else:
+                demo["obs/camera"] = file[f"data/demo_{number % films}/obs/camera"]
             demo["obs/state"] = rng.standard_normal((IMAGE_EPISODE, STATE), np.float32)
             demo["actions"] = rng.standard_normal((IMAGE_EPISODE, ACTION), np.float32)
-    for number in range(1, frames // per_file):
-        (folder / f"{number}.hdf5").symlink_to(first)
     return folder
