@@ -77,6 +77,11 @@ def _remote(folder: AnyPath) -> Iterator[tuple[str, Stamp | None]]:
             yield posixpath.relpath(path, folder.path), stamp
 
 
+def seconds_between_looks(out: AnyPath, tasks: int) -> float:
+    """For watching a job. Each look lists every receipt, so a long job looks less often."""
+    return (0.25 if isinstance(out, Path) else 10) + tasks / 1000
+
+
 def read_if_present(path: AnyPath) -> bytes | None:
     """A whole file, in one request."""
     try:

@@ -11,7 +11,7 @@ from pipelines.conversion.build_flags import BuildFlags
 from pipelines.conversion.claim import claim, look_at
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.idle_settings import idle_settings
-from pipelines.conversion.output import Snapshot
+from pipelines.conversion.output import Snapshot, seconds_between_looks
 from pipelines.conversion.resuming import make_plan
 from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source, refusal
@@ -48,7 +48,39 @@ def convert(
     beam_options: Any = None,
     beam_runner: Any = None,
 ) -> dict[str, Any] | None:
-    """Convert, resume or append. Return the manifest, or None after a Dataflow dry run."""
+    """Turn raw files into an RLDS dataset, as `trackway convert` does.
+
+    Calling it again resumes an interrupted conversion, or appends the episodes that are new.
+
+    Args:
+        source: A raw file, or a folder that is searched to any depth. It may be in a bucket.
+        out: The dataset's folder, on a disk or in a bucket.
+        settings: What to store, as a dict such as
+            `{"observation": ["state"], "fps": 20, "val_fraction": 0.05}`. Its keys are those of the
+            command's `--config` file.
+        format: A shipped format's name, or the path of your own `Reader`. By default it is
+            detected.
+        workers: How many tasks the default runner works on at once. By default, one for each core.
+            On Dataflow, the most machines to use.
+        skip_bad: Sets bad episodes aside and goes on. The manifest lists them under `rejected`.
+        beam_options: A `PipelineOptions`, or a list of Beam's flags.
+        beam_runner: A runner, in place of the one that the options name.
+
+    Returns:
+        The content of the dataset's `manifest.json`, or None after a Dataflow dry run. Its `splits`
+        count the `episodes` and the `steps` of each split. Its `fps` is the steps in a second, if
+        that is known.
+
+    Raises:
+        TrackwayError: The settings do not fit the source, an episode is bad, `out` holds something
+            else, or the job stopped.
+
+    Examples:
+        >>> from pipelines.conversion import convert
+        >>> manifest = convert("demos.hdf5", "data/states", {"exclude": ["wrist"], "fps": 20})
+        >>> manifest["format"], manifest["splits"]
+        ('robomimic_hdf5', {'train': {'episodes': 10, 'steps': 200}})
+    """
     conversion = Conversion(source, out, settings, format, skip_bad)
     return conversion.run(open_launch(beam_options, beam_runner, workers), workers)
 
@@ -227,12 +259,9 @@ def check_finished(work: Receipts, tasks: Collection[int]) -> None:
     if faults := [Fault(**fault) for stop in stops for fault in stop["faults"]]:
         raise refusal(faults)
     if missing := set(tasks) - work.finished(seen):
-        cause = stops[0]["error"] if stops else "the runner gave no reason"
-        has_advice = any(words in cause.lower() for words in ("repeat the command", "new folder"))
-        advice = "" if has_advice else " Repeat the command to resume."
-        raise TrackwayError(
-            f"{counted(len(missing), 'task')} did not finish: {cause.rstrip('.')}.{advice}"
-        )
+        unknown = "the runner gave no reason. Repeat the command to resume."
+        cause = stops[0]["error"] if stops else unknown
+        raise TrackwayError(f"{counted(len(missing), 'task')} did not finish: {cause}")
 
 
 def watched_tasks(
@@ -243,6 +272,5 @@ def watched_tasks(
     def done() -> int:
         return sum(episodes.get(number, 0) for number in work.finished())
 
-    # Each look lists every receipt, so a long job looks less often.
-    interval = (0.25 if isinstance(work.out, Path) else 10) + len(episodes) / 1000
+    interval = seconds_between_looks(work.out, len(episodes))
     return watched_progress(label, sum(episodes.values()), done, "episode", interval)

@@ -70,26 +70,42 @@ def assignments(out: str) -> Iterator[Assignment]:
             yield task, [episodes[number] for number in task.episodes]
 
 
+def with_retries(task: Callable[[], None], may_pass: Callable[[Exception], bool]) -> None:
+    """Run a task again after each error that `may_pass`, until its tries are spent."""
+    for delay in _RETRY_DELAYS:
+        try:
+            return task()
+        except Exception as error:
+            if not may_pass(error):
+                raise
+        time.sleep(delay)
+    return task()
+
+
 def run_task(work: Receipts, number: int, write: Callable[[], None]) -> None:
     """Unless it is finished already. Failures go into the work folder: runners bury exceptions in logs."""
-    for delay in (*_RETRY_DELAYS, None):
-        try:
-            if not work.is_stopped() and not work.is_finished(number):
-                write()
-        except _BadEpisodes as bad:
-            work.stop(number, bad.faults)
-        except (OSError, MemoryError) as error:
-            if delay is not None and not isinstance(error, StoreFailure):  # It has had its tries.
-                time.sleep(delay)
-                continue
-            _report(work, number, error)
-        break
+
+    def unless_finished() -> None:
+        if not work.is_stopped() and not work.is_finished(number):
+            write()
+
+    def may_pass(error: Exception) -> bool:  # A request to a store has had its tries.
+        return isinstance(error, OSError | MemoryError) and not isinstance(error, StoreFailure)
+
+    try:
+        with_retries(unless_finished, may_pass)
+    except _BadEpisodes as bad:
+        work.stop(number, bad.faults)
+    except (OSError, MemoryError) as error:
+        _report(work, number, error)
 
 
 def _report(work: Receipts, number: int, error: Exception) -> None:
-    kind = "" if isinstance(error, MachineFailure) else f"{type(error).__name__}: "
+    reason = str(error)
+    if not isinstance(error, MachineFailure):  # which names its own remedy
+        reason = f"{type(error).__name__}: {reason.rstrip('.')}. Repeat the command to resume."
     try:
-        work.stop(number, error=f"{kind}{error}")
+        work.stop(number, error=reason)
     except OSError:  # OUT itself is full or out of reach, so only the runner can pass it on.
         raise error from None
 

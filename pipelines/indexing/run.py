@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import logging
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipelines.conversion.dataflow_record import JobRecord
-from pipelines.conversion.run import quiet_root_logger
+from pipelines.conversion.output import seconds_between_looks
+from pipelines.conversion.run import open_launch
 from pipelines.indexing.claim import Claim, locate_out
 from pipelines.indexing.dataset import Dataset, Task, address_of
 from pipelines.indexing.publish import publish, published_files, read_statistics
@@ -36,11 +36,20 @@ class Indexed:
     """What `index` did.
 
     Attributes:
-        config: The dataset's entry for a loader's `datasets`: its `path`, and its `index` and
-            `split` where they are not the defaults.
-        splits: The `episodes` and the `steps` of each split. Steps count final observations.
-        shards: How many the dataset has.
+        config: The dataset's entry for a loader's `datasets`. It has the `path`, and the `index`
+            and the `split` where they are not the defaults.
+        splits: The `episodes` and the `steps` of each split. Final observations count as steps.
+        shards: How many shards the dataset has.
         shards_read: How many of them this call had to read.
+
+    Examples:
+        >>> from pipelines.indexing import index
+        >>> indexed = index("data/demos", out="indexes/demos")
+        >>> sorted(indexed.config), indexed.splits["train"]
+        (['index', 'path'], {'episodes': 7, 'steps': 140})
+        >>> again = index("data/demos", out="indexes/demos")
+        >>> again.shards, again.shards_read
+        (2, 0)
     """
 
     config: dict[str, str]
@@ -57,25 +66,34 @@ def index(
     beam_options: Any = None,
     beam_runner: Any = None,
 ) -> Indexed | None:
-    """Index every split of an RLDS dataset, and measure its `train` split.
+    """Index an RLDS dataset that another tool wrote, as `trackway index` does.
 
-    Calling it again resumes, follows changed or added shards, and replaces damaged files. It
-    first waits for any Dataflow job that an earlier call left running.
+    It indexes every split, and measures the statistics of `train`. Calling it again resumes,
+    follows changed or added shards, and replaces damaged files. It first waits for any Dataflow job
+    that an earlier call left running.
 
     Args:
         dataset: The dataset's folder, on a disk or in a bucket.
-        out: The folder for `index-<split>.zip` and `statistics.json`. By default the dataset's own.
-        workers: How many shards the default runner reads at once. By default one for each core.
-            On Dataflow, the most machines to use. Other runners refuse it.
+        out: The folder for `index-<split>.zip` and `statistics.json`. By default, the dataset's
+            own.
+        workers: How many shards the default runner reads at once. By default, one for each core. On
+            Dataflow, the most machines to use. Other runners ignore it.
         beam_options: A `PipelineOptions`, or a list of Beam's flags.
         beam_runner: A runner, in place of the one that the options name.
 
     Returns:
-        What was indexed and how to load it, or None after a Dataflow dry run.
+        An `Indexed`, which says what was read and how to load it. None after a Dataflow dry run.
 
     Raises:
         TrackwayError: `out` cannot be written or is another dataset's, a shard is damaged, or the
-            job stopped. The shards that it had finished are not read again.
+            job stopped. The next call does not read the finished shards again.
+
+    Examples:
+        >>> import trackway
+        >>> from pipelines.indexing import index
+        >>> indexed = index("data/demos", out="indexes/demos")
+        >>> trackway.load({"datasets": {"demos": indexed.config}}).sizes
+        {'demos': 140}
     """
     source = Dataset(str(dataset))
     work = Work(locate_out(source, None if out is None else str(out)))
@@ -122,10 +140,7 @@ def index(
 
 
 def _launch(job: Job, options: Any, runner: Any, workers: int | None) -> "Launch":
-    with quiet_root_logger():
-        from pipelines.conversion.pipeline import Launch
-
-    launch = Launch(options, runner, workers)
+    launch = open_launch(options, runner, workers)
     launch.check_reach(job.dataset, job.out)
     return launch
 
@@ -168,8 +183,7 @@ def _read_shards(
 ) -> None:
     keys = {task.key for task in tasks}
     work.write_plan(tasks)
-    # Each look lists every receipt, so a long job looks less often.
-    interval = (0.25 if isinstance(work.out, Path) else 10) + len(tasks) / 1000
+    interval = seconds_between_looks(work.out, len(tasks))
     with watched_progress(
         "Indexing", len(keys), lambda: len(keys & work.finished()), "shard", interval
     ):

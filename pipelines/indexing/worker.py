@@ -2,9 +2,9 @@
 
 import dataclasses
 import logging
-import time
 from pathlib import Path
 
+from pipelines.conversion.worker import with_retries
 from pipelines.indexing.dataset import Task, shard_version
 from pipelines.indexing.measuring import Measures, ShardMeasurer
 from pipelines.indexing.read_ahead import ReadAhead
@@ -17,8 +17,6 @@ from trackway.data.storage.stores import default_store, locate_folder
 from trackway.errors import TrackwayError
 
 log = logging.getLogger("trackway.index")
-
-_RETRY_DELAYS = (0.1, 2.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +38,16 @@ class Worker:
 
     def run(self, task: Task) -> None:
         """Safe to repeat. Failures go into the work folder: runners bury exceptions in logs."""
-        for delay in (*_RETRY_DELAYS, None):
-            try:
-                if self._work.stop_reason() is None:
-                    self._work.write_receipt(task.key, self._read(task))
-                return
-            except Exception as error:  # Each store's client has its own kinds.
-                # Ours are final: a bucket's client has retried already, and damage was seen twice.
-                if delay is None or isinstance(error, TrackwayError):
-                    self._report(task, error)
-                    return
-                time.sleep(delay)
+
+        def unless_stopped() -> None:
+            if self._work.stop_reason() is None:
+                self._work.write_receipt(task.key, self._read(task))
+
+        try:
+            # Our errors are final: a bucket's client has retried already, and damage was seen twice.
+            with_retries(unless_stopped, lambda error: not isinstance(error, TrackwayError))
+        except Exception as error:  # Each store's client has its own kinds.
+            self._report(task, error)
 
     def _read(self, task: Task) -> Arrays:
         try:

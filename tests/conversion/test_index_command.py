@@ -209,7 +209,7 @@ def test_only_unfinished_changed_and_appended_shards_are_read(arm, out, scanned,
 
     with monkeypatch.context() as patch, pytest.raises(TrackwayError) as stopped:
         patch.setattr(MmapStore, "read", fail_after_two)
-        patch.setattr(worker, "_RETRY_DELAYS", (0,))
+        patch.setattr("pipelines.conversion.worker._RETRY_DELAYS", (0,))
         index(arm, out, workers=1)
     assert stopped.match("Input/output error.*Repeat the command")
     assert "damaged" not in str(stopped.value) and not list(out.glob("*.zip"))
