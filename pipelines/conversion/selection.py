@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipelines.conversion.settings import Settings
+from pipelines.sources.columns import row_count
 from pipelines.sources.reader import BadSource, Column, Episode, Frames
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.trees import flatten
@@ -37,10 +38,6 @@ class Selection(NamedTuple):
 
 def as_column(values: Any) -> Column:
     return values if isinstance(values, Frames) or hasattr(values, "shape") else np.asarray(values)
-
-
-def row_count(column: Column) -> int:
-    return column.count if isinstance(column, Frames) else column.shape[0] if column.shape else 0
 
 
 def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection:

@@ -5,9 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.sources.reader import Column
+from pipelines.sources.reader import Column, Frames
 
 BLOCK_BYTES = 4 << 20
+
+
+def row_count(column: Column) -> int:
+    """0 for a scalar, and for whatever has no shape."""
+    if isinstance(column, Frames):
+        return column.count
+    return shape[0] if (shape := getattr(column, "shape", ())) else 0
 
 
 def rows_per_block(column: Column) -> int:

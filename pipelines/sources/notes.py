@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.sources.columns import Mapped
+from pipelines.sources.columns import Mapped, row_count
 from pipelines.sources.reader import BadSource, Column, Episode, Frames, Request
 from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.files import AnyPath, read_json
@@ -105,10 +105,10 @@ def annotate(
         for name in [name for name in fields if "names" in name and _is_text(fields[name])]:
             notes[episode.source_names.get(name, name)] = from_array(fields.pop(name))
     if actions:
-        taken = _rows(next(iter(actions.values())))
+        taken = row_count(next(iter(actions.values())))
     else:
-        taken = _rows(next(iter(observation.values()), ())) - episode.has_final_observation
-    for name in [name for name in extra if _rows(extra[name]) not in (taken, taken + 1)]:
+        taken = row_count(next(iter(observation.values()), ())) - episode.has_final_observation
+    for name in [name for name in extra if row_count(extra[name]) not in (taken, taken + 1)]:
         if not is_requested(request, name):  # Otherwise its length is refused by name.
             notes[name] = from_array(extra.pop(name))
 
@@ -155,10 +155,6 @@ def annotate(
         warnings=warnings,
         not_stored=[*episode.not_stored, *(name for name in notes if name not in spent)],
     )
-
-
-def _rows(column: Column) -> int:
-    return column.count if isinstance(column, Frames) else getattr(column, "shape", (0,))[0]
 
 
 def _is_text(column: Column) -> bool:
