@@ -168,6 +168,7 @@ NAMES = {
     "planning": "pipelines.conversion.planning",
     "check_same_settings": "pipelines.conversion.resuming:check_same_settings",
     "FREE_TO_CHANGE": "pipelines.conversion.settings:FREE_TO_CHANGE",
+    "Work": "pipelines.conversion.work:Work",
     "WORK_FOLDER": "pipelines.conversion.work:WORK_FOLDER",
     "differences": "trackway.config:differences",
     "encode_example": "trackway.data.storage.examples:encode_example",
@@ -186,7 +187,7 @@ OFFERED_BY = {
     "pipelines.conversion.builder": "plain read_manifest convert",
     "pipelines.conversion.frames": "images",
     "pipelines.conversion.pipeline": "plain",
-    "pipelines.conversion.publish": "plain",
+    "pipelines.conversion.publish": "plain Work",
     "pipelines.conversion.run": (
         "plain progress_bar planning FREE_TO_CHANGE WORK_FOLDER differences INFO_FILE "
         "PARTIAL_SUFFIX exclusive fingerprint check_same_settings"
@@ -339,6 +340,7 @@ ARGUMENTS = {
     "train.online.sac:SAC.values": {"choice": "action"},
     "train.online.sac:StateActionMLP.__call__": {"choice": "action"},
     "train.ppo:PPOConfig.defaults": {"given": "values"},
+    "train.ppo:estimate_advantages": {"decay": "gae_lambda"},
     "train.skills:SkillsConfig.defaults": {"given": "values"},
     "train.spirl:SPiRL.__init__": {"found": "skills"},
     "train.spirl:SPiRLConfig.defaults": {"given": "values"},

@@ -14,14 +14,7 @@ from google.protobuf import json_format
 from pipelines.conversion import agreement, timing
 from pipelines.conversion.fault import Fault
 from pipelines.conversion.repeats import repeats
-from pipelines.conversion.work import (
-    SHARD_TEMPLATE,
-    Plan,
-    Receipt,
-    Receipts,
-    Work,  # noqa: F401 (released here)
-    dataset_name,
-)
+from pipelines.conversion.work import SHARD_TEMPLATE, Plan, Receipt, Receipts, dataset_name
 from trackway.buckets import is_remote
 from trackway.config import to_json_data
 from trackway.data.stats.statistics import STATISTICS_FILE, STATISTICS_VERSION, Accumulator
