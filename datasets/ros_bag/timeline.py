@@ -158,8 +158,8 @@ class Timeline:
                     path for path, presence in presences.items() if presence.first == start
                 ]:
                     yield (
-                        f"Its first {self._seconds(start)} are not stored, because "
-                        f"{self._label(stream, late)} has not yet spoken."
+                        f"Its first {self._seconds(start)} are not stored: they precede the first "
+                        f"message of {self._label(stream, late)}."
                     )
         if finish - end > notable:
             last = "command" if has_actions else "message of a chosen topic"
