@@ -238,8 +238,8 @@ def test_a_repeat_refuses_if_the_state_cannot_be_learnt(service, earlier, record
     with monkeypatch.context() as patch:
         patch.setattr("google.auth.default", no_credentials)
         refuses("application-default login")
-    monkeypatch.setattr(pipeline, "_DATAFLOW_PACKAGES", ["google.cloud.absent"])
-    refuses("[dataflow]")
+        patch.setattr(pipeline, "_DATAFLOW_PACKAGES", ["google.cloud.absent"])
+        refuses("[dataflow]")
     for damage in ("", "[1]", '{"format_version": 1}'):
         record.write_text(damage)
         with fails_with(f"{record} is damaged", "Delete it once"):
