@@ -10,7 +10,8 @@ PEERS ?= $(VENV)-peers
 TORCH ?= $(VENV)-torch
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
-.PHONY: setup demo test test-long test-install test-torch interop interop-lerobot benchmarks benchmark-peers benchmark-export lint format pins
+.PHONY: setup demo docs reference lint format pins test test-long test-install test-torch
+.PHONY: interop interop-lerobot benchmarks benchmark-peers benchmark-export
 
 setup: $(READY)
 
@@ -30,6 +31,14 @@ demo: $(READY) $(MAZE_DATA).hdf5
 	$(BIN)/trackway convert $(MAZE_DATA).hdf5 $(MAZE_DATA) --val-fraction 0.05
 	$(BIN)/trackway train bc --config configs/bc/pointmaze.py --path runs --name demo
 	$(BIN)/trackway evaluate runs/demo --episodes 100
+
+reference: $(READY)
+	$(BIN)/python -m docs.tools.api_page
+	$(BIN)/python -m docs.tools.commands_page
+
+docs: $(READY)
+	$(BIN)/mkdocs build
+	@echo "To read and search it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory site"
 
 lint: $(READY)
 	$(BIN)/ruff check .

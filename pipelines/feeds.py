@@ -32,15 +32,25 @@ def open_data(
     statistics: dict[str, Statistics] | None = None,
     pin: Pin | None = None,
 ) -> Loader:
-    """As `trackway.load`, but it opens a `stream` mixture at once, and can take saved statistics.
+    """Open a mixture as `trackway.load` does, with what an earlier loader measured.
+
+    Unlike `trackway.load`, it opens a `stream` mixture at once, and not on first use.
 
     Args:
-        config: As for `trackway.load`.
-        statistics: `data.statistics` of an earlier loader, to normalise as that did.
-        pin: `data.pin` of an earlier loader, to keep to its episodes and its order.
+        config: A `DataConfig`, or a dict of its keys.
+        statistics: The `statistics` of an earlier loader, to normalise as that one did.
+        pin: The `pin` of an earlier loader. It keeps to that loader's episodes and order, even if
+            the datasets have grown.
 
     Returns:
-        A `trackway.Loader`.
+        A `Loader`, whose batches are as `trackway.load` describes them.
+
+    Examples:
+        >>> import pipelines
+        >>> data = pipelines.open_data({"datasets": {"demos": {"path": "data/demos"}}})
+        >>> held_out = {"datasets": {"demos": {"path": "data/demos", "split": "val"}}}
+        >>> pipelines.open_data(held_out, data.statistics).statistics == data.statistics
+        True
     """
     from trackway.config import parse
     from trackway.data.config import DataConfig
@@ -56,20 +66,25 @@ def feed(
     process_count: int = 1,
     service: str | None = None,
 ) -> Any:
-    """An endless `tf.data.Dataset` of `data.batch(start_step)`, `data.batch(start_step + 1)`, ...
+    """Give a loader's batches as a `tf.data.Dataset`.
 
-    Batches without images are made in blocks of up to 16 MiB. This dataset's own
-    `as_numpy_iterator()` gives views of those, which is quicker than any other way to iterate.
-    Copy an array that you keep for long.
+    Batches without images are made in blocks of up to 16 MiB. The dataset's own
+    `as_numpy_iterator()` gives views of those blocks, and is the quickest way to iterate. Copy any
+    array that you keep for long.
 
     Args:
-        data: What `trackway.load` returned. The `stream` feed gives batches of the same form.
+        data: What `trackway.load` returned, for any feed.
         start_step: The step of the first batch.
         process_index: This process's number, from 0.
-        process_count: How many processes share each batch's rows.
-        service: The address of a tf.data service, for the `stream` feed alone.
+        process_count: How many processes share each batch.
+        service: The address of a tf.data service. Only the `stream` feed can use one.
 
-    Example:
+    Returns:
+        An endless dataset of `data.batch(start_step)`, `data.batch(start_step + 1)` and so on, with
+        the same keys, shapes and units. The `stream` feed gives batches of the same form, in an
+        order of its own.
+
+    Examples:
         >>> import pipelines, trackway
         >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}})
         >>> pipelines.feed(data).element_spec["action"].shape
@@ -94,9 +109,28 @@ def batches(
     process_index: int = 0,
     process_count: int = 1,
 ) -> Iterator[Batch]:
-    """NumPy batches through tf.data, or through plain threads where TensorFlow is absent.
+    """Iterate over a loader's batches as NumPy arrays, made through tf.data.
 
-    It takes the arguments of `feed`, and raises the loader's errors as they are, not as tf.data's.
+    Without TensorFlow it uses plain threads. The loader's errors are raised as they are, and not
+    wrapped in tf.data's.
+
+    Args:
+        data: What `trackway.load` returned, for any feed.
+        start_step: The step of the first batch.
+        process_index: This process's number, from 0.
+        process_count: How many processes share each batch.
+
+    Yields:
+        The batches of `pipelines.feed`, without end. Their arrays may be views of a large block, so
+        copy any that you keep for long.
+
+    Examples:
+        >>> import pipelines, trackway
+        >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}})
+        >>> for step, batch in zip(range(100, 102), pipelines.batches(data, start_step=100)):
+        ...     print(step, batch["action"].shape)
+        100 (256, 1, 2)
+        101 (256, 1, 2)
     """
     from trackway.data.indexed import IndexedData
 

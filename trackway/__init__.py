@@ -88,28 +88,49 @@ if not TYPE_CHECKING:  # A type checker would take it that every misspelt name e
 
 
 def load(config: DataConfig | Mapping[str, Any], *, open_store: OpenStore | None = None) -> Loader:
-    """Open a weighted mixture of RLDS datasets.
+    """Open a weighted mixture of RLDS datasets, from which to draw training batches.
+
+    A batch depends only on the data, the config and the step. To resume training, ask for the step
+    at which you stopped.
 
     Args:
-        config: A `DataConfig`, or a dict of its keys. `datasets` maps each name to its `path` and
-            `weight`. `n_obs` and `n_action` are the lengths of the history and the action chunk,
-            `images` gives each camera's size, and `normalize` the units. `help(trackway.DataConfig)`
-            lists them all.
-        open_store: Makes the `ShardStore` for a dataset's folder. By default shards on a disk are
-            mapped, and those in a bucket are read in ranges.
+        config: A `DataConfig`, or a dict of its keys. Only `datasets` is required. It maps each
+            dataset's name to its `path` and `weight`. `n_obs` is the length of the history,
+            `n_action` that of the action chunk, and `images` gives each camera's size.
+            `help(trackway.DataConfig)` lists every key.
+        open_store: A function from a dataset's folder to the `ShardStore` that reads it. By
+            default, shards on a disk are mapped into memory, and shards in a bucket are read in
+            ranges.
 
     Returns:
-        A `Loader`. Its `batch(step)` depends only on the data, the config and the step. It holds
-        `observation/state` [B, n_obs, S], `action` and `action_mask` [B, n_action, A], any
-        `observation/image/<camera>` [B, n_obs, H, W, 3], and each row's ids. Numbers are normalised
-        float32, and frames are uint8.
+        A `Loader`. Its `batch(step)` gives nested dicts of NumPy arrays, with B = `batch_size`
+        rows:
 
-    Example:
+        - `observation/state`: float32 `[B, n_obs, S]`, normalised.
+        - `observation/image/<camera>`: uint8 RGB `[B, n_obs, H, W, 3]`, for each camera in
+          `images`.
+        - `action`: float32 `[B, n_action, A]`, normalised.
+        - `action_mask`: `[B, n_action, A]`, false past the episode's last action.
+        - `dataset_id`, `episode_id` and `step_id`: `[B]`, which say where each row comes from.
+
+        Settings such as `goal` and `transitions` add further keys.
+
+    Raises:
+        TrackwayError: A setting is unknown or invalid, or a dataset cannot be read.
+
+    Examples:
         >>> import trackway
-        >>> config = {"datasets": {"demos": {"path": "data/demos"}}, "n_obs": 2, "n_action": 16}
+        >>> config = {
+        ...     "datasets": {"demos": {"path": "data/demos"}},
+        ...     "n_obs": 2,
+        ...     "n_action": 16,
+        ...     "images": {"wrist": [24, 24]},
+        ... }
         >>> batch = trackway.load(config).batch(0)
         >>> batch["observation"]["state"].shape, batch["action"].shape
         ((256, 2, 3), (256, 16, 2))
+        >>> batch["observation"]["image"]["wrist"].shape
+        (256, 2, 24, 24, 3)
     """
     from trackway.config import parse
     from trackway.data.config import DataConfig
@@ -119,22 +140,26 @@ def load(config: DataConfig | Mapping[str, Any], *, open_store: OpenStore | None
 
 
 def load_processor(path: str | os.PathLike[str], dataset: str | None = None) -> Processor:
-    """Load the transforms between a robot and your own model. It needs no JAX, TensorFlow or data.
+    """Load the transforms that stand between a robot and your own model.
+
+    It needs no JAX, no TensorFlow and no data.
 
     Args:
-        path: A folder that `data.save_processor` wrote, a run or a checkpoint, on a disk or in a bucket.
-        dataset: After a mixture, the dataset whose field names and units to use.
+        path: A folder that `Loader.save_processor` wrote, a run or a checkpoint. It may be on a
+            disk or in a bucket.
+        dataset: The dataset whose field names and units to use. Name one after training on a
+            mixture.
 
     Returns:
-        A `Processor`. `preprocess` gives one row of the loader's `batch["observation"]`, and
-        `postprocess` turns normalised actions [n_action, A] into the dataset's own units.
+        A `Processor`. Its `preprocess` turns a raw observation into one row of the loader's
+        `batch["observation"]`. Its `postprocess` turns normalised actions `[n_action, A]` into the
+        dataset's own units.
 
-    Example:
+    Examples:
         >>> import numpy as np, trackway
         >>> config = {"datasets": {"demos": {"path": "data/demos"}}, "n_obs": 2, "n_action": 16}
         >>> trackway.load(config).save_processor("my_model")
         >>> processor = trackway.load_processor("my_model")
-        >>> processor.reset()
         >>> processor.preprocess({"state": [0.1, 0.2, 0.3]})["state"].shape
         (2, 3)
         >>> processor.postprocess(np.zeros((16, 2))).shape
@@ -150,17 +175,26 @@ def load_policy(
     dataset: str | None = None,
     execution: Mapping[str, Any] | None = None,
 ) -> Policy:
-    """Load a trained policy, having checked its files. It needs no TensorFlow and no data.
+    """Load a trained policy, and check that its files are undamaged.
+
+    It needs no TensorFlow and no data.
 
     Args:
-        path: One checkpoint folder, or a run for its latest, on a disk or in a bucket.
-        dataset: After a mixture, the dataset whose field names and units to use.
-        execution: Replaces the run's settings of that name, such as `{"ensemble": True}`.
+        path: One checkpoint's folder, or a run, which stands for its latest checkpoint. It may be
+            on a disk or in a bucket.
+        dataset: The dataset whose field names and units to use. Name one after training on a
+            mixture.
+        execution: Changes to how the run carries out its chunks, such as `{"ensemble": True}`. The
+            keys are `steps`, `ensemble`, `ensemble_decay` and `denoising_steps`.
 
     Returns:
-        A `Policy`, whose `act` takes one raw observation and gives one action in the dataset's units.
+        A `Policy`. Its `act` takes one raw observation, and gives one action `[A]` in the dataset's
+        units.
 
-    Example:
+    Raises:
+        TrackwayError: There is no checkpoint at `path`, or it was edited or damaged.
+
+    Examples:
         >>> import trackway
         >>> policy = trackway.load_policy("runs/first")
         >>> policy.reset(seed=0)

@@ -7,7 +7,19 @@ from collections.abc import Callable
 
 
 class TrackwayError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """The error for bad input. Its message names the cause and the remedy.
+
+    It is a `ValueError`. A failure of the disk, the network or a store is an `OSError` as well, and
+    says nothing about the data. The commands print either as one line, with no traceback.
+
+    Examples:
+        >>> import trackway
+        >>> try:
+        ...     trackway.load({"datasets": {"demos": {"path": "data/demos"}}, "n_actions": 16})
+        ... except trackway.TrackwayError as error:
+        ...     print(error)
+        Unknown config key 'n_actions'. Did you mean 'n_action'?
+    """
 
 
 class MachineFailure(TrackwayError, OSError):

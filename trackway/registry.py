@@ -189,18 +189,18 @@ def load_plugins() -> None:
 
 
 def register_encoder(kind: str, config_class: type) -> Callable[[T], T]:
-    """Make a Flax module the image encoder that `network.encoder.kind` names.
+    """Register a Flax module as an image encoder, which `network.encoder.kind` can then name.
 
     Args:
         kind: Its name in configs and checkpoints.
-        config_class: A frozen dataclass of its settings, all of which JSON can hold.
+        config_class: A frozen dataclass of its settings. JSON must be able to hold them.
 
     Returns:
-        A decorator for a module with the attributes `config` and `dtype`. The module maps
-        frames [N, H, W, C], from 0 to 255, to features [N, F].
+        A decorator for a module with the attributes `config` and `dtype`. The module maps frames
+        `[N, H, W, C]`, with values from 0 to 255, to features `[N, F]`.
 
-    Example:
-        >>> import dataclasses, flax.linen as nn, trackway
+    Examples:
+        >>> import dataclasses, flax.linen as nn, jax, numpy as np, trackway
         >>> @dataclasses.dataclass(frozen=True)
         ... class ColourConfig:
         ...     width: int = 8
@@ -208,15 +208,19 @@ def register_encoder(kind: str, config_class: type) -> Callable[[T], T]:
         ... class MeanColour(nn.Module):
         ...     config: ColourConfig
         ...     dtype: object
+        ...
         ...     @nn.compact
         ...     def __call__(self, frames):
         ...         return nn.Dense(self.config.width)(frames.mean(axis=(1, 2)) / 255)
+        >>> encoder = MeanColour(ColourConfig(), np.float32)
+        >>> encoder.init_with_output(jax.random.key(0), np.zeros((5, 32, 32, 3)))[0].shape
+        (5, 8)
     """
     return ENCODERS.register(kind, config_class)
 
 
 def register_head(kind: str, config_class: type) -> Callable[[T], T]:
-    """Make a Flax module the action head that `network.head.kind` names.
+    """Register a Flax module as an action head, which `network.head.kind` can then name.
 
     Args:
         kind: Its name in configs and checkpoints.
@@ -224,43 +228,106 @@ def register_head(kind: str, config_class: type) -> Callable[[T], T]:
             are normalised to ±1.
 
     Returns:
-        A decorator for a module with the attributes `config`, `shape` (T, A) and `dtype`.
-        `__call__(features, keys, columns)` gives normalised actions [B, T, A] from features [B, F]
-        and a uint32 key for each row. `losses(features, actions, mask, key)` gives each
-        dimension's loss [B, T, A], zero where the mask is false. docs/extending.md has a whole one.
+        A decorator for a module with the attributes `config`, `shape` and `dtype`. `shape` is a
+        chunk's `(T, A)`. The module has two methods:
+
+        - `__call__(features, keys, columns)` maps features `[B, F]` to normalised actions
+          `[B, T, A]`. `keys` has a uint32 for each row, from which to draw noise. `columns` marks
+          the action columns that the robot has.
+        - `losses(features, actions, mask, key)` gives each dimension's loss `[B, T, A]`. It must be
+          zero where the mask is false.
+
+    Examples:
+        >>> import dataclasses, flax.linen as nn, jax, jax.numpy as jnp, trackway
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class PowerConfig:
+        ...     power: float = 1.5
+        >>> @trackway.register_head("power", PowerConfig)
+        ... class PowerHead(nn.Module):
+        ...     config: PowerConfig
+        ...     shape: tuple[int, int]
+        ...     dtype: object
+        ...
+        ...     @nn.compact
+        ...     def __call__(self, features, keys=None, columns=True):
+        ...         return nn.DenseGeneral(self.shape)(features)
+        ...
+        ...     def losses(self, features, actions, mask, key):
+        ...         errors = jnp.where(mask, self(features) - actions, 0)
+        ...         return jnp.abs(errors) ** self.config.power
+        >>> head = PowerHead(PowerConfig(), (4, 2), jnp.float32)
+        >>> inputs = jnp.ones((5, 8)), jnp.zeros((5, 4, 2)), True, None
+        >>> head.init_with_output(jax.random.key(0), *inputs, method="losses")[0].shape
+        (5, 4, 2)
     """
     return HEADS.register(kind, config_class)
 
 
 def register_network(kind: str, config_class: type) -> Callable[[T], T]:
-    """Make a function the builder of the network that `network.kind` names.
+    """Register a function that builds a whole network, which `network.kind` can then name.
 
     Args:
         kind: Its name in configs and checkpoints.
         config_class: A frozen dataclass of its settings.
 
     Returns:
-        A decorator for `build(config, spec, dtype)`, which returns a Flax module. `spec` has the
-        batch's `structure`, and `action_shape` (T, A). The module's `__call__(inputs, keys)` gives
-        `{"action": [B, T, A]}`, normalised. For `trackway train bc`, its `loss(batch, key)` gives
-        a summed loss and the number of actions in it. docs/extending.md has a whole one.
+        A decorator for `build(config, spec, dtype)`, which returns a Flax module. `spec.structure`
+        has the widths of a batch's fields, and `spec.action_shape` is a chunk's `(T, A)`. The
+        module has two methods:
+
+        - `__call__(inputs, keys)` maps a batch's `observation` and any `goal` to a dict. Its
+          `action` is normalised, and `[B, T, A]`.
+        - `loss(batch, key)` gives a summed loss, and the number of actions in that sum.
+          `trackway train bc` needs it.
+
+    Examples:
+        >>> import dataclasses, flax.linen as nn, jax, jax.numpy as jnp, trackway
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class AffineConfig:
+        ...     use_bias: bool = True
+        >>> class Affine(nn.Module):
+        ...     config: AffineConfig
+        ...     shape: tuple[int, int]
+        ...
+        ...     @nn.compact
+        ...     def __call__(self, inputs, keys):
+        ...         layer = nn.DenseGeneral(self.shape, use_bias=self.config.use_bias)
+        ...         return {"action": layer(inputs["observation"]["state"][:, -1])}
+        ...
+        ...     def loss(self, batch, key):
+        ...         mask = batch["action_mask"]
+        ...         errors = jnp.where(mask, self(batch, None)["action"] - batch["action"], 0)
+        ...         return jnp.square(errors).sum(), mask.any(axis=-1).sum()
+        >>> @trackway.register_network("affine", AffineConfig)
+        ... def build_affine(config, spec, dtype):
+        ...     return Affine(config, spec.action_shape)
+        >>> batch = trackway.load({"datasets": {"demos": {"path": "data/demos"}}}).batch(0)
+        >>> network, key = Affine(AffineConfig(), (1, 2)), jax.random.key(0)
+        >>> (loss, count), weights = network.init_with_output(key, batch, None, method="loss")
+        >>> loss.shape, int(count)
+        ((), 256)
     """
     return NETWORKS.register(kind, config_class)
 
 
 def register_goal_sampler(kind: str, config_class: type) -> Callable[[T], T]:
-    """Make a function the goal sampler that the loader's `goal.source` names.
+    """Register a function that draws goals, which the loader's `goal.source` can then name.
 
     Args:
         kind: Its name in configs.
-        config_class: A frozen dataclass of its settings, which stand beside `source`.
+        config_class: A frozen dataclass of its settings. In a config they stand beside `source`.
 
     Returns:
-        A decorator for `sample(config, rows, uniform, xp)`. `rows` is a `SampleRows` of B samples,
-        `uniform` [B] is a draw in [0, 1) for each, and `xp` is the feed's array namespace. It
-        returns the goals as rows. A step outside its episode is moved to the nearest one inside.
+        A decorator for `sample(config, rows, uniform, xp)`, which returns the goals as
+        `SampleRows`. A step outside its episode is moved to the nearest one inside. The function
+        gets:
 
-    Example:
+        - `config`: its settings.
+        - `rows`: the B samples, as `SampleRows`.
+        - `uniform`: a draw `[B]` from 0 up to 1.
+        - `xp`: the feed's array namespace, such as NumPy or `jax.numpy`.
+
+    Examples:
         >>> import dataclasses, trackway
         >>> @dataclasses.dataclass(frozen=True)
         ... class AheadConfig:
@@ -270,8 +337,8 @@ def register_goal_sampler(kind: str, config_class: type) -> Callable[[T], T]:
         ...     return rows._replace(step=rows.step + config.steps)
         >>> goal = {"source": "ahead", "steps": 3}
         >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}, "goal": goal})
-        >>> data.sample("demos", episode_id=0, step_id=4)["goal"]["step_id"]
-        array([7])
+        >>> data.sample("demos", episode_id=0, step_id=4)["goal"]["step_id"].tolist()
+        [7]
     """
     from trackway.data.config import GoalConfig
 

@@ -35,23 +35,33 @@ _JOB_WRITES, _JOB_READS = 5, 8  # the plan and the metadata, without the indexes
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """What a conversion is expected to take. It leaves out whatever OUT holds already.
+    """What `rehearse` expects a conversion to take. Printing it gives a summary.
+
+    It leaves out the episodes that are converted already.
 
     Attributes:
-        episodes: How many are to be converted.
-        tasks: How many they make, which is the most workers that can be kept busy.
+        episodes: How many episodes are to be converted.
+        tasks: How many tasks they make. No more workers than this can be kept busy.
         rehearsed: How many episodes the estimate rests on.
-        output_bytes: Of the shards.
-        worker_hours: On cores like this machine's, reading the source as fast as it does. It leaves
-            out starting the workers and uploading the shards.
-        worker_memory_bytes: The peak of one worker process.
-        idle_memory_bytes: The part of that which it holds before its first task.
-        largest_episode_bytes: Of those rehearsed, as stored.
-        source_requests: By the workers. 0 for a local source.
+        output_bytes: The size of the shards.
+        worker_hours: The work, on cores like this machine's that read the source as fast as it
+            does. Starting the workers and uploading the shards are not counted.
+        worker_memory_bytes: The peak memory of one worker process.
+        idle_memory_bytes: The part of that memory which a worker holds before its first task.
+        largest_episode_bytes: The stored size of the largest rehearsed episode.
+        source_requests: The workers' requests to the source. It is 0 for a local source.
         source_bytes: What those requests fetch.
-        output_writes: Requests that write to OUT. 0 for a local one.
-        output_reads: Those that read or list it.
-        faults: Of the rehearsed episodes that were bad.
+        output_writes: The requests that write to `out`. It is 0 for a local folder.
+        output_reads: The requests that read or list `out`.
+        faults: What is wrong with each rehearsed episode that is bad.
+
+    Examples:
+        >>> from pipelines.conversion import rehearse
+        >>> estimate = rehearse("demos.hdf5", "data/planned")
+        >>> estimate.episodes, estimate.tasks, estimate.source_requests
+        (10, 1, 0)
+        >>> estimate.worker_hours < 1 and not estimate.faults
+        True
     """
 
     episodes: int = 0
@@ -101,15 +111,32 @@ def rehearse(
     format: str | Path | None = None,
     skip_bad: bool = False,
 ) -> Estimate:
-    """Plan a conversion, and convert a few episodes from all over it in a worker process.
+    """Estimate what a conversion will take, as `trackway convert --rehearse` does.
 
-    The arguments are those of `convert`. OUT is read, to leave out what it has, and never written.
+    It plans the whole job, and converts a few episodes from all over it in a worker process.
+
+    Args:
+        source: A raw file or a folder, as for `convert`.
+        out: The dataset's folder. It is read, to leave out the episodes that it has, and is never
+            written.
+        settings: As for `convert`.
+        format: As for `convert`.
+        skip_bad: As for `convert`.
 
     Returns:
-        The expected output size, worker-hours, worker memory and requests.
+        An `Estimate` of the output's bytes, the worker-hours, a worker's memory and the requests.
 
     Raises:
         TrackwayError: `convert` would refuse to start, or every rehearsed episode is bad.
+
+    Examples:
+        >>> from pipelines.conversion import rehearse
+        >>> print(rehearse("demos.hdf5", "data/planned"))
+        Rehearsed 10 of 10 episodes, and wrote nothing. The whole job has 1 task. Expect:
+          Output size    ... kB
+          Worker-hours   ..., on cores like this machine's
+          Worker memory  ...
+          Requests       none, since both folders are local
     """
     conversion = Conversion(source, out, settings, format, skip_bad)
     plan, pending = conversion.plan_only()

@@ -160,7 +160,61 @@ Exclusions = Annotated[
 
 @dataclass(frozen=True)
 class DatasetConfig(Config):
-    """One dataset of a mixture: where it lies, which episodes count, and where it keeps each field."""
+    """One dataset of a mixture: where it lies, which episodes count, and where it keeps each field.
+
+    Each entry of a config's `datasets` is one of these, or a dict with the same keys.
+
+    Attributes:
+        path: The dataset's folder, on a disk or in a bucket.
+        weight: Its share of the samples, relative to the other weights. 0 skips the dataset.
+        split: The split to train on, or a slice such as `"train[:95%]"`.
+        val_split: The split or slice to validate on. By default `val` or `validation`, where there
+            is one.
+        state: Where this dataset keeps each declared state field, such as
+            `{"position": "pose[0:3]"}`. By default, under the same name.
+        action: Where it keeps each declared action field, in the same form.
+        images: Its own name for each declared camera, or None for a camera that it lacks.
+        language: The stored field that holds the instruction. `{"constant": TEXT}` gives every step
+            the same one.
+        last_action: Whether each episode's last action is `"real"` or a `"filler"`. By default, as
+            the dataset records it.
+        action_mask: A stored field that is 0 at each step whose action is unusable.
+        statistics_of: Another dataset of the mixture, from the same robot, whose statistics this
+            one shares.
+        fraction: The share of the episodes to keep. They are spread evenly by id.
+        min_length: Episodes with fewer steps are left out.
+        exclude: The ids of episodes to leave out, or the path of a JSON list of them.
+        filter: A function that takes a trajectory and says whether to keep it.
+        transform: A function that takes a trajectory and returns a changed one. A checkpoint cannot
+            replay it.
+        cache_key: Your name for what `filter` and `transform` do. Their results are kept between
+            runs only if it is set.
+        index: The folder that `trackway index --out` wrote. By default, the dataset's own.
+        depth_units: The metres in one stored unit of each depth camera. By default 0.001 for
+            integers, and 1 for floats.
+        drop_first: The steps to drop at the start of each episode, after any `ops` have seen them.
+        drop_last: The steps to drop at its end.
+        require_language: Leaves out episodes whose instruction is blank throughout.
+        statistics: A run, a processor or another project's file. Its statistics are used in place
+            of measured ones.
+        fps: The dataset's steps in a second, where it does not record them.
+        edits: The edits file to apply, as `trackway view` writes it. `""` applies none, and gives
+            no warning.
+        labels: Keeps only the episodes to which the edits give one of these labels.
+        exclude_labels: Leaves out the episodes that have one of these labels.
+
+    Examples:
+        >>> import numpy as np, trackway
+        >>> demos = {"path": "data/demos", "state": {"xy": "state[0:2]"}, "drop_first": 5}
+        >>> data = trackway.load({"datasets": {"demos": demos}})
+        >>> data.structure.state, int(data.batch(0)["step_id"].min())
+        ({'xy': 2}, 5)
+        >>> dataset = data.config.datasets["demos"]
+        >>> dataset.dropped_steps, dataset.operations
+        ((5, 0), {'dropped_steps': [5, 0]})
+        >>> dataset.is_in_fraction(np.arange(3)).tolist()
+        [True, True, True]
+    """
 
     path: str
     weight: NonNegativeFloat = 1.0
@@ -200,13 +254,13 @@ class DatasetConfig(Config):
 
     @property
     def dropped_steps(self) -> tuple[int, int]:
-        """At each end of an episode. A last step has reached nothing, so `reached` drops it."""
+        """The steps dropped at an episode's start and at its end. The op `reached` drops the last."""
         has_differences = any(source.uses("reached") for source in self.action.values())
         return self.drop_first, max(self.drop_last, int(has_differences))
 
     @property
     def operations(self) -> dict[str, Any]:
-        """Whatever it declares that changes its steps' values, as JSON data. Empty if nothing does."""
+        """The settings that change its steps' values, as JSON data. Empty if there are none."""
         groups = {"state": self.state, "action": self.action}
         declared: dict[str, Any] = {
             f"{group}/{name}": _as_computed(source)
@@ -221,7 +275,16 @@ class DatasetConfig(Config):
         return to_json_data(declared)
 
     def is_in_fraction(self, episode_ids: Any) -> Any:
-        """Steps of the golden ratio spread the ids evenly, and a larger fraction holds a smaller."""
+        """Say which episodes `fraction` keeps.
+
+        Steps of the golden ratio spread the ids evenly. A larger fraction holds every smaller one.
+
+        Args:
+            episode_ids: Integers `[N]`.
+
+        Returns:
+            Booleans `[N]`, true for those that are kept.
+        """
         parts = 1_000_000
         return episode_ids % parts * 618_033 % parts < math.ceil(self.fraction * parts)
 
@@ -285,47 +348,77 @@ class AugmentConfig(Config):
 
 @dataclass(frozen=True)
 class DataConfig(Config):
-    """A mixture and its batches. `trackway.load` takes one, or a dict of the same keys.
+    """The settings of a mixture and of its batches.
+
+    `trackway.load` takes one of these, or a dict with the same keys.
 
     Attributes:
-        datasets: Each dataset's name, and its `DatasetConfig`.
-        weight_by_size: Multiply each weight by its dataset's number of samples, or with
-            "all_splits" by its number of steps in all splits, as Octo and OpenVLA do.
-        batch_size: Samples in a batch, over all processes.
+        datasets: Each dataset's name, with its settings as a `DatasetConfig` or a dict.
+        weight_by_size: True multiplies each weight by its dataset's number of training samples.
+            `"all_splits"` multiplies it by the steps in all splits, as Octo and OpenVLA do.
+        batch_size: The samples in a batch, over all processes.
         seed: Fixes the order, the goals and the augmentation.
-        n_obs: Steps of history in an observation.
-        n_action: Steps in an action chunk.
-        scales: The numbers of steps over which state deltas are taken.
-        state: The state's fields and their encodings. By default every numeric observation.
-        action: The action's, likewise.
-        delta_fields: The state fields that have deltas.
-        normalize: One mode, or a mode for each field or group.
-        goal: A `GoalConfig`, for goal-conditioned samples.
-        language: Add each sample's instruction.
-        transitions: Add the reward, the next observation and how the episode ended.
-        sequences: Draw whole chunks alone, with the states that they pass through.
-        images: Each colour or depth camera to load, and its height and width in pixels.
-        augment: An `AugmentConfig` for those cameras.
-        image_cache_bytes: How much memory decoded frames may keep.
-        feed: `indexed` reads by offset, `device` holds all on the accelerator, `stream` reads in order.
-        shuffle_bytes: The memory for shuffling in the `runs` order or on `stream`, and for reading ahead.
-        extra: Further stored numeric fields, delivered as they are under `batch["extra"]`.
-        order: `global` permutes all samples, and `runs` reads consecutive ones together. By default
-            `runs` if any path is remote.
-        resize: How a crop gets its size. `area` averages, so that fine detail does not alias.
-        reduced_decoding: Decode JPEGs at 1/2, 1/4 or 1/8 of their size, where every crop allows it.
-        disk_cache_bytes: How much of the data that is read from buckets may stay on the local disk.
-        field_order: How fields are joined: `sorted` by name, which is the default, or as `declared`.
+        n_obs: The steps of history in an observation.
+        n_action: The steps in an action chunk.
+        scales: The numbers of steps over which changes of the state are taken. K scales add `delta`
+            `[B, K, S]` to a batch.
+        state: The state's fields, as a list of names, or as names with their encodings. By default,
+            the numeric observations.
+        action: The action's fields, in the same form.
+        delta_fields: The state fields that `delta` holds.
+        normalize: How numbers are scaled, such as `"gaussian"`, `"bounds"` or `"none"`. A dict
+            gives a mode for each field or group.
+        goal: How each sample gets a goal, such as `{"horizon": 50}`. It adds `goal` to a batch.
+        language: Adds each sample's `language_instruction`.
+        transitions: Adds `reward`, `next_observation`, `terminated` and `truncated`.
+        sequences: Draws only steps whose whole chunk is real, and adds the states along the chunk.
+        images: Each colour or depth camera to load, with its height and width in pixels.
+        augment: The random crop and colour change of those cameras, such as
+            `{"scale_range": [0.8, 1.0]}`.
+        image_cache_bytes: The memory in which decoded frames may be kept.
+        feed: How the data is read. `"indexed"` reads any step by its offset. `"device"` holds
+            everything on the accelerator. `"stream"` reads shards in order, through TensorFlow.
+        shuffle_bytes: The memory for shuffling in the `"runs"` order or on the `"stream"` feed. It
+            also bounds reading ahead.
+        extra: The keys of further stored numeric fields. They arrive unchanged under
+            `batch["extra"]`.
+        order: `"global"` permutes all samples. `"runs"` reads consecutive samples together, and is
+            the default if any path is remote.
+        resize: How a crop gets its size. `"area"` averages pixels, so that fine detail does not
+            alias.
+        disk_cache_bytes: How much of what is read from buckets may stay on the local disk.
+        reduced_decoding: Decodes JPEGs at 1/2, 1/4 or 1/8 of their size, where every crop allows
+            it.
+        field_order: The order in which fields are joined: `"sorted"` by name, which is the default,
+            or as `"declared"`.
         n_step: The steps that a transition spans. More than one needs `discount`.
-        discount: Of each step's reward. With it, a transition also has the factor for its next value.
-        layout: Give batches the keys and shapes that `octo`'s or `openpi`'s model takes.
-        resize_with_pad: Keep each frame's aspect ratio, between black bars. By default only `openpi` does.
-        keep_image_prob: In the `octo` layout, a training sample keeps its goal image with this
-            probability, and otherwise its instruction. By default it keeps both.
-        fps: The model's steps in a second. Histories, chunks, deltas, goals and transitions are then
-            spaced at this rate in every dataset. By default a step is a stored one.
-        value_goal: A second goal for each sample, drawn apart from `goal`, as goal-conditioned RL
-            needs for its values. It has `goal`'s state fields, and no frames.
+        discount: The factor by which each step discounts the reward. A transition then also has
+            `discount` `[B]`, the factor for its next value.
+        layout: Gives batches the keys and shapes that the `"octo"` or the `"openpi"` model takes.
+        resize_with_pad: Keeps each frame's aspect ratio, between black bars. By default only the
+            `"openpi"` layout does.
+        keep_image_prob: In the `"octo"` layout, the probability that a training sample keeps its
+            goal image and not its instruction. By default it keeps both.
+        fps: The model's steps in a second. Histories, chunks, deltas, goals and transitions are
+            spaced at this rate in every dataset. By default a step is a stored step.
+        value_goal: A second goal for each sample, for the values of goal-conditioned RL. It is
+            drawn independently of `goal`. It has the same state fields, and no frames.
+
+    Examples:
+        >>> import trackway
+        >>> config = trackway.load({
+        ...     "datasets": {
+        ...         "demos": {"path": "data/demos"},
+        ...         "arm": {"path": "data/arm", "weight": 0},
+        ...     },
+        ...     "n_action": 16,
+        ... }).config
+        >>> isinstance(config, trackway.DataConfig), config.n_obs, config.n_action
+        (True, 1, 16)
+        >>> list(config.active_datasets()), config.dataset_id("demos")
+        (['demos'], 1)
+        >>> config.pads_frames, config.has_instructions
+        (False, False)
     """
 
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
@@ -373,11 +466,12 @@ class DataConfig(Config):
 
     @property
     def pads_frames(self) -> bool:
+        """Whether frames keep their aspect ratio, because of `resize_with_pad` or the layout."""
         return self.layout == "openpi" if self.resize_with_pad is None else self.resize_with_pad
 
     @property
     def has_instructions(self) -> bool:
-        """The models of both layouts require them, if only as blanks."""
+        """Whether batches hold instructions. Both layouts require them, if only as blanks."""
         return self.language or self.layout is not None
 
     def __post_init__(self) -> None:
@@ -411,12 +505,24 @@ class DataConfig(Config):
                 )
 
     def active_datasets(self) -> dict[str, DatasetConfig]:
-        """Those with a positive weight, by sorted name."""
+        """Leave out the datasets whose weight is 0.
+
+        Returns:
+            The settings of the others, by sorted name.
+        """
         active = {name: d for name, d in sorted(self.datasets.items()) if d.weight > 0}
         if not active:
             raise TrackwayError("No dataset has a positive weight. Name one under `datasets`.")
         return active
 
     def dataset_id(self, name: str) -> int:
-        """A weight of zero leaves the other datasets' ids as they were."""
+        """Find the number that stands for a dataset in a batch's `dataset_id`.
+
+        Args:
+            name: A key of `datasets`.
+
+        Returns:
+            Its place among the sorted names. A dataset of weight 0 counts too, so that switching it
+            off changes no other id.
+        """
         return sorted(self.datasets).index(name)

@@ -40,8 +40,54 @@ STREAM_FEED = "pipelines.stream.data:StreamData"
 class Loader(Protocol):
     """A mixture of datasets, as `trackway.load` returns it for any feed.
 
-    What a feed cannot do raises a `TrackwayError` with the reason. A batch is nested dicts of NumPy
-    arrays, in normalised units; docs/loading.md has its keys and shapes.
+    A batch is nested dicts of NumPy arrays, in normalised units. `trackway.load` lists its keys and
+    shapes. The `stream` feed cannot go to a given step, so there `batch`, `sample` and `trace`
+    raise a `TrackwayError`.
+
+    Examples:
+        Draw batches:
+
+        >>> import trackway
+        >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}, "batch_size": 8})
+        >>> batch = data.batch(1000)
+        >>> batch["action"].shape
+        (8, 1, 2)
+        >>> data.batch(1000, process_index=1, process_count=2)["action"].shape
+        (4, 1, 2)
+        >>> bool((next(data.batches(start_step=1000))["action"] == batch["action"]).all())
+        True
+        >>> sum(int(held_out["valid"].sum()) for held_out in data.validation("demos"))
+        60
+
+        See what the mixture holds:
+
+        >>> data.names, data.sizes, data.shares
+        (['demos'], {'demos': 140}, {'demos': 1.0})
+        >>> data.config.order, data.structure.state, data.structure.action
+        ('global', {'state': 3}, {'action': 2})
+        >>> sorted(data.statistics["demos"]["action"])
+        ['count', 'max', 'mean', 'min', 'quantiles', 'std']
+        >>> print(data.schemas["demos"].steps["observation/wrist"])
+        uint8[32, 32, 3]
+        >>> data.edits["demos"].episodes
+        {}
+        >>> list(data.codecs), list(data.fingerprints)
+        (['demos'], ['demos'])
+        >>> stored, first = data.example("demos")
+        >>> stored["observation/state"].shape, first["observation"]["state"].shape
+        ((3,), (1, 1, 3))
+
+        Follow a row to its source, and back:
+
+        >>> origin = data.trace(batch, row=5)
+        >>> again = data.sample(origin["dataset"], origin["episode_id"], origin["frame"])
+        >>> bool((again["action"][0] == batch["action"][5]).all())
+        True
+
+        Save what a robot needs:
+
+        >>> data.save_processor("my_model")
+        >>> data.save_statistics("norm_stats.json", "openpi")
     """
 
     @property
@@ -50,7 +96,7 @@ class Loader(Protocol):
 
     @property
     def names(self) -> list[str]:
-        """The datasets that have a positive weight, sorted."""
+        """The names of the datasets that have a positive weight, sorted."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -58,59 +104,120 @@ class Loader(Protocol):
 
     @property
     def shares(self) -> dict[str, float]:
-        """Each dataset's share of the samples drawn. They sum to 1."""
+        """Each dataset's share of the samples that are drawn. The shares sum to 1."""
 
     @property
     def structure(self) -> BatchSpec:
-        """The width of each field of the state, the action, the deltas and the goal."""
+        """The width of each field of its `state`, `action`, `delta` and `goal`, in a batch's order."""
 
     @property
     def statistics(self) -> dict[str, Statistics]:
-        """For each dataset and field: count, mean, std, min, max and quantiles, as JSON data.
+        """The `count`, `mean`, `std`, `min`, `max` and `quantiles` of each dataset's fields.
 
-        Supplied statistics have only what their file had.
+        They are JSON data, in the units before normalisation. Supplied statistics have only what
+        their file had.
         """
 
     @property
     def schemas(self) -> Mapping[str, Schema]:
-        """Each dataset's stored fields, after its `transform`."""
+        """The shape and type of each dataset's stored fields, after its `transform`."""
 
     @property
     def codecs(self) -> dict[str, Codec]:
-        """Each dataset's map from stored values to model vectors, and back."""
+        """Each dataset's map from stored values to the model's vectors, and back."""
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """A digest of each dataset's selected training episodes, which a resumed run compares."""
+        """A digest of each dataset's selected training episodes. A resumed run compares it."""
 
     @property
     def edits(self) -> dict[str, Edits]:
         """Each dataset's edits, as they were when it was opened."""
 
     def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> Batch:
-        """One process's rows of the global batch for `step`. The `stream` feed raises."""
+        """Make the batch of one training step.
+
+        Args:
+            step: Any step from 0 on. The same step always gives the same batch.
+            process_index: This process's number, from 0.
+            process_count: How many processes share the batch. It must divide `batch_size`.
+
+        Returns:
+            This process's `batch_size / process_count` rows. The rows of all processes, joined in
+            order, are the same batch for any `process_count`.
+        """
 
     def batches(
         self, start_step: int = 0, process_index: int = 0, process_count: int = 1
     ) -> Iterator[Batch]:
-        """Endless batches, made ahead. On `stream`, `start_step` gives another order, not a place."""
+        """Iterate over batches, which are made ahead in the background.
+
+        Args:
+            start_step: The step of the first batch. On the `stream` feed it only chooses another
+                order.
+            process_index: This process's number, from 0.
+            process_count: How many processes share each batch.
+
+        Returns:
+            An endless iterator of `batch(start_step)`, `batch(start_step + 1)` and so on.
+        """
 
     def validation(
         self, dataset: str, process_index: int = 0, process_count: int = 1
     ) -> Iterator[Batch]:
-        """Each sample of a dataset's validation split once. Rows that fill up have `valid` false."""
+        """Iterate once over a dataset's validation split. Frames are cropped at the centre.
+
+        Args:
+            dataset: The dataset's name in the mixture.
+            process_index: This process's number, from 0.
+            process_count: How many processes share each batch.
+
+        Returns:
+            Batches that also have `valid` `[B]`. It is false for the rows that only fill up the
+            last batch. A dataset with no validation split gives no batches.
+        """
 
     def sample(self, dataset: str, episode_id: int, step_id: int) -> Batch:
-        """A batch of the one training sample with these ids. The `stream` feed raises."""
+        """Fetch one training sample by its ids. Frames are cropped at the centre.
+
+        Args:
+            dataset: The dataset's name in the mixture.
+            episode_id: The episode, as in a batch's `episode_id`.
+            step_id: The step within it, as in a batch's `step_id`.
+
+        Returns:
+            A batch of one row.
+        """
 
     def trace(self, batch: Batch, row: int) -> dict[str, Any]:
-        """A row's `dataset`, `episode_id`, `frame`, `shard` and `metadata`. `stream` raises."""
+        """Find where a row of a batch comes from.
+
+        Args:
+            batch: One of this loader's batches.
+            row: The row's place in it.
+
+        Returns:
+            A dict of its `dataset`, `episode_id`, `frame` and `shard`. `frame` counts steps from
+            the episode's start. `metadata` has the episode's own fields, such as `source_file`.
+        """
 
     def example(self, dataset: str) -> tuple[dict[str, np.ndarray], Batch]:
-        """The first training step: its stored fields by key, and the batch of one that it makes."""
+        """Show a dataset's first training step before and after the loader's transforms.
+
+        Args:
+            dataset: The dataset's name in the mixture.
+
+        Returns:
+            The step's observations by stored key, in the stored units, and the batch of one row
+            that they make.
+        """
 
     def save_processor(self, folder: str | os.PathLike[str]) -> None:
-        """Write `folder/processor.json`, from which `trackway.load_processor` repeats the transforms."""
+        """Save the loader's transforms, so that `trackway.load_processor` can repeat them on a robot.
+
+        Args:
+            folder: Where to write `processor.json`. It is made if it does not exist.
+        """
 
     def save_statistics(
         self, path: str | os.PathLike[str], format: FormatName, dataset: str | None = None
@@ -118,9 +225,9 @@ class Loader(Protocol):
         """Write the statistics as the file that Octo, OpenVLA or openpi reads.
 
         Args:
-            path: A `.json` file, or the folder in which it gets that project's usual name.
-            format: "octo", "openvla" or "openpi".
-            dataset: The only one to write. openpi's file needs this for a mixture.
+            path: A `.json` file, or a folder. In a folder, the file gets that project's usual name.
+            format: `"octo"`, `"openvla"` or `"openpi"`.
+            dataset: The only dataset to write. openpi's file needs one for a mixture.
         """
 
 

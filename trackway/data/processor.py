@@ -33,15 +33,51 @@ Observation = Mapping[str, Any] | np.ndarray
 class Processor:
     """The loader's transforms for one dataset's robot, with no network, no data and no JAX.
 
-    `trackway.load_processor` makes one. It keeps the history of one episode, so call `reset` at the
-    start of each, and `preprocess` at every step, also where the model is not asked.
+    `trackway.load_processor` makes one. It keeps the history of an episode, so call `reset` at the
+    start of each. Call `preprocess` at every step, even at those where the model is not asked.
 
     Attributes:
         spec: The structure, history length, chunk length, cameras and goal that it was saved with.
-        dataset: The dataset whose names and units it takes and gives.
+        dataset: The name of the dataset whose field names and units it uses.
         statistics: That dataset's statistics.
-        warns: Whether to log a warning, once for each field, when its value lies far outside
-            the data, as degrees for radians do.
+        warns: Whether to warn of a value far outside the training data, such as degrees given for
+            radians. It warns once for each field.
+        codec: The map from the dataset's stored values to the model's vectors, and back.
+        history: The last `n_obs` observations, with the goal and the instruction.
+
+    Examples:
+        >>> import numpy as np, trackway
+        >>> processor = trackway.load_processor("runs/first")
+        >>> processor.dataset, processor.fps, processor.spec.n_action
+        ('demos', 20.0, 4)
+        >>> print(processor.observation_fields["state"])
+        float32[3]
+        >>> processor.goal_fields, processor.names, processor.conventions
+        ({}, {}, {})
+        >>> processor.reset()
+        >>> processor.preprocess({"state": [0.1, 0.2, 0.3]})["state"].shape
+        (2, 3)
+
+        A normalised action of zero is the dataset's mean action:
+
+        >>> output = np.zeros((4, 2))
+        >>> mean = processor.statistics["action"]["mean"]
+        >>> np.allclose(processor.postprocess(output), mean)
+        True
+        >>> np.allclose(processor.unnormalize(output), mean)
+        True
+
+        Look for values that the model has never seen, here in two episodes at once:
+
+        >>> processor.reset()
+        >>> processor.history.is_empty
+        True
+        >>> processor.warns = False
+        >>> processor.add({"state": np.full((2, 3), 90.0)}, goals=None, count=2)
+        >>> list(processor.far_outside())
+        ['state']
+        >>> processor.as_stored(processor.codec.unnormalize_action(output)).shape
+        (4, 2)
     """
 
     def __init__(self, spec: ProcessorSpec, dataset: str, statistics: Statistics) -> None:
@@ -54,28 +90,28 @@ class Processor:
 
     @property
     def observation_fields(self) -> dict[str, Field]:
-        """What `preprocess` needs: each field's stored shape and type, by the dataset's own name."""
+        """The fields that `preprocess` needs, by the dataset's own names, with their shapes and types."""
         return self.history.stored_fields()
 
     @property
     def goal_fields(self) -> dict[str, Field]:
-        """What its `goal` needs. Empty unless goals were relabelled."""
+        """The fields that a goal needs. Empty unless the loader drew goals from the episodes' steps."""
         return self.history.stored_fields(of_goal=True)
 
     @property
     def fps(self) -> float | None:
-        """The steps in a second at which to call `preprocess` and carry out a chunk, if known."""
+        """How many times in a second to call `preprocess`, and to send a command. None if unknown."""
         return self.codec.layout.model_fps
 
     @property
     def names(self) -> dict[str, list[str]]:
-        """The dimensions of each stored observation and action that has names, in the stored order."""
+        """The names of each field's dimensions, such as joints, in the stored order, where it has any."""
         stored = self.codec.layout.names
         return {key.removeprefix(OBSERVATION): list(names) for key, names in stored.items()}
 
     @property
     def conventions(self) -> dict[str, str]:
-        """What the commands of each action field mean, where its `ops` have no exact inverse."""
+        """What the commands mean, for each action field whose `ops` have no exact inverse."""
         return conventions(self.codec.layout.action)
 
     def reset(self) -> None:
@@ -87,24 +123,34 @@ class Processor:
 
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
-                [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
-                With a `layout`, a `language_instruction` or `prompt` holds until the next or `reset`.
-            goal: Each of `goal_fields`. It holds until the next goal or `reset`.
+                `[H, W, 3]` or depth `[H, W]`, of any size. A lone field may be given as its array.
+                With a `layout`, a `language_instruction` or a `prompt` holds until the next one, or
+                until `reset`.
+            goal: Each of `goal_fields`. It holds until the next goal, or until `reset`.
 
         Returns:
-            One row of `batch["observation"]`: `state` float32 [n_obs, S], normalised; any
-            `image[camera]` uint8 [n_obs, H, W, 3], cropped at the centre; any `depth[camera]`
-            float32 [n_obs, H, W, 1], in metres, with its `depth_mask`; and a mixture's masks.
-            With goals, one row of `batch["goal"]` stands under `goal`, without its ids.
+            One row of the loader's `batch["observation"]`, with any masks of a mixture:
+
+            - `state`: float32 `[n_obs, S]`, normalised.
+            - `image/<camera>`: uint8 `[n_obs, H, W, 3]`, cropped at the centre.
+            - `depth/<camera>`: float32 `[n_obs, H, W, 1]`, in metres, with its `depth_mask`.
+            - `goal`: one row of `batch["goal"]` without its ids, if the loader had goals.
+
             The `octo` layout gives one row of its own `observation`, with any goal or instruction
-            under `task`. `openpi` gives `image`, `image_mask`, `state` and any `prompt`.
+            under `task`. The `openpi` layout gives `image`, `image_mask`, `state` and any `prompt`.
         """
         self.add(as_one_row(observation), as_one_row(goal), 1)
         parts = map_leaves(lambda rows: rows[0], self.history.arranged())
         return parts.pop("observation", {}) | parts
 
     def add(self, observations: Any, goals: Any, count: int) -> None:
-        """Add one step of `count` episodes to the history. Each array has a leading axis for them."""
+        """Add one step of several episodes to the history.
+
+        Args:
+            observations: As for `preprocess`, but each array is `[count, ...]`.
+            goals: Their goals in the same form, or None.
+            count: The number of episodes.
+        """
         self.history.add(observations, goals, count)
         for name, report in self.far_outside().items() if self.warns else ():
             if name not in self._reported:
@@ -112,22 +158,28 @@ class Processor:
                 log.warning("%s", report)
 
     def far_outside(self) -> dict[str, str]:
-        """A sentence for each field of the newest step, or of its goal, that lies far outside the data."""
+        """Check the newest step, and its goal, against the range of the training data.
+
+        Returns:
+            A sentence for each field that lies far outside it, by the field's name.
+        """
         return self.history.far_outside(self._ranges)
 
     def postprocess(self, actions: Any) -> Action:
-        """Turn a model's chunk into commands.
+        """Turn a model's output into commands for the robot.
+
+        Relative actions start from the observation that `preprocess` saw last. Declared `ops` are
+        undone as far as they can be, and `conventions` says what remains.
 
         Args:
-            actions: Normalised actions [T, A], as in one row of `batch["action"]`, or one action [A].
-                Relative ones start from the observation that `preprocess` saw last. With the
-                `openpi` layout, A may include the padding.
+            actions: A normalised chunk `[T, A]`, like one row of `batch["action"]`, or one action
+                `[A]`. With the `openpi` layout, A may include the padding.
 
         Returns:
-            The stored action for each, [T, ...] or [...], in the dataset's units and type. It is a
-            dict if the stored action is one, or if the declared fields cover only some of it.
-            Declared `ops` are undone as far as they can be, and `conventions` says what remains.
-            A dict then has the declared names if any field is another quantity than was stored.
+            The commands `[T, ...]`, or the one command, in the stored action's shape, units and
+            type. The result is a dict if the stored action is one, or if the declared fields cover
+            only part of it. The dict has the declared names if any field is another quantity than
+            was stored.
         """
         specs, chunk = self._action_specs(), self._checked_actions(actions)
         if self.history.is_empty and any(spec.origin or spec.heading for spec in specs.values()):
@@ -141,14 +193,14 @@ class Processor:
         return stored if chunk.ndim == 2 else map_leaves(lambda rows: rows[0], stored)
 
     def unnormalize(self, actions: Any) -> np.ndarray:
-        """Undo the normalisation of a model's actions, and nothing else, as Octo and OpenVLA do.
+        """Undo the normalisation of a model's actions and nothing else, as Octo and OpenVLA do.
 
         Args:
-            actions: As for `postprocess`.
+            actions: A normalised chunk `[T, A]`, or one action `[A]`.
 
         Returns:
-            float64 [T, A] or [A], as the loader gives them with `"normalize": "none"`, less any
-            columns that this dataset lacks.
+            float64 `[T, A]` or `[A]`, in the units of a loader with `"normalize": "none"`. Columns
+            that this dataset lacks are left out.
         """
         specs, chunk = self._action_specs(), self._checked_actions(actions)
         fields = self.codec.unnormalize_action(chunk)
@@ -168,7 +220,14 @@ class Processor:
         return chunk
 
     def as_stored(self, commands: dict[str, np.ndarray]) -> Action:
-        """Put declared fields [N, D] back into the stored ones, if together they cover every column."""
+        """Put declared action fields back into the stored action.
+
+        Args:
+            commands: Each declared field `[N, D]`, in the dataset's units.
+
+        Returns:
+            The stored action `[N, ...]`, or a dict if the fields do not cover all of its columns.
+        """
         return as_stored(self._action_specs(), commands)
 
     def _action_specs(self) -> dict[str, FieldSpec]:

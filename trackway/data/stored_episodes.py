@@ -27,35 +27,40 @@ def episodes(
     *,
     index: str | os.PathLike[str] | None = None,
 ) -> Sequence[Episode]:
-    """The episodes of any RLDS dataset, as stored. It needs no TensorFlow, and writes no index.
+    """Read the episodes of any RLDS dataset, as they are stored.
+
+    It needs no TensorFlow, and writes no index. With an index, only the fields and frames that you
+    ask for are read. Without one, an episode's whole record is read when it is first used.
 
     Args:
         path: The dataset's folder, on a disk or in a bucket.
-        split: A split, or a slice as TFDS writes it, such as `train[:10%]` or `train+test`.
-        index: The folder that `trackway index --out` wrote. With an index, there or beside the
-            shards, only the fields and frames that are asked for are read. Without one, an
-            episode's whole record is read when it is first used.
+        split: A split, or a slice as TFDS writes it, such as `"train[:10%]"` or `"train+test"`.
+        index: The folder that `trackway index --out` wrote. An index beside the shards is found
+            without it.
 
     Returns:
-        A sequence in file order, with `len` and indexing. Each episode is a nested mapping. A step
-        field is a NumPy array [T, ...] in its stored shape, dtype and units, and text is an array
-        of `str`. An image field acts as an array [T, H, W, C] that decodes only the frames that
-        are indexed; `np.asarray` decodes all. `episode.id` is the `episode_id` of batches,
-        `episode.length` is T, and `episode.metadata` has the episode's own fields.
+        A sequence of episodes in file order. Each is a nested mapping of its T stored steps:
 
-        Every stored step is given. Where `episode.has_filler` is true, the last step holds the
-        final observation, and its action and reward are placeholders. For another tool's dataset
-        that is the last step's `is_last`, although Open X's datasets keep a real action there.
+        - A step field is a NumPy array `[T, ...]` in its stored shape, type and units. Text is an
+          array of `str`.
+        - An image field acts as an array `[T, H, W, C]`. It decodes only the frames that you index,
+          and `np.asarray` decodes all.
+        - `episode.id` is the `episode_id` of batches, and `episode.length` is T.
+        - `episode.metadata` has the fields that belong to the whole episode.
+        - `episode.has_filler` says that the last step holds only the final observation. Its action
+          and reward are then placeholders. In another tool's dataset this follows `is_last`,
+          although Open X's datasets keep a real action there.
 
-    Example:
+    Examples:
         >>> import trackway
         >>> episodes = trackway.episodes("data/demos", split="train")
-        >>> for episode in episodes:
-        ...     actions = episode["action"][: episode.length - episode.has_filler]
-        ...     print(episode.id, actions.shape, episode["observation"]["state"].dtype)
-        0 (20, 2) float32
-        >>> len(episodes), episodes[-1].metadata["source_episode"]
-        (1, 'demo_0')
+        >>> episode = episodes[0]
+        >>> len(episodes), episode.id, episode.length, episode.metadata["source_episode"]
+        (7, 0, 20, 'demo_0')
+        >>> episode["action"][: episode.length - episode.has_filler].shape
+        (20, 2)
+        >>> episode["observation"]["wrist"][5].shape
+        (32, 32, 3)
     """
     return StoredEpisodes(str(path), split, None if index is None else str(index))
 

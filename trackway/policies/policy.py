@@ -28,18 +28,66 @@ def predict(network: Any, params: Any, inputs: Mapping[str, Any], keys: np.ndarr
 
 
 class Policy:
-    """A `Processor` around a network, which also carries out its chunks and skills.
+    """A trained network that takes raw observations, and gives commands in the dataset's units.
 
-    `trackway.load_policy` makes one. Call `reset` at the start of each episode, then `act` at each step.
-    It warns once of each field that lies far outside its training data, as degrees for radians do.
+    `trackway.load_policy` makes one. Call `reset` at the start of each episode, and `act` at each
+    step. The policy keeps the history, and carries out its own chunks and skills. It warns once of
+    each field that lies far outside its training data, such as degrees given for radians.
 
     Attributes:
-        spec: The network's settings and the shapes that it was trained on.
-        params: Its weights.
-        dataset: The dataset whose names and units it takes and gives.
+        spec: The network's settings, and the shapes that it was trained on.
+        params: The network's weights.
+        dataset: The name of the dataset whose field names and units it uses.
         statistics: That dataset's statistics.
-        processor: Its transforms, which hold the observation history.
         text_encoder: What embeds its instructions, if it was trained with `data.language`.
+        processor: The `Processor` around the network, which holds the history.
+        codec: The processor's map from stored values to the network's vectors, and back.
+        network: The Flax module.
+
+    Examples:
+        >>> import numpy as np, trackway
+        >>> policy = trackway.load_policy("runs/first")
+        >>> policy.reset(seed=0)
+        >>> for _ in range(10):
+        ...     action = policy.act({"state": [0.1, 0.2, 0.3]})
+        >>> action.shape, action.dtype.name
+        ((2,), 'float32')
+
+        Ask what it needs:
+
+        >>> print(policy.observation_fields["state"])
+        float32[3]
+        >>> policy.fps, policy.names, policy.goal_fields
+        (20.0, {}, {})
+        >>> policy.needs_instruction, policy.chunks_in_real_time, policy.longest_episode
+        (False, False, None)
+
+        Carry out its chunks yourself:
+
+        >>> policy.forget_observations()
+        >>> policy.observe({"state": [0.1, 0.2, 0.3]})
+        >>> policy.chunk().shape, policy.plan()
+        ((4, 2), {})
+
+        Run five episodes together:
+
+        >>> policy.reset_batch(seeds=range(5))
+        >>> policy.act_batch({"state": np.zeros((5, 3))}).shape
+        (5, 2)
+        >>> policy.chunk_batch().shape
+        (5, 4, 2)
+
+        Call the network yourself:
+
+        >>> inputs = policy.observe_batch({"state": np.ones((5, 3))})
+        >>> chunks = policy.predict(inputs, keys=np.zeros(5, np.uint32))["action"]
+        >>> chunks.shape, policy.commands(np.asarray(chunks)).shape
+        ((5, 4, 2), (5, 2))
+        >>> weights, keys = {"params": policy.params}, np.zeros(5, np.uint32)
+        >>> policy.network.apply(weights, policy.network_input(), keys)["action"].shape
+        (5, 4, 2)
+        >>> policy.codec is policy.processor.codec
+        True
     """
 
     def __init__(
@@ -59,12 +107,12 @@ class Policy:
 
     @property
     def observation_fields(self) -> dict[str, Field]:
-        """What `act` needs, by the dataset's own names."""
+        """The fields that `act` needs, by the dataset's own names, with their shapes and types."""
         return self.processor.observation_fields
 
     @property
     def goal_fields(self) -> dict[str, Field]:
-        """What its `goal` needs. Empty unless it was trained on relabelled goals."""
+        """The fields that a goal needs. Empty unless it was trained on goals from the episodes' steps."""
         return self.processor.goal_fields
 
     @property
@@ -74,7 +122,7 @@ class Policy:
 
     @property
     def chunks_in_real_time(self) -> bool:
-        """Whether `chunk` can go on smoothly from one that is under way. That takes the `flow` head."""
+        """Whether `chunk` can go on smoothly from a chunk that is under way. Only a `flow` head can."""
         return self.spec.head_kind == "flow"
 
     @property
@@ -84,19 +132,25 @@ class Policy:
 
     @property
     def names(self) -> dict[str, list[str]]:
-        """The dimensions of each stored observation and action that has names, in the stored order."""
+        """The names of each field's dimensions, such as joints, in the stored order, where it has any."""
         return self.processor.names
 
     @property
     def longest_episode(self) -> int | None:
-        """L, where `add_return_to_go` divided by its steps: observe target return / L throughout.
+        """The steps L by which `add_return_to_go` divided the return.
 
-        None for any other policy, and for one whose return to go was over each episode's own steps.
+        To ask for a return R, observe `return_to_go` = R / L at every step. It is None for a policy
+        without a return to go, and for one whose return to go was over each episode's own steps.
         """
         return self.codec.layout.longest_episode
 
     def reset(self, seed: int | None = None) -> None:
-        """Start an episode. Without a seed, its draws follow from those of the last one."""
+        """Start an episode.
+
+        Args:
+            seed: Fixes the episode's random draws. Without one, they follow from the last
+                episode's.
+        """
         self.reset_batch([int(self._keys[0]) if seed is None else seed])
 
     def act(self, observation: Observation, goal: Observation | None = None) -> Action:
@@ -104,49 +158,51 @@ class Policy:
 
         Args:
             observation: Each of `observation_fields`, in the dataset's units. Frames are uint8 RGB
-                [H, W, 3], or depth [H, W], of any size. A lone field may be given as its array.
-                A `language_instruction`, or `prompt`, is any text. It holds until the next or `reset`.
-            goal: Each of `goal_fields`. It holds until the next goal or `reset`.
+                `[H, W, 3]` or depth `[H, W]`, of any size. A lone field may be given as its array.
+                A `language_instruction` or a `prompt` holds until the next one, or until `reset`.
+            goal: Each of `goal_fields`. It holds until the next goal, or until `reset`.
 
         Returns:
-            One stored action, in the dataset's shape, units and type. It is a dict if the stored
-            action is one, or if the declared fields cover only some of it.
+            One command, in the stored action's shape, units and type. It is a dict if the stored
+            action is one, or if the declared fields cover only part of it.
         """
         return map_leaves(
             lambda rows: rows[0], self.act_batch(*map(as_one_row, (observation, goal)))
         )
 
     def observe(self, observation: Observation, goal: Observation | None = None) -> None:
-        """Add an observation to the history without acting."""
+        """Add an observation to the history, without acting.
+
+        Args:
+            observation: As for `act`.
+            goal: As for `act`.
+        """
         self._add(as_one_row(observation), as_one_row(goal), 1)
 
     def chunk(self, elapsed: int | None = None, delay: int = 0) -> Action:
         """Plan from what `observe` has seen, for a caller that carries out the chunk itself.
 
         Args:
-            elapsed: For real-time chunking, the steps since the observation of the last chunk.
-                The new one then agrees with the rest of that one. See `chunks_in_real_time`.
-            delay: How many more of that one's actions will run before the new one is ready.
+            elapsed: For real-time chunking, the steps since the observation of the last chunk. The
+                new chunk then agrees with the rest of the last one. It needs `chunks_in_real_time`.
+            delay: How many more of the last chunk's actions will run before the new one is ready.
 
         Returns:
-            The commands [T, ...] from the newest observation on, each as `act` would give it.
-
-        Example:
-            >>> import trackway
-            >>> policy = trackway.load_policy("runs/first")
-            >>> policy.observe({"state": [0.1, 0.2, 0.3]})
-            >>> policy.chunk().shape
-            (1, 2)
+            The commands `[T, ...]` from the newest observation on, in the units of `act`.
         """
         return map_leaves(lambda rows: rows[0], self.chunk_batch(elapsed, delay))
 
     def forget_observations(self) -> None:
-        """Empty the history, the goal and the instruction. Unlike `reset`, keep the last chunk."""
+        """Forget the history, the goal and the instruction. Unlike `reset`, it keeps the last chunk."""
         self.processor.reset()
         self._language: dict[str, np.ndarray] | None = None
 
     def reset_batch(self, seeds: Sequence[int]) -> None:
-        """Start an episode for each seed. Each goes as it would alone."""
+        """Start N episodes, to run together. Each goes as it would alone.
+
+        Args:
+            seeds: A seed for each episode.
+        """
         self._keys = np.array([mixing.make_key(int(seed)) for seed in seeds])
         self.forget_observations()
         self._chunks = Chunks(self.spec.execution, self.spec.n_action)
@@ -158,12 +214,28 @@ class Policy:
     def observe_batch(
         self, observations: Observation, goals: Observation | None = None
     ) -> dict[str, Any]:
-        """As `observe`, with a leading axis over the episodes. Return `network_input()`."""
+        """Add an observation of each of the N episodes to the history, without acting.
+
+        Args:
+            observations: As for `act`, but each array is `[N, ...]`.
+            goals: Their goals, in the same form.
+
+        Returns:
+            What `network_input` then gives.
+        """
         self._add(observations, goals, len(self._keys))
         return self.network_input()
 
     def act_batch(self, observations: Observation, goals: Observation | None = None) -> Action:
-        """As `act`, with a leading axis over the episodes."""
+        """Take one step in each of the N episodes.
+
+        Args:
+            observations: As for `act`, but each array is `[N, ...]`.
+            goals: Their goals, in the same form.
+
+        Returns:
+            The commands `[N, ...]`, in the units of `act`.
+        """
         self._add(observations, goals, len(self._keys))
         if self._chunks.needs_plan:
             self._chunks.add(self._replan(self._chunks.step, self.network_input()))
@@ -174,7 +246,15 @@ class Policy:
         )
 
     def chunk_batch(self, elapsed: int | None = None, delay: int = 0) -> Action:
-        """As `chunk`, with a leading axis over the episodes."""
+        """Plan a chunk for each of the N episodes.
+
+        Args:
+            elapsed: As for `chunk`.
+            delay: As for `chunk`.
+
+        Returns:
+            The commands `[N, T, ...]`, in the units of `act`.
+        """
         if self._history.is_empty:
             raise TrackwayError("The policy has seen nothing to plan from. Call `observe` first.")
         inputs = self.network_input()
@@ -190,25 +270,48 @@ class Policy:
         return map_leaves(lambda rows: rows.reshape(*leading, *rows.shape[1:]), stored)
 
     def plan(self, episode: int = 0) -> Fields:
-        """A planner's latest plan: where each field will be after each of `spec.scales` steps.
+        """Give the waypoints of a planner's latest plan.
 
-        Each is [K, D] in the dataset's units. Other policies give an empty dict.
+        Args:
+            episode: Its place among the episodes that run together.
+
+        Returns:
+            For each field, where it will be after each of the K `spec.scales` steps: `[K, D]`, in
+            the dataset's units. A policy that is no planner gives an empty dict.
         """
         return {name: waypoints[episode] for name, waypoints in self._plan.items()}
 
     def network_input(self) -> dict[str, Any]:
-        """The history as the loader would give it: a batch's `observation`, and any `goal`.
+        """Give the history as the loader would.
 
-        A policy that reads instructions also gets `language`, their `embedding` and its `mask`.
+        Returns:
+            A normalised batch of N rows, with `observation` and any `goal`. A policy that reads
+            instructions also gets `language`, which holds their `embedding` and its `mask`.
         """
         return self._history.batch() | ({"language": self._language} if self._language else {})
 
     def predict(self, inputs: Mapping[str, Any], keys: np.ndarray) -> dict[str, Any]:
-        """The network's normalised outputs. `keys` holds a uint32 for each row."""
+        """Run the network alone.
+
+        Args:
+            inputs: A batch of N rows, as `network_input` gives it.
+            keys: uint32 `[N]`, from which a head that samples draws its noise.
+
+        Returns:
+            The normalised `action` `[N, T, A]`, and any further outputs, such as a planner's
+            `delta`.
+        """
         return predict(self.network, self.params, inputs, keys)
 
     def commands(self, chunks: np.ndarray) -> Action:
-        """The first action of normalised chunks [N, T, A], as `act_batch` would give it now."""
+        """Turn the first action of each chunk into a command, from the newest observation.
+
+        Args:
+            chunks: Normalised actions `[N, T, A]`.
+
+        Returns:
+            The commands `[N, ...]`, in the units of `act`.
+        """
         commands = self.codec.commands(chunks, self._history.read, self._history.now)
         return self.processor.as_stored({name: values[:, 0] for name, values in commands.items()})
 

@@ -25,13 +25,33 @@ _DELAYS_REMEMBERED = 10
 class Client:
     """Asks a policy server for one chunk at a time, and waits for it.
 
+    It imports only NumPy, msgpack and websockets. As a context manager, it closes itself.
+
     Args:
-        url: The server, such as `ws://127.0.0.1:8000`. No proxy is used.
+        url: The server's address. No proxy is used.
         api_key: The key that the server was started with, if any.
         timeout: The most seconds to wait for the server. After that, the connection is closed.
 
     Attributes:
-        metadata: What the server announced: its `observation` fields, `fps`, `chunk_length` and more.
+        metadata: What the server announced, such as its `observation` fields, `fps` and
+            `chunk_length`.
+
+    Examples:
+        >>> import threading, numpy as np, trackway
+        >>> from trackway.serving.client import Client
+        >>> from trackway.serving.server import PolicyServer
+        >>> server = PolicyServer(trackway.load_policy("runs/first"), port=0)
+        >>> threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        On the robot:
+
+        >>> client = Client(server.url)
+        >>> list(client.metadata["observation"])
+        ['state']
+        >>> client.infer({"state": np.zeros(3), "history": []})["actions"].shape
+        (4, 2)
+        >>> client.close()
+        >>> server.shutdown()
     """
 
     def __init__(
@@ -50,10 +70,19 @@ class Client:
             raise self._lost(error) from error
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Send an observation, and return the reply, whose `actions` is the chunk [T, A].
+        """Send an observation, and wait for its chunk.
 
-        A request that the server refuses raises `TrackwayError`, and the connection stays open.
-        Each kind of warning in a reply is logged once.
+        Args:
+            request: The policy's fields, in the dataset's units. It may also hold a `prompt`, a
+                `goal`, and a `history` of the observations just before it, oldest first.
+
+        Returns:
+            The reply. Its `actions` are the chunk `[T, A]`, in the dataset's units. Each kind of
+            warning in its `warnings` is logged once.
+
+        Raises:
+            TrackwayError: The server refused the request, and the connection stays open. Or the
+                server does not answer, and the connection is closed.
         """
         try:
             self._socket.send(pack(request))
@@ -93,20 +122,39 @@ class _Request(NamedTuple):
 
 
 class RealTimeClient:
-    """Gives an action at every step, and asks for the next chunk while the robot runs the current one.
+    """Gives an action at every step, and asks for the next chunk while the current one runs.
 
-    A `flow` policy's chunks then join smoothly, by real-time chunking. With any other head, the client
-    switches to the new chunk as it arrives. It keeps the history, and sends it with each request.
+    The chunks of a `flow` policy join smoothly, by real-time chunking. With any other head, the
+    client switches to the new chunk as it arrives. It keeps the history, and sends it with each
+    request. As a context manager, it closes itself.
 
     Args:
-        client: The connection, which nothing else may use meanwhile.
-        steps: The fewest actions between two requests. With real-time chunking the default is 1, so it
-            asks again as soon as a reply arrives. Otherwise it is the run's `execution.steps`.
-        delay: The steps that a reply is first expected to take. By default that follows from the first
-            request's time and the policy's rate. Later it is the longest of the last ten delays.
+        client: The connection. Nothing else may use it meanwhile.
+        steps: The fewest actions between two requests. With real-time chunking the default is 1, so
+            it asks again as soon as a reply arrives. Otherwise the default is the run's
+            `execution.steps`.
+        delay: The steps that a reply is expected to take at first. By default, that follows from
+            the first request's time and the policy's rate. Later it is the longest of the last ten
+            delays.
 
     Attributes:
         stalls: How often a chunk ran out, so that `act` had to wait for the server.
+
+    Examples:
+        >>> import threading, numpy as np, trackway
+        >>> from trackway.serving.client import Client, RealTimeClient
+        >>> from trackway.serving.server import PolicyServer
+        >>> server = PolicyServer(trackway.load_policy("runs/first"), port=0)
+        >>> threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        On the robot:
+
+        >>> robot_side = RealTimeClient(Client(server.url))
+        >>> robot_side.reset()
+        >>> robot_side.act({"state": np.zeros(3)}).shape, robot_side.stalls
+        ((2,), 0)
+        >>> robot_side.close()
+        >>> server.shutdown()
     """
 
     def __init__(self, client: Client, steps: int | None = None, delay: int | None = None) -> None:
@@ -130,13 +178,15 @@ class RealTimeClient:
         self._step = self._chunk_start = 0
 
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """Take one step. Call it at the policy's rate. The first of an episode waits for its chunk.
+        """Take one step. Call it at the policy's rate.
+
+        The first step of an episode waits for its chunk.
 
         Args:
             observation: A request as for `Client.infer`, without a `history`.
 
         Returns:
-            The command [A] for this step, in the dataset's units.
+            The command `[A]` for this step, in the dataset's units.
 
         Raises:
             TrackwayError: The server refused a request, or is gone. Stop the robot. The next call

@@ -30,16 +30,32 @@ Columns = dict[str, np.ndarray]
 
 
 class DeviceFeed:
-    """Gives the batches of `data.batch`, row for row, computed on the devices in 32 bits.
+    """Keeps a mixture on the accelerator, and runs many updates in one compiled call.
 
-    Data that float32 cannot resolve, such as small steps on a large offset, is refused.
+    Its batches are those of `Loader.batch`, row for row, computed in 32 bits.
 
     Args:
-        data: What `trackway.load` returned, with no depth. Its cameras' frames are
+        data: What `trackway.load` returned, with no depth camera and no `layout`. Frames are
             decoded once and kept on the devices, so they must fit there.
-        placement: The devices to use. By default all of them.
-        text_encoder: Needed with `language`. The devices hold no text, so in place of
-            `language_instruction` a batch has `language`, as the encoder's `embed` gives it.
+        placement: The devices to use. By default, all of them.
+        text_encoder: What embeds the instructions. It is required with `language`, because devices
+            hold no text. A batch then has `language`, as the encoder's `embed` gives it, in place
+            of `language_instruction`.
+
+    Raises:
+        TrackwayError: float32 cannot resolve the data, as with small steps on a large offset.
+
+    Examples:
+        >>> import jax.numpy as jnp, trackway
+        >>> from train.common.device_feed import DeviceFeed
+        >>> feed = DeviceFeed(trackway.load({"datasets": {"demos": {"path": "data/demos"}}}))
+        >>> def update(total, batch):
+        ...     return total + batch["action"].mean(axis=(0, 1)), {"spread": batch["action"].std()}
+        >>> total, metrics = feed.scan(update, jnp.zeros(2), start_step=0, count=100)
+        >>> total.shape, metrics["spread"].shape
+        ((2,), (100,))
+        >>> feed.batch(0)["action"].shape
+        (256, 1, 2)
     """
 
     def __init__(
@@ -67,10 +83,20 @@ class DeviceFeed:
         self._slow_in_a_loop: dict[Update, bool] = {}
 
     def scan(self, update: Update, state: Any, start_step: int, count: int) -> tuple[Any, Any]:
-        """Run `count` updates from `start_step`. Return the state and each step's metrics.
+        """Run an update on each of several consecutive batches.
 
         Each new `update` function or `count` compiles once. On a CPU, an update with convolutions
-        is called once for each step: inside a loop, XLA takes their gradients 20 times slower.
+        is called once for each step, because XLA takes their gradients 20 times slower inside a
+        loop.
+
+        Args:
+            update: A function from `(state, batch)` to `(state, metrics)` that JAX can trace.
+            state: The first state, as any tree of arrays.
+            start_step: The step of the first batch.
+            count: How many updates to run.
+
+        Returns:
+            The last state, and the metrics of every step, stacked as `[count, ...]`.
         """
         cursors = self._cursors(start_step, count)
         if update not in self._slow_in_a_loop:
@@ -87,6 +113,14 @@ class DeviceFeed:
         return state, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *metrics)
 
     def batch(self, step: int) -> Batch:
+        """Make the batch of one training step.
+
+        Args:
+            step: Any step from 0 on.
+
+        Returns:
+            The whole batch, as JAX arrays with the keys, shapes and units of `Loader.batch`.
+        """
         return jax.tree.map(lambda leaf: leaf[0], self.scan(_emit_batch, None, step, 1)[1])
 
     def _table(self, name: str) -> dict[str, Any]:

@@ -30,29 +30,36 @@ def open_x(
     statistics: str | os.PathLike[str] | None = None,
     language: bool = True,
 ) -> dict[str, Any]:
-    """Make the loader config for a mixture of Open X-Embodiment datasets.
+    """Make the loader's config for a mixture of Open X-Embodiment datasets.
 
     Args:
-        mixture: A published mixture, such as "octo_magic_soup" or "openvla_magic_soup_plus_minus";
-            one dataset's TFDS name; or such names with their weights. Each weight is multiplied by
-            its dataset's number of steps, as Octo and OpenVLA do.
-        root: Holds `<name>/<version>/` for each dataset, on a disk or in a bucket.
-        like: Whose choices to take where the two projects differ; a published mixture implies its
-            own. "octo" blanks the instructions that Octo blanks. "openvla" loads one camera,
-            normalises by percentiles, and drops Bridge's first step and unlabelled episodes.
+        mixture: A published mixture, such as `"octo_magic_soup"` or
+            `"openvla_magic_soup_plus_minus"`. Or one dataset's TFDS name, or a dict of such names
+            and their weights. Each weight is multiplied by its dataset's number of steps, as Octo
+            and OpenVLA do.
+        root: The folder that holds `<name>/<version>/` for each dataset, on a disk or in a bucket.
+        like: Whose choices to take where the two projects differ. A published mixture implies its
+            own. `"octo"` blanks the instructions that Octo blanks. `"openvla"` loads one camera,
+            normalises by percentiles, and drops Bridge's first step and all unlabelled episodes.
         without: Datasets to leave out of the mixture.
-        statistics: A `dataset_statistics.json`, a run or a processor, to use in place of measuring.
+        statistics: A `dataset_statistics.json`, a run or a processor. Its statistics are used in
+            place of measured ones.
         language: Whether batches have `language_instruction`.
 
     Returns:
-        A plain dict for `trackway.load`, to print or edit. Its action is x, y, z, roll, pitch, yaw
-        and gripper, where 1 is open and which is not normalised. Its state is the one field `proprio`.
-        Each dataset names its cameras `primary`, `secondary` and `wrist`.
+        A plain dict for `trackway.load`, which you may print or edit. In its batches:
+
+        - The action `[B, n_action, 7]` is x, y, z, roll, pitch, yaw and gripper. The gripper is 1
+          when open, and is not normalised.
+        - The state is the one field `proprio`.
+        - The cameras are `primary`, 256 pixels a side, and `wrist`, 128. OpenVLA has `primary`
+          alone, at 224. You may add `secondary` to `images`.
 
     Raises:
-        TrackwayError: Naming each dataset that is absent or has another schema, and where to get it.
+        TrackwayError: A dataset is absent or has another schema. The message names each one, and
+            where to get it.
 
-    Example:
+    Examples:
         >>> import trackway
         >>> config = trackway.open_x({"kuka": 1, "taco_play": 2}, root="data/open_x")
         >>> batch = trackway.load({**config, "n_obs": 2, "n_action": 4, "batch_size": 8}).batch(0)

@@ -36,10 +36,43 @@ class RowSource(Protocol):
 
 
 class SampleRows(NamedTuple):
-    """B steps of one dataset, each with its episode's bounds. Arrays are [B], of the feed's `xp`.
+    """B steps of one dataset, each with the bounds of its episode.
 
-    A goal sampler gets these, and returns the goals as a changed copy: `rows._replace(step=...)`,
-    with `episode=...` too for goals in other episodes.
+    A goal sampler gets these, and returns the goals as a changed copy: `rows._replace(step=...)`.
+    For goals in other episodes, it replaces `episode` too. The arrays are `[B]`, and belong to the
+    feed's array namespace.
+
+    Attributes:
+        read: A function from a stored key and steps `[B, K]` to that field's values in each row's
+            episode. They are floats `[B, K, D]`, in the stored units.
+        step: Each row's step in its episode. It counts stored steps.
+        last: The step of the episode's last observation.
+        last_action: The step of its last real action.
+        terminal: Whether the episode terminated. It is known only with `transitions`.
+        goal_draw: The draw from 0 up to 1 that a goal sampler gets as `uniform`.
+        episode: The episode's place among the dataset's selected episodes.
+        source: The dataset as the feed holds it, or None for rows that lie in no dataset.
+        keys: Each row's key, from which its further draws follow.
+        goal: The goals' rows, once they are drawn.
+        stride: The stored steps in one step of the model. `stride.offset(n)` gives those in n.
+
+    Examples:
+        Half of these goals are the episode's end, and the others lie anywhere in the dataset:
+
+        >>> import dataclasses, trackway
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class EitherConfig:
+        ...     share: float = 0.5
+        >>> @trackway.register_goal_sampler("either", EitherConfig)
+        ... def either(config, rows, uniform, xp):
+        ...     others, is_random = rows.anywhere(), rows.uniform(1) < config.share
+        ...     return rows._replace(
+        ...         episode=xp.where(is_random, others.episode, rows.episode),
+        ...         step=xp.where(is_random, others.step, rows.last),
+        ...     )
+        >>> data = trackway.load({"datasets": {"demos": {"path": "data/demos"}}, "goal": "either"})
+        >>> sorted(data.batch(0)["goal"])
+        ['episode_id', 'state', 'step_id']
     """
 
     read: Read  # (stored key, steps [B, K]) to floats [B, K, D], in each row's episode
@@ -55,11 +88,25 @@ class SampleRows(NamedTuple):
     stride: Stride = ONE_TO_ONE  # `step` counts stored steps. This gives those in the model's.
 
     def uniform(self, draw: int) -> Any:
-        """A further draw [B] in [0, 1). Each `draw` from 1 on gives another, and 0 is `goal_draw`."""
+        """Draw a further number for each row. The batch remains a function of its step.
+
+        Args:
+            draw: Which draw to take. Each number from 1 on gives another, and 0 gives `goal_draw`.
+
+        Returns:
+            Floats `[B]`, from 0 up to 1.
+        """
         return self.source.uniform(self.keys, draw)
 
     def anywhere(self) -> "SampleRows":
-        """For each row, a sample drawn evenly from its whole dataset. `stream` has none to give."""
+        """Draw a sample for each row, evenly from its whole dataset.
+
+        Returns:
+            The B drawn samples.
+
+        Raises:
+            TrackwayError: The feed is `stream`, which sees one episode at a time.
+        """
         return self.source.rows(*self.source.anywhere(self.keys))
 
 

@@ -246,11 +246,22 @@ class BucketPath:
 
 
 class BucketStore:
-    """Shards on S3 or GCS. The ranges of one call are all fetched at once.
+    """The `ShardStore` for S3 and GCS, and the default there.
+
+    The ranges of one call are all fetched at once. Credentials come from the `AWS_*` or `GOOGLE_*`
+    environment variables.
 
     Args:
-        url: The dataset's folder, such as `s3://lab/arm`.
-        is_pinned: Whether a file that was replaced since its folder was listed is an error.
+        url: The dataset's folder, such as `s3://lab/demos`.
+        is_pinned: Whether it is an error to read a file that was replaced since its folder was
+            listed.
+
+    Examples:
+        >>> import trackway
+        >>> store = trackway.BucketStore("s3://lab/demos")
+        >>> store.prefetch(["features.json"], [0], [1])
+        >>> store.read(["features.json"], [0], [1])[0].tobytes(), store.mapped(["features.json"])
+        (b'{', None)
     """
 
     def __init__(self, url: object, is_pinned: bool = True) -> None:
@@ -258,6 +269,7 @@ class BucketStore:
         self._is_pinned = is_pinned
 
     def read(self, shards: Sequence[str], starts: Any, stops: Any) -> list[np.ndarray]:
+        """As `ShardStore.read`."""
         refuse_fork()
         paths = {name: self._folder / name for name in set(shards)}
 
@@ -268,7 +280,7 @@ class BucketStore:
         return list(each(fetch, range(len(shards))))
 
     def prefetch(self, shards: Sequence[str], starts: Any, stops: Any) -> None:
-        """It has nowhere to keep them. The loader reads ahead for itself."""
+        """As `ShardStore.prefetch`. It does nothing, because the loader reads ahead for itself."""
 
     def mapped(self, shards: Sequence[str]) -> None:
-        return None
+        """As `ShardStore.mapped`. It always gives None."""

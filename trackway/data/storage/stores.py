@@ -18,20 +18,62 @@ Offsets = Sequence[int] | np.ndarray
 
 
 class ShardStore(Protocol):
-    """The bytes of one dataset's shards, which are named by their file names.
+    """The protocol for a source of one dataset's bytes.
 
-    The loader calls it with many ranges at a time, and from several threads.
-    docs/extending.md has a whole one.
+    Any object with these three methods is a store. Give `trackway.load` a function that makes one,
+    as `open_store`. The loader asks for many ranges at a time, and from several threads.
+
+    Examples:
+        >>> import numpy as np, trackway
+        >>> class InMemory:
+        ...     def __init__(self, folder):
+        ...         paths = [path for path in folder.iterdir() if ".tfrecord" in path.name]
+        ...         self.shards = {p.name: np.frombuffer(p.read_bytes(), np.uint8) for p in paths}
+        ...
+        ...     def read(self, shards, starts, stops):
+        ...         return [self.shards[name][a:b] for name, a, b in zip(shards, starts, stops)]
+        ...
+        ...     def prefetch(self, shards, starts, stops):
+        ...         pass
+        ...
+        ...     def mapped(self, shards):
+        ...         return [self.shards[name] for name in shards]
+        >>> config = {"datasets": {"demos": {"path": "data/demos"}}}
+        >>> trackway.load(config, open_store=InMemory).batch(0)["action"].shape
+        (256, 1, 2)
     """
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
-        """N byte ranges, each as uint8. One that passes its shard's end is cut short there."""
+        """Read N ranges of bytes.
+
+        Args:
+            shards: The file name of each range's shard.
+            starts: The offset of each range's first byte.
+            stops: The offset just past each range's last byte.
+
+        Returns:
+            N uint8 arrays. A range that passes the end of its shard is cut short there.
+        """
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
-        """A hint that these ranges will be read soon. A store may ignore it."""
+        """Take a hint that these ranges will be read soon. A store may ignore it.
+
+        Args:
+            shards: As for `read`.
+            starts: As for `read`.
+            stops: As for `read`.
+        """
 
     def mapped(self, shards: Sequence[str]) -> list[np.ndarray] | None:
-        """Whole shards as uint8 arrays that stay valid, or None if they are not in local memory."""
+        """Give whole shards, if they are in local memory.
+
+        Args:
+            shards: Their file names.
+
+        Returns:
+            A uint8 array for each, which must stay valid. Or None, and the loader then calls
+            `read`.
+        """
 
 
 OpenStore = Callable[[AnyPath], ShardStore]
@@ -49,12 +91,23 @@ def default_store(folder: AnyPath) -> ShardStore:
 
 
 class MmapStore:
-    """Shards on a local disk, mapped into memory, so that the page cache is the only cache.
+    """The `ShardStore` for a local disk, and the default there.
 
-    No file stays open. Shards past the number that a process may map are read the plain way.
+    It maps shards into memory, so the page cache is the only cache. No file stays open. Shards
+    beyond the number that a process may map are read the plain way.
 
     Args:
         folder: The dataset's folder.
+
+    Examples:
+        >>> import os, trackway
+        >>> shard = min(name for name in os.listdir("data/demos") if ".tfrecord" in name)
+        >>> store = trackway.MmapStore("data/demos")
+        >>> store.prefetch([shard], [0], [8])
+        >>> store.read([shard], [0], [8])[0].shape
+        (8,)
+        >>> store.mapped([shard])[0].size == os.path.getsize(f"data/demos/{shard}")
+        True
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -62,6 +115,7 @@ class MmapStore:
         self._arrays: dict[str, np.ndarray] = {}
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
+        """As `ShardStore.read`."""
         pieces = []
         for name, start, stop in zip(shards, starts, stops, strict=True):
             with (self._folder / name).open("rb", buffering=0) as file:
@@ -69,12 +123,14 @@ class MmapStore:
         return pieces
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
+        """As `ShardStore.prefetch`. It asks the kernel to read the ranges into the page cache."""
         if hasattr(os, "posix_fadvise"):
             for name, start, stop in zip(shards, starts, stops, strict=True):
                 with (self._folder / name).open("rb", buffering=0) as file:
                     os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
 
     def mapped(self, shards: Sequence[str]) -> list[np.ndarray] | None:
+        """As `ShardStore.mapped`. It gives None if the process may map no more files."""
         missing = set(shards) - self._arrays.keys()
         if not can_map(len(missing)):
             return None
@@ -84,16 +140,26 @@ class MmapStore:
 
 
 class FsspecStore:
-    """Shards at any address that fsspec opens, read with one ranged request for each range.
+    """The `ShardStore` for any address that fsspec opens. Each range takes one request.
+
+    It is the default for remote addresses other than S3 and GCS.
 
     Args:
-        url: The dataset's folder, such as `s3://lab/arm`.
+        url: The dataset's folder, such as `s3://lab/demos`.
+
+    Examples:
+        >>> import trackway
+        >>> store = trackway.FsspecStore("s3://lab/demos")
+        >>> store.prefetch(["features.json"], [0], [1])
+        >>> store.read(["features.json"], [0], [1])[0].tobytes(), store.mapped(["features.json"])
+        (b'{', None)
     """
 
     def __init__(self, url: str | AnyPath) -> None:
         self._folder: Any = buckets.as_upath(url)
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
+        """As `ShardStore.read`."""
         paths = {name: (self._folder / name).path for name in set(shards)}
         pieces = self._folder.fs.cat_ranges(
             [paths[name] for name in shards], list(map(int, starts)), list(map(int, stops))
@@ -104,19 +170,32 @@ class FsspecStore:
         return [np.frombuffer(piece, np.uint8) for piece in pieces]
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
-        """It has nowhere to keep them. `CachedStore` does."""
+        """As `ShardStore.prefetch`. It does nothing, unless a `CachedStore` wraps the store."""
 
     def mapped(self, shards: Sequence[str]) -> None:
-        return None
+        """As `ShardStore.mapped`. It always gives None."""
 
 
 class CachedStore:
-    """Keeps the blocks that another store last gave in memory.
+    """A `ShardStore` that keeps in memory the blocks that another store last gave.
 
     Args:
         store: The store to read from.
-        max_bytes: The most that is kept. The blocks least recently used go first.
+        max_bytes: The most bytes to keep. The blocks that were least recently used go first.
         block_bytes: Ranges are widened to whole blocks of this size.
+
+    Attributes:
+        held_bytes: How many bytes it keeps now.
+
+    Examples:
+        >>> import trackway
+        >>> remote = trackway.BucketStore("s3://lab/demos")
+        >>> store = trackway.CachedStore(remote, max_bytes=1 << 20, block_bytes=256)
+        >>> store.prefetch(["features.json"], [0], [1])
+        >>> store.held_bytes
+        256
+        >>> store.read(["features.json"], [0], [1])[0].tobytes(), store.mapped(["features.json"])
+        (b'{', None)
     """
 
     def __init__(self, store: ShardStore, max_bytes: int, block_bytes: int = 64 << 10) -> None:
@@ -127,6 +206,7 @@ class CachedStore:
         self.held_bytes = 0
 
     def read(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> list[np.ndarray]:
+        """As `ShardStore.read`. It fetches only the blocks that it lacks."""
         ranges = list(zip(shards, map(int, starts), map(int, stops), strict=True))
         blocks = self._fetch({key for span in ranges for key in self._keys(*span)})
         pieces = []
@@ -139,14 +219,14 @@ class CachedStore:
         return pieces
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
-        """Fetch them now, if they fit, so that later and smaller reads make no request."""
+        """As `ShardStore.prefetch`. It fetches the ranges now, if they fit in `max_bytes`."""
         ranges = zip(shards, map(int, starts), map(int, stops), strict=True)
         keys = {key for span in ranges for key in self._keys(*span)}
         if len(keys) * self._block_bytes <= self._max_bytes:
             self._fetch(keys)
 
     def mapped(self, shards: Sequence[str]) -> None:
-        return None
+        """As `ShardStore.mapped`. It always gives None."""
 
     def _keys(self, shard: str, start: int, stop: int) -> Iterator[tuple[str, int]]:
         firsts = range(start - start % self._block_bytes, stop, self._block_bytes)
