@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import logging
 import os
 import tempfile
@@ -14,8 +15,8 @@ import h5py
 import numpy as np
 
 from benchmarks import bags, workload
-from benchmarks.buckets import bucket, served
-from benchmarks.harness import isolated, print_machine, print_table
+from benchmarks.harness import folder_bytes, isolated, print_machine, print_table
+from benchmarks.slow_bucket import bucket, served
 from pipelines.conversion import convert, rehearse
 from pipelines.conversion.pipeline import Launch
 from pipelines.conversion.run import Conversion
@@ -90,10 +91,6 @@ def new_output() -> str:
     return f"s3://out/{uuid.uuid4().hex}/1.0.0"
 
 
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def counted_run(port: int, run: Callable[[], object]) -> tuple[int, int, int]:
     """The requests to OUT, those to the source, and the bytes that the source sent."""
     served(port, "raw"), served(port, "out")
@@ -105,17 +102,18 @@ def counted_run(port: int, run: Callable[[], object]) -> tuple[int, int, int]:
 def task_rows(root: Path, port: int) -> Iterator[tuple[Any, ...]]:
     for tasks in TASK_COUNTS:
         write_files(folder := root / f"raw/tasks-{tasks}", tasks, 100)
-        arguments = f"s3://raw/{folder.name}", new_output(), {"shard_bytes": 1}
-        first, requests, size = counted_run(port, lambda: convert(*arguments))  # noqa: B023
-        again, *_ = counted_run(port, lambda: convert(*arguments))  # noqa: B023
-        yield tasks, first, f"{first / tasks:.1f}", requests, f"{size / size_of(folder):.2f}", again
+        url, total = f"s3://raw/{folder.name}", folder_bytes(folder)
+        run = functools.partial(convert, url, new_output(), {"shard_bytes": 1})
+        first, requests, size = counted_run(port, run)
+        again, *_ = counted_run(port, run)
+        yield tasks, first, f"{first / tasks:.1f}", requests, f"{size / total:.2f}", again
 
 
 def source_row(root: Path, port: int, number: int, name: str) -> tuple[Any, ...]:
     write, settings = sources()[name]
     (folder := root / f"raw/source-{number}").mkdir(parents=True)
     write(folder)
-    url, total, out = f"s3://raw/{folder.name}", size_of(folder), new_output()
+    url, total, out = f"s3://raw/{folder.name}", folder_bytes(folder), new_output()
     _, requests, size = counted_run(port, lambda: convert(url, out, settings))
     conversion = lambda: Conversion(url, new_output(), settings, None, False)  # noqa: E731
     _, far_requests, far_size = counted_run(port, lambda: conversion().run(MachinePerTask([]), 1))
@@ -204,13 +202,12 @@ def main() -> None:
     only = parser.parse_args().only
     logging.getLogger("trackway.convert").setLevel(logging.ERROR)  # The episodes repeat.
     print_machine()
-    server = Path(__file__).with_name("slow_bucket.py")
-    with tempfile.TemporaryDirectory() as folder, bucket(server, root := Path(folder), 0) as port:
+    with tempfile.TemporaryDirectory() as folder, bucket(root := Path(folder), 0) as port:
         if only in (None, "tasks"):
             header = "Requests to OUT", "For each task", "To the source", "Source bytes read"
             print_table(("Tasks", *header, "To OUT, repeated"), task_rows(root, port))
         if only in (None, "sources"):
-            header = "Requests", "Bytes read", "Requests, apart", "Bytes read, apart"
+            header = "Requests", "Bytes read", "Cluster: requests", "Bytes read"
             rows = (source_row(root, port, *entry) for entry in enumerate(sources()))
             print_table(("Source", "Size", "Tasks", *header), rows)
         if only in (None, "memory"):

@@ -1,17 +1,9 @@
 """A mixture from a loopback bucket, beside the same from a disk: `python -m benchmarks.buckets`."""
 
 import argparse
-import contextlib
-import http.client
 import itertools
-import json
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +11,8 @@ import numpy as np
 
 import trackway
 from benchmarks import workload
-from benchmarks.harness import isolated, print_machine, print_table
+from benchmarks.harness import isolated, median_and_range, print_machine, print_table
+from benchmarks.slow_bucket import SCRIPT, bucket, served
 from trackway.data.sampling import budget
 
 FRAMES, STEPS = 40_000, 2_000_000  # in each of the two datasets
@@ -41,29 +34,6 @@ class Round(NamedTuple):
     requests: float  # for each sample
     size: float  # bytes, likewise
     episodes: float  # different ones in 64 rows
-
-
-@contextlib.contextmanager
-def bucket(server: Path, root: Path, latency: float) -> Iterator[int]:
-    """Yield its port. The S3 client is pointed at it, with dummy keys."""
-    command = [sys.executable, str(server), str(root), str(latency)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        try:
-            assert process.stdout
-            port = int(process.stdout.readline())
-            os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "dummy")
-            os.environ["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{port}"
-            os.environ |= {"AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
-            yield port
-        finally:
-            process.kill()
-
-
-def served(port: int, name: str = "") -> list[int]:
-    """The requests and the bytes since the last call, for every bucket or for one."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", f"/_count/{name}".rstrip("/"))
-        return json.load(connection.getresponse())
 
 
 def load(folder: str, kind: str, config: dict[str, Any]) -> Any:
@@ -93,7 +63,7 @@ def compare(server: Path, root: Path, name: str, latency: float) -> list[str]:
     if name == _NO_COLUMNS:
         budget.COLUMNS_SHARE = 0
     near = load(str(root / "bucket"), kind, config | {"shuffle_bytes": 256 << 20})
-    with bucket(server, root, latency) as port:
+    with bucket(root, latency, server) as port:
         start = time.perf_counter()
         far = load("s3://bucket", kind, config)
         opening, opened = time.perf_counter() - start, served(port)[1]
@@ -105,18 +75,16 @@ def compare(server: Path, root: Path, name: str, latency: float) -> list[str]:
     local, remote = (Round(*np.median(rounds, axis=0)) for rounds in zip(*pairs, strict=True))
     step_bytes = far.schedule.footprints["a"].step_bytes
     return [
-        *(
-            name,
-            f"{1000 * latency:.0f} ms",
-            f"{far.pin.runs.lanes} of {far.pin.runs.run_lengths['a']}",
-        ),
-        *(f"{local.rate:,.0f}", f"{remote.rate:,.0f}"),
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        *(f"{remote.size / step_bytes:.2f}", f"{remote.requests:.3f}"),
-        *(
-            f"{remote.episodes:.1f} ({local.episodes:.1f})",
-            f"{opened / 1e6:.1f} MB, {opening:.1f} s",
-        ),
+        name,
+        f"{1000 * latency:.0f} ms",
+        f"{far.pin.runs.lanes} of {far.pin.runs.run_lengths['a']}",
+        f"{local.rate:,.0f}",
+        f"{remote.rate:,.0f}",
+        median_and_range(ratios),
+        f"{remote.size / step_bytes:.2f}",
+        f"{remote.requests:.3f}",
+        f"{remote.episodes:.1f} ({local.episodes:.1f})",
+        f"{opened / 1e6:.1f} MB, {opening:.1f} s",
     ]
 
 
@@ -133,10 +101,7 @@ def prepare(root: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    own_server = Path(__file__).with_name("slow_bucket.py")
-    parser.add_argument(
-        "--server", type=Path, default=own_server, help="another with its interface"
-    )
+    parser.add_argument("--server", type=Path, default=SCRIPT, help="another with its interface")
     parser.add_argument("--folder", type=Path, help="where to keep the datasets for the next time")
     parser.add_argument("--latencies", type=float, nargs="+", default=[0.05, 0.15], help="seconds")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -147,17 +112,12 @@ def main() -> None:
         root.mkdir(exist_ok=True)
         isolated(prepare, root)
         header = ["Workload", "Latency", "Lanes", "Disk, samples/s", "Bucket", "Ratio"]
-        header += [
-            "Steps' bytes a sample",
-            "Requests a sample",
-            "Episodes in 64 (global)",
-            "To open",
-        ]
+        header += ["Steps' bytes a sample", "Requests a sample"]
+        header += ["Episodes in 64 (global)", "To open"]
         cases = itertools.product(options.workloads, options.latencies)
         print_table(
             header, [isolated(compare, options.server, root, *case).value for case in cases]
         )
-        print("Targets for cameras at 50 ms: 0.8, 1.5, 0.25, 55 and 20 MB.")
 
 
 if __name__ == "__main__":

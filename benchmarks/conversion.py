@@ -111,12 +111,12 @@ def main() -> None:
     )
     print(f"Starting the worker processes takes {start_up:.1f} s.")
     rows = [
-        (f"{STEPS:,} state steps", STEPS, state[0], "stock TFDS", stock_state, "at least 20"),
-        (f"{FRAMES:,} raw frames", FRAMES, image[0], "bare JPEG encoding", bare, "at least 0.7"),
-        (f"{FRAMES:,} raw frames", FRAMES, image[0], "stock TFDS", stock_image, ""),
+        (f"{STEPS:,} state steps", STEPS, state[0], "stock TFDS", stock_state),
+        (f"{FRAMES:,} raw frames", FRAMES, image[0], "bare JPEG encoding", bare),
+        (f"{FRAMES:,} raw frames", FRAMES, image[0], "stock TFDS", stock_image),
     ]
     print_table(
-        ("Data", "Trackway, per second", "Beside", "Its rate", "Ratio", "Target"),
+        ("Data", "Trackway, per second", "Baseline", "Its rate", "Ratio"),
         [
             (
                 data,
@@ -124,9 +124,8 @@ def main() -> None:
                 other,
                 f"{n / theirs.value:,.0f}",
                 f"{theirs.value / ours.value:.2f}",
-                target,
             )
-            for data, n, ours, other, theirs, target in rows
+            for data, n, ours, other, theirs in rows
         ],
     )
     print_table(

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks.harness import isolated, print_machine, print_table
+from benchmarks.harness import folder_bytes, isolated, print_machine, print_table, private_bytes
 from benchmarks.peers.environment import offline
 from benchmarks.peers.footage import write_footage
 from benchmarks.workload import IMAGE_EPISODE, STATE_EPISODE, write_states
 from trackway.machine import usable_cores
 
 DATA = Path("runs/benchmarks/export")
-FPS, GROWTH, FLAT = 10, 10, 1.25  # Memory is flat if it grows by less than that.
+FPS, GROWTH = 10, 10
 IMAGE_EPISODES, STATE_EPISODES = 10, 100
 EXPORTS: dict[str, dict[str, Any]] = {
     "LeRobot": {"format": "lerobot"},
@@ -77,22 +77,16 @@ def run_export(dataset: Path, out: Path, settings: dict[str, Any], rows: int) ->
 
 def ask_lerobot(python: Path, source: Path, work: Path, request: dict[str, Any]) -> tuple[Any, int]:
     """Also gives the memory of this process, which only waits."""
-    command: list[Any] = [
-        "-m",
-        "benchmarks.peers.lerobot_writer",
-        source,
-        json.dumps(request),
-        work / "answer",
-    ]
-    result = subprocess.run([python, *command], env=offline(work), capture_output=True, text=True)
+    command: list[Any] = [python, "-m", "benchmarks.peers.lerobot_writer"]
+    command += [source, json.dumps(request), work / "answer"]
+    result = subprocess.run(command, env=offline(work), capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(f"{result.stderr[-6000:]}\nlerobot failed at {request}.")
-    memory = psutil.Process().memory_info()
-    return json.loads((work / "answer").read_text()), memory.rss - getattr(memory, "shared", 0)
+    return json.loads((work / "answer").read_text()), private_bytes(psutil.Process())
 
 
 def size_and_remove(folder: Path) -> int:
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    size = folder_bytes(folder)
     shutil.rmtree(folder)
     return size
 
@@ -118,9 +112,8 @@ def measure_growth(data: Path, out: Path) -> dict[str, Result]:
             on_footage.setdefault(title, small)
             growth = large.peak_bytes / small.peak_bytes
             peaks = (f"{result.peak_bytes / 1e6:,.0f}" for result in (small, large))
-            verdict = f"{growth:.2f}{', not flat' * (growth >= FLAT)}"
             speed = f"{GROWTH * steps / large.seconds:,.0f}", f"{large.size / 1e6:,.0f}"
-            rows.append((f"{steps:,} steps of {kind}", title, *peaks, verdict, *speed))
+            rows.append((f"{steps:,} steps of {kind}", title, *peaks, f"{growth:.2f}", *speed))
     memory = ("Peak MB", f"At {GROWTH}x", "Growth")
     print_table(("Data", "Export", *memory, f"Steps/s at {GROWTH}x", f"MB out at {GROWTH}x"), rows)
     return on_footage

@@ -1,6 +1,6 @@
 """The public datasets that faults are planted in, and which of them thresholds were chosen on.
 
-docs/benchmarks.md lists what was changed after the held-out ones were first run.
+docs/benchmarks.md names the rules that were drawn from the held-out ones.
 """
 
 from pathlib import Path

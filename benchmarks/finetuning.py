@@ -11,7 +11,7 @@ import numpy as np
 
 import trackway
 from benchmarks import language, scene
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import mean_and_each, print_machine, print_table
 from trackway.errors import run_command
 from train.common.cli import cache_compiled_code
 
@@ -60,7 +60,7 @@ def main() -> None:
         for task, row in zip(parsed.tasks, rates.mean(1), strict=True)
     ]
     rows.append(("all", *(f"{r:.0%}" for r in rates.mean((0, 1)))))
-    by_seed = (language.cells(column.tolist())[1] for column in rates.mean(0).T)
+    by_seed = (mean_and_each(column.tolist())[1] for column in rates.mean(0).T)
     rows.append((f"all, for seeds {', '.join(map(str, parsed.seeds))}", *by_seed))
     print_table(("New task", "From scratch", "Fine-tuned", "With the old statistics"), rows)
 

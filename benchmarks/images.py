@@ -14,24 +14,23 @@ import h5py
 import numpy as np
 import simplejpeg
 
-import trackway
 from benchmarks import workload
 from benchmarks.harness import isolated, print_machine, print_table
 from trackway.machine import usable_cores
 
-EPISODES, STEPS, BATCH_SIZE, HISTORY = 8, 100, 256, 2
-LARGE, SMALL, TARGET = (480, 640), (256, 256), (224, 224)
+EPISODES, STEPS, BATCH_SIZE, HISTORY = 8, workload.IMAGE_EPISODE, 256, 2
+LARGE, SMALL, RESIZED = (480, 640), (256, 256), (224, 224)
 CROP = {"scale_range": [0.8, 1.0]}
 
-# The stored size, the row's name, the loader's settings, and the ratio to reach.
-CASES: list[tuple[tuple[int, int], str, dict[str, Any], Any]] = [
-    (LARGE, "Whole frames", {}, 1),
-    (LARGE, "Crops of 0.95 to 1", {"augment": {"scale_range": [0.95, 1.0]}}, 1),
-    (LARGE, "Crops of 0.8 to 1", {"augment": CROP}, ""),
-    (LARGE, "Whole frames, `reduced_decoding` off", {"reduced_decoding": False}, ""),
-    (LARGE, "Whole frames, `area`", {"resize": "area"}, ""),
-    (SMALL, "Crops of 0.8 to 1", {"augment": CROP}, ""),
-    (SMALL, "Crops of 0.8 to 1, `area`", {"augment": CROP, "resize": "area"}, ""),
+# The stored size, the row's name, and the loader's settings.
+CASES: list[tuple[tuple[int, int], str, dict[str, Any]]] = [
+    (LARGE, "Whole frames", {}),
+    (LARGE, "Crops of 0.95 to 1", {"augment": {"scale_range": [0.95, 1.0]}}),
+    (LARGE, "Crops of 0.8 to 1", {"augment": CROP}),
+    (LARGE, "Whole frames, `reduced_decoding` off", {"reduced_decoding": False}),
+    (LARGE, "Whole frames, `area`", {"resize": "area"}),
+    (SMALL, "Crops of 0.8 to 1", {"augment": CROP}),
+    (SMALL, "Crops of 0.8 to 1, `area`", {"augment": CROP, "resize": "area"}),
 ]
 
 Work = Callable[[], int]  # It returns the number of frames that it decoded.
@@ -59,8 +58,8 @@ def prepare(folder: Path, size: tuple[int, int]) -> Path:
 
 
 def load(folder: Path, settings: dict[str, Any]) -> Any:
-    config = {"batch_size": BATCH_SIZE, "n_obs": HISTORY, "images": {"camera": TARGET}}
-    return trackway.load({"datasets": {"d": {"path": folder}}, **config, **settings})
+    config = {"batch_size": BATCH_SIZE, "n_obs": HISTORY, "images": {"camera": RESIZED}}
+    return workload.load(folder, config | settings)
 
 
 def loading(data: Any) -> Work:
@@ -73,9 +72,9 @@ def loading(data: Any) -> Work:
     return work
 
 
-def bare_decoding(data: Any) -> Work:
+def bare_decoding(data: Any, samples: int, history: int) -> Work:
     """The loader's decoder on every core, from memory, with no reading, resizing or batching."""
-    places = np.divmod(np.arange(BATCH_SIZE * HISTORY), STEPS)
+    places = np.divmod(np.arange(samples * history), STEPS)
     jpegs = [one.copy() for one in data.train["d"].source.frames("observation/camera", *places)]
     print(f"The frames average {np.mean([len(jpeg) for jpeg in jpegs]) / 1000:.1f} KB.")
     cores = usable_cores()
@@ -105,15 +104,18 @@ def compare(work: Work, bare: Work, rounds: int) -> list[str]:
 
 
 def report(folders: dict[tuple[int, int], Path], rounds: int) -> None:
-    bare = {size: bare_decoding(load(folder, {})) for size, folder in folders.items()}
+    bare = {
+        size: bare_decoding(load(folder, {}), BATCH_SIZE, HISTORY)
+        for size, folder in folders.items()
+    }
     rows = []
-    for size, name, settings, target in CASES:
+    for size, name, settings in CASES:
         data = load(folders[size], settings)
         reduction = data.structure.layouts["d"].cameras["camera"].reduction
         figures = compare(loading(data), bare[size], rounds)
-        rows.append([f"{size[0]}x{size[1]}", name, f"1/{reduction}", *figures, target])
+        rows.append([f"{size[0]}x{size[1]}", name, f"1/{reduction}", *figures])
     header = ("Stored", "To 224x224", "Decoded at", "Frames/s", "Bare decoding")
-    print_table((*header, "Ratio", "By CPU time", "Target"), rows)
+    print_table((*header, "Ratio", "By CPU time"), rows)
 
 
 def main() -> None:

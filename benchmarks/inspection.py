@@ -7,16 +7,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import TRACKWAY_COMMAND, print_machine, print_table
 from trackway.inspection.overview import Overview
-from trackway.inspection.text import in_bytes
+from trackway.text import in_bytes
 
 ROUNDS = 3
 
 
 def time_command(*arguments: str) -> tuple[float, float]:
     """Seconds to its first line, and to its end."""
-    command, start = [sys.executable, "-m", "pipelines.cli", "inspect"], time.perf_counter()
+    command, start = [*TRACKWAY_COMMAND, "inspect"], time.perf_counter()
     with subprocess.Popen(
         [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:

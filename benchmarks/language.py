@@ -14,7 +14,7 @@ import numpy as np
 
 import trackway
 from benchmarks import scene
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import mean_and_each, print_machine, print_table
 from pipelines.conversion import convert
 from trackway.config import merged, parse
 from trackway.errors import run_command
@@ -68,10 +68,6 @@ def success(run: Path, episodes: int, first_seed: int = 1_000_000, **options: An
     return float(np.mean([bool(rollout.success) for rollout in rollouts]))
 
 
-def cells(rates: list[float]) -> tuple[str, str]:
-    return f"{np.mean(rates):.0%}", ", ".join(f"{rate:.0%}" for rate in rates)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
@@ -87,7 +83,7 @@ def main() -> None:
         for unseen in (False, True) if name == "words" else (False,):
             rates = [success(run, parsed.episodes, unseen=unseen) for run in runs]
             seconds = (time.perf_counter() - start) / len(runs)
-            rows.append((f"{'unseen ' * unseen}{name}", *cells(rates), f"{seconds:.0f} s"))
+            rows.append((f"{'unseen ' * unseen}{name}", *mean_and_each(rates), f"{seconds:.0f} s"))
     print_machine()
     listed = f"Seeds {', '.join(map(str, parsed.seeds))}"
     print_table(("Is told", "Success", listed, "For each seed"), rows)

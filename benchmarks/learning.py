@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import mean_and_each, print_machine, print_table
 from trackway.checkpoints import PROGRESS_FILE, list_checkpoints
 from trackway.files import read_json, write_json
 
@@ -204,8 +204,8 @@ def main() -> None:
     for variant in variants:
         results = [result(variant, seed, episodes) for seed in seeds]
         rates = [result["success"] for result in results]
-        by_seed, slowest = ", ".join(f"{r:.0%}" for r in rates), max(r["seconds"] for r in results)
-        rows.append((variant.label, f"{np.mean(rates):.0%}", by_seed, f"{slowest:.0f} s"))
+        slowest = max(result["seconds"] for result in results)
+        rows.append((variant.label, *mean_and_each(rates), f"{slowest:.0f} s"))
     print_machine()
     listed = f"Seeds {', '.join(map(str, seeds))}"
     print_table(("", f"Success over {episodes} episodes", listed, "Slowest run"), rows)

@@ -1,23 +1,28 @@
 """The loader beside the conventional tf.data recipe: `python -m benchmarks.loader`."""
 
-import gc
 import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import simplejpeg
 
 import pipelines
-import trackway
 from benchmarks import workload
-from benchmarks.harness import isolated, megabytes, print_machine, print_table, rate
+from benchmarks.harness import (
+    drop_from_page_cache,
+    isolated,
+    megabytes,
+    print_machine,
+    print_table,
+    rate,
+)
+from benchmarks.images import bare_decoding
+from benchmarks.workload import load
 from pipelines.tensorflow_setup import import_tensorflow
 from trackway.machine import usable_cores
 
@@ -39,11 +44,24 @@ COLOUR: dict[str, Any] = CROP | {"augment": CROP["augment"] | COLOURS}
 ON_DEVICE = COLOUR | {"augment": COLOUR["augment"] | {"on_device": True}}
 CACHED = {"image_cache_bytes": 2 << 30}  # room for every frame
 
+COMPARISONS = [
+    ("State, `data.batch`", "baseline, state"),
+    ("State, `data.batch`", "bare NumPy gather"),
+    ("State, `data.batch`", "the same, with its indices ready"),
+    ("State, `pipelines.feed`", "baseline, state"),
+    ("State, `pipelines.feed` and a further stage", "baseline, state"),
+    ("State, `pipelines.feed` and a further stage", "tf.data repeating one batch"),
+    ("State, `pipelines.batches`", "baseline, state"),
+    ("State, `stream`", "baseline, state"),
+    ("Crop", "baseline, crop"),
+    ("Crop and colour", "baseline, crop and colour"),
+    ("Crop and colour", "bare JPEG decoding"),
+    ("The accelerator augments", "bare JPEG decoding"),
+    ("Crop, decoded cache", "baseline, crop"),
+    ("Crop and colour, decoded cache", "baseline, crop and colour"),
+]
+
 Batches = Callable[[], Iterator[Any]]
-
-
-def load(folder: Path, config: dict[str, Any]) -> Any:
-    return trackway.load({"datasets": {"d": {"path": folder}}, **config})
 
 
 def direct(folder: Path, config: dict[str, Any]) -> Batches:
@@ -90,23 +108,9 @@ def tuned_baseline(folder: Path, config: dict[str, Any]) -> Batches:
     return datasets[best].as_numpy_iterator
 
 
-def bare_decoding(folder: Path) -> Batches:
-    """Only the decoder that we use, on every core: two frames for each sample."""
-    source = load(folder, STATE).train["d"].source
-    numbers = np.arange(STATE["batch_size"] * STATE["n_obs"])
-    jpegs = [
-        data.copy()
-        for data in source.frames("observation/camera", *np.divmod(numbers, workload.IMAGE_EPISODE))
-    ]
-    print(f"The frames average {np.mean([len(jpeg) for jpeg in jpegs]) / 1000:.1f} KB.")
-    cores = usable_cores()
-    pool = ThreadPoolExecutor(cores)
-
-    def decode(first: int) -> None:
-        for jpeg in jpegs[first::cores]:
-            simplejpeg.decode_jpeg(jpeg)
-
-    return lambda: (list(pool.map(decode, range(cores))) for _ in itertools.count())
+def decoding_alone(folder: Path) -> Batches:
+    decode = bare_decoding(load(folder, STATE), STATE["batch_size"], STATE["n_obs"])
+    return lambda: (decode() for _ in itertools.count())
 
 
 def bare_gather(folder: Path, indices_are_ready: bool = False) -> Batches:
@@ -145,7 +149,7 @@ def compare_rates(states: Path, images: Path) -> dict[str, float]:
         "baseline, state": tuned_baseline(states, STATE),
         "baseline, crop": tuned_baseline(images, CROP),
         "baseline, crop and colour": tuned_baseline(images, COLOUR),
-        "bare JPEG decoding": bare_decoding(images),
+        "bare JPEG decoding": decoding_alone(images),
         "tf.data repeating one batch": tf_data_alone(states),
         "bare NumPy gather": bare_gather(states),
         "the same, with its indices ready": bare_gather(states, indices_are_ready=True),
@@ -187,11 +191,7 @@ def seconds_to_first_batch(folder: Path, config: dict[str, Any]) -> float:
 def cold_rate(folder: Path, config: dict[str, Any], batches: int) -> float:
     """The first batches after the dataset has been dropped from the page cache."""
     load(folder, config).batch(10**6)
-    gc.collect()  # The kernel keeps pages that are still mapped.
-    os.sync()
-    for path in filter(Path.is_file, folder.iterdir()):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_page_cache(folder)
     data, start = load(folder, config), time.perf_counter()
     for step in range(batches):
         data.batch(step)
@@ -226,54 +226,20 @@ def main() -> None:
             for case, count in zip(cases, (2000, 20), strict=True)
         ]
 
-    comparisons = [
-        ("State, `data.batch`", "baseline, state", 10),
-        ("State, `data.batch`", "bare NumPy gather", 0.7),
-        ("State, `data.batch`", "the same, with its indices ready", "its limit"),
-        ("State, `pipelines.feed`", "baseline, state", 5),
-        ("State, `pipelines.feed` and a further stage", "baseline, state", ""),
-        ("State, `pipelines.feed` and a further stage", "tf.data repeating one batch", "its limit"),
-        ("State, `pipelines.batches`", "baseline, state", 5),
-        ("State, `stream`", "baseline, state", ""),
-        ("Crop", "baseline, crop", 2),
-        ("Crop and colour", "baseline, crop and colour", 3),
-        ("Crop and colour", "bare JPEG decoding", "its limit"),
-        ("The accelerator augments", "bare JPEG decoding", 0.8),
-        ("Crop, decoded cache", "baseline, crop", 8),
-        ("Crop and colour, decoded cache", "baseline, crop and colour", 8),
-    ]
     print_table(
-        ("Workload", "Samples/s", "Beside", "Its samples/s", "Ratio", "Target"),
+        ("Workload", "Samples/s", "Beside", "Its samples/s", "Ratio"),
         [
-            (a, f"{rates[a]:,.0f}", b, f"{rates[b]:,.0f}", f"{rates[a] / rates[b]:.2f}", target)
-            for a, b, target in comparisons
+            (a, f"{rates[a]:,.0f}", b, f"{rates[b]:,.0f}", f"{rates[a] / rates[b]:.2f}")
+            for a, b in COMPARISONS
         ],
     )
-    print_table(
-        ("Measure", "Result", "Target"),
-        [
-            (
-                "Peak memory, crop and colour",
-                f"{megabytes(one)} (baseline {megabytes(baseline)})",
-                "under 1,500 MB",
-            ),
-            (
-                "At ten times the data",
-                f"{megabytes(ten)} ({ten.peak_bytes / one.peak_bytes - 1:+.0%})",
-                "within 10%",
-            ),
-            (
-                "`load` to the first batch",
-                f"state {first[0]:.2f} s, images {first[1]:.2f} s",
-                "under 1 s",
-            ),
-            (
-                "Samples/s from a cold page cache",
-                f"state {cold[0]:,.0f}, images {cold[1]:,.0f}",
-                "",
-            ),
-        ],
-    )
+    results = {
+        "Peak memory, crop and colour": f"{megabytes(one)} (baseline {megabytes(baseline)})",
+        "At ten times the data": f"{megabytes(ten)} ({ten.peak_bytes / one.peak_bytes - 1:+.0%})",
+        "`load` to the first batch": f"state {first[0]:.2f} s, images {first[1]:.2f} s",
+        "Samples/s from a cold page cache": f"state {cold[0]:,.0f}, images {cold[1]:,.0f}",
+    }
+    print_table(("Measure", "Result"), results.items())
 
 
 if __name__ == "__main__":

@@ -18,7 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import trackway
-from benchmarks.harness import isolated, megabytes, print_machine, print_table, rate
+from benchmarks.harness import (
+    isolated,
+    median_and_range,
+    megabytes,
+    print_machine,
+    print_table,
+    rate,
+)
 from benchmarks.open_x_data import encode_frame, make_episode, write_dataset
 from benchmarks.open_x_schemas import SCHEMAS, SECOND_SPLITS, SUFFIX
 from benchmarks.workload import photographs
@@ -176,9 +183,8 @@ def tune_baseline(root: Path, seconds: float) -> tuple[Any, ...]:
     for change in changes:
         tuning = max(rates, key=rates.__getitem__)._replace(**change)
         rates[tuning] = trial(tuning)
-    return tuple(
-        max(rates, key=rates.__getitem__)
-    )  # Unpickling a `Tuning` would import TensorFlow.
+    # Unpickling a `Tuning` would import TensorFlow.
+    return tuple(max(rates, key=rates.__getitem__))
 
 
 class Run(NamedTuple):
@@ -248,23 +254,18 @@ def main() -> None:
             (
                 loader,
                 f"{np.median(rates[:, column]):,.0f}",
-                f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-                if column
-                else "",
+                median_and_range(ratios) if column else "",
                 f"{1000 * np.median([measured.value.cpu_seconds for measured in runs]):.1f} ms",
                 megabytes(max(runs, key=lambda measured: measured.peak_bytes)),
                 f"{max(measured.value.resident_bytes for measured in runs) / 1e6:,.0f} MB",
             )
         )
     header = "Loader", "Samples/s", "Trackway's rate over it", "CPU time a sample"
+    print_table((*header, "Peak memory", "With mapped pages"), rows)
     print_table(
-        (*header, "Peak memory", "With mapped pages"),
-        [*rows, ("Target", "", 3, "", "under 2,000 MB", "")],
-    )
-    print_table(
-        ("Opening", "Until `load` returns", "Until the first batch", "Target for `load`"),
+        ("Opening", "Until `load` returns", "Until the first batch"),
         [
-            (case, *(f"{median:.1f} s" for median in np.median(times, axis=0)), "5 s")
+            (case, *(f"{median:.1f} s" for median in np.median(times, axis=0)))
             for case, times in openings.items()
         ],
     )

@@ -1,8 +1,6 @@
 """Cold reads, and opening up to a billion steps: `python -m benchmarks.scale`."""
 
 import argparse
-import gc
-import os
 import resource
 import shutil
 import statistics
@@ -16,9 +14,16 @@ import h5py
 import numpy as np
 import psutil
 
-import trackway
 from benchmarks import workload
-from benchmarks.harness import isolated, megabytes, print_machine, print_table
+from benchmarks.harness import (
+    drop_from_page_cache,
+    isolated,
+    megabytes,
+    print_machine,
+    print_table,
+    private_bytes,
+)
+from benchmarks.workload import load
 from trackway.data.storage.index import index_name, write_index
 from trackway.data.storage.indexer import ShardIndexer, ShardStamp
 from trackway.data.storage.scan import scan_shard
@@ -31,10 +36,6 @@ SHARD_FRAMES, ROUNDS = 100_000, 9
 
 CAMERA: dict[str, Any] = {"n_obs": 2, "n_action": 16, "images": {"camera": [224, 224]}}
 THUMBNAIL = CAMERA | {"images": {"camera": [16, 16]}}
-
-
-def load(folder: Path, config: dict[str, Any]) -> Any:
-    return trackway.load({"datasets": {"d": {"path": folder}}, **config})
 
 
 def prepare(root: Path) -> None:
@@ -82,18 +83,12 @@ def read_cold(folder: Path, config: dict[str, Any]) -> tuple[float, float]:
     frame_bytes = data.train["d"].source.bytes_per_step("observation/camera")
     data.batch(10**6)
     del data
-    gc.collect()  # The kernel keeps pages that are still mapped.
-    os.sync()
-    for path in filter(Path.is_file, folder.iterdir()):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_page_cache(folder)
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
     data = load(folder, config)
     steps = np.concatenate([data.batch(step)["step_id"] for step in range(COLD_BATCHES)])
-    seconds, blocks = (
-        time.perf_counter() - start,
-        resource.getrusage(resource.RUSAGE_SELF).ru_inblock,
-    )
+    seconds = time.perf_counter() - start
+    blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     frames = np.minimum(steps + 1, config["n_obs"]).sum()
     return 512 * (blocks - before) / (frames * frame_bytes), len(steps) / seconds
 
@@ -107,13 +102,12 @@ def first_batch(folder: Path, config: dict[str, Any]) -> tuple[float, float]:
     return opened - start, time.perf_counter() - start
 
 
-def private_bytes(folder: Path) -> int:
+def settled_memory(folder: Path) -> int:
     """After enough batches to have drawn from nearly every episode."""
     data = load(folder, THUMBNAIL)
     for step in range(200):
         data.batch(step)
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+    return private_bytes(psutil.Process())
 
 
 def main() -> None:
@@ -128,30 +122,29 @@ def main() -> None:
         for history in (1, 2):
             ratio, rate = isolated(read_cold, root / "cold", CAMERA | {"n_obs": history}).value
             label = f"Cold bytes over the drawn frames', with `n_obs` {history}"
-            rows.append((label, f"{ratio:.2f}, at {rate:,.0f} samples/s", "2"))
+            rows.append((label, f"{ratio:.2f}, at {rate:,.0f} samples/s"))
 
         sizes = 200_000, 2_000_000
         pair = [multiply(root / "one", root / str(frames), frames) for frames in sizes]
         memory = np.median(
-            [[isolated(private_bytes, f).value for f in pair] for _ in range(3)], axis=0
+            [[isolated(settled_memory, f).value for f in pair] for _ in range(3)], axis=0
         )
         growth = np.diff(memory)[0] / np.diff(sizes)[0]
-        rows.append(("Private bytes for each frame from 0.2 to 2 million", f"{growth:.2f}", "2"))
+        rows.append(("Private bytes for each frame from 0.2 to 2 million", f"{growth:.2f}"))
         times = [
             [isolated(first_batch, f, THUMBNAIL).value[1] for f in pair] for _ in range(ROUNDS)
         ]
         later = statistics.median(large / small for small, large in times)
         seconds = statistics.median(small for small, _ in times)
-        rows.append(("The first batch, likewise", f"{later - 1:+.0%} of {seconds:.2f} s", "+20%"))
+        rows.append(("The first batch, likewise", f"{later - 1:+.0%} of {seconds:.2f} s"))
 
         huge = isolated(multiply, root / "one", root / "huge", options.steps).value
         for order in ("global", "runs"):
             measured = isolated(first_batch, huge, THUMBNAIL | {"order": order})
-            result = "{:.1f} s, first batch at {:.1f} s, ".format(*measured.value) + megabytes(
-                measured
-            )
-            rows.append((f"Opening {options.steps:,} steps, `{order}`", result, "5 s, 1,000 MB"))
-    print_table(("Measure", "Result", "Limit"), rows)
+            timing = "{:.1f} s, first batch at {:.1f} s".format(*measured.value)
+            label = f"Opening {options.steps:,} steps, `{order}`"
+            rows.append((label, f"{timing}, {megabytes(measured)}"))
+    print_table(("Measure", "Result"), rows)
 
 
 if __name__ == "__main__":

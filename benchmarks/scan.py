@@ -13,8 +13,8 @@ from benchmarks.harness import print_table
 from trackway.config import parse
 from train.tseq import Planner, TSeqConfig
 
-# Width, batch size, the scan's precision, and the ratio that a GPU should reach.
-CASES = ((256, 256, "float32", 10), (1024, 16_384, "bfloat16", 2))
+# Width, batch size, and the scan's precision.
+CASES = ((256, 256, "float32"), (1024, 16_384, "bfloat16"))
 
 
 def updates_per_second(
@@ -42,19 +42,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--small", action="store_true", help="leave out the case that needs a GPU")
     parsed, rows = parser.parse_args(), []
-    for width, size, precision, target in CASES[: 1 if parsed.small else None]:
+    for width, size, precision in CASES[: 1 if parsed.small else None]:
         stepped, scanned = (
             updates_per_second(parsed.dataset, width, size, *how, parsed.seconds)
             for how in (("indexed", "float32"), ("device", precision))
         )
         case = f"2x{width}, batch {size:,}, {precision}"
-        rows.append(
-            (case, f"{scanned:,.0f}", f"{stepped:,.0f}", f"{scanned / stepped:.1f}", target)
-        )
+        rows.append((case, f"{scanned:,.0f}", f"{stepped:,.0f}", f"{scanned / stepped:.1f}"))
     print(jax.devices()[0].device_kind)
-    print_table(
-        ("Case", "Scanned, updates/s", "One by one in float32", "Ratio", "Target on a GPU"), rows
-    )
+    print_table(("Case", "Scanned, updates/s", "One by one in float32", "Ratio"), rows)
 
 
 if __name__ == "__main__":

@@ -46,9 +46,8 @@ class InstructedScene(gymnasium.Env):
         self.task = self._tasks[(seed or 0) % len(self._tasks)]
         self._wording = str(self.np_random.choice(wordings_of(self.task, self._unseen)))
         _, info = self.scene.reset(seed=seed)
-        while (
-            info["proprio/effector_pos"][1] > 0.1
-        ):  # From there the arm tends to knock the window.
+        # From there the arm tends to knock the window.
+        while info["proprio/effector_pos"][1] > 0.1:
             _, info = self.scene.reset()
         simulator = self.scene.unwrapped
         simulator.data.joint("drawer_slide").qpos[0] = self.np_random.uniform(-0.10, -0.06)

@@ -9,7 +9,6 @@ import functools
 import multiprocessing
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +22,7 @@ import psutil
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 import trackway
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import TRACKWAY_COMMAND, print_machine, print_table
 
 CAMERAS, ROUNDS, CLIENTS = ("top", "wrist"), 10, 8
 MODELS: dict[str, dict[str, Any]] = {
@@ -59,7 +58,7 @@ def make_runs(folder: Path) -> None:
 
 @contextlib.contextmanager
 def serving(run: Path) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "pipelines.cli", "serve", str(run), "--port", "0"]
+    command = [*TRACKWAY_COMMAND, "serve", str(run), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stdout or () if "ws://" in line).split()[-1]

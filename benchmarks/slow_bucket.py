@@ -7,15 +7,43 @@ too slow to measure a client against.
 
 import asyncio
 import collections
+import contextlib
+import http.client
 import json
 import os
+import subprocess
 import sys
+from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 Answer = tuple[int, list[str], bytes]  # the status, the headers and the body
+SCRIPT = Path(__file__)
+
+
+@contextlib.contextmanager
+def bucket(root: Path, latency: float, server: Path = SCRIPT) -> Iterator[int]:
+    """Start the server and yield its port. The S3 client is pointed at it, with dummy keys."""
+    command = [sys.executable, str(server), str(root), str(latency)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            assert process.stdout
+            port = int(process.stdout.readline())
+            os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "dummy")
+            os.environ["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{port}"
+            os.environ |= {"AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+            yield port
+        finally:
+            process.kill()
+
+
+def served(port: int, name: str = "") -> list[int]:
+    """The requests and the bytes since the last call, for every bucket or for one."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", f"/_count/{name}".rstrip("/"))
+        return json.load(connection.getresponse())
 
 
 class Buckets:

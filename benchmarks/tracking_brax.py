@@ -157,7 +157,7 @@ def _joined(observation: dict[str, jax.Array]) -> jax.Array:
 
 
 def _replicated(tree: Any, devices: Sequence[Any]) -> Any:
-    """Brax calls `jax.device_put_replicated`, which JAX no longer has."""
+    """Brax calls `jax.device_put_replicated`, which JAX lacks."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.P("i"))
     return jax.device_put(
         jax.tree.map(lambda leaf: jnp.stack([leaf] * len(devices)), tree), sharding

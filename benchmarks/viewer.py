@@ -22,8 +22,8 @@ import psutil
 
 from benchmarks import scale, workload
 from benchmarks.browser import has_chromium, start_chromium
-from benchmarks.buckets import bucket
-from benchmarks.harness import isolated, print_machine, print_table
+from benchmarks.harness import TRACKWAY_COMMAND, isolated, print_machine, print_table, private_bytes
+from benchmarks.slow_bucket import bucket
 from trackway.viewer.examiner import Examiner
 from trackway.viewer.viewer import Viewer
 
@@ -97,15 +97,7 @@ def fill_catalogue(folder: Path, edits: Path) -> None:
 
 @contextlib.contextmanager
 def viewing(path: object, edits: Path) -> Iterator[Any]:
-    words = [
-        sys.executable,
-        "-m",
-        "pipelines.cli",
-        "view",
-        str(path),
-        "--port=0",
-        f"--edits={edits}",
-    ]
+    words = [*TRACKWAY_COMMAND, "view", str(path), "--port=0", f"--edits={edits}"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -118,8 +110,7 @@ def watch_memory(server: psutil.Process, peaks: dict[bool, int]) -> None:
     while server.is_running():
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in (server, *server.children()):
-                memory = process.memory_info()
-                peaks[process == server] = max(peaks[process == server], memory.rss - memory.shared)
+                peaks[process == server] = max(peaks[process == server], private_bytes(process))
         time.sleep(0.5)
 
 
@@ -159,10 +150,10 @@ def main() -> None:
     print_machine()
     if not (root / "ready").exists():
         isolated(prepare, root)
-    rows, slow_bucket = [], Path(__file__).with_name("slow_bucket.py")
+    rows = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        bucket(slow_bucket, root, LATENCY),
+        bucket(root, LATENCY),
         start_chromium() as browser,
     ):
         os.environ["TRACKWAY_CACHE"] = scratch
@@ -179,7 +170,6 @@ def main() -> None:
     header = ["Episodes", "Case", "To listen", "List", "List and first episode"]
     header += ["Episode: median, slowest", "Search or sort", f"Steps/s, of {FPS}"]
     print_table([*header, "Memory: server, examiner"], rows)
-    print("Targets: the list in 1 s, any episode in 0.5 s, and the same memory at both sizes.")
 
 
 if __name__ == "__main__":

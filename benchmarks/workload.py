@@ -7,8 +7,15 @@ import cv2
 import h5py
 import numpy as np
 
+import trackway
+
 STATE, ACTION, SIDE = 29, 8, 256
 STATE_EPISODE, IMAGE_EPISODE = 1000, 100  # steps
+
+
+def load(folder: Path, config: dict[str, Any]) -> Any:
+    """One converted dataset, under the name `d`."""
+    return trackway.load({"datasets": {"d": {"path": folder}}, **config})
 
 
 def photographs(count: int, size: tuple[int, int] = (SIDE, SIDE)) -> np.ndarray:

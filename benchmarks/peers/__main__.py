@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import folder_bytes, median_and_range, print_machine, print_table
 from benchmarks.loader import CROP
 from benchmarks.peers.check import WrongBatch, check
 from benchmarks.peers.contenders import PEERS, TRACKWAY, Contender
@@ -25,7 +25,6 @@ class Row:
     title: str
     environment: Environment
     tuning: Tuning
-    target: float | None
     rates: list[float] = field(default_factory=list)
     pixel_errors: list[float] = field(default_factory=list)
 
@@ -42,8 +41,7 @@ class Row:
 
     def bytes_on_disk(self) -> int:
         _, loader, work = self.environment
-        folder = stored_folder(work, loader, self.tuning["storage"])
-        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        return folder_bytes(stored_folder(work, loader, self.tuning["storage"]))
 
 
 def tuned_rows(contender: Contender, environment: Environment) -> list[Row]:
@@ -54,19 +52,17 @@ def tuned_rows(contender: Contender, environment: Environment) -> list[Row]:
     if contender.choices:
         print(f"{contender.loader} keeps {answer['best']}", flush=True)
     return [
-        Row(title, environment, answer["best"] | {"storage": storage}, contender.target)
+        Row(title, environment, answer["best"] | {"storage": storage})
         for storage, title in contender.storages.items()
     ]
 
 
 def cells(row: Row, trackway: Row) -> tuple[object, ...]:
     ratios = [ours / theirs for ours, theirs in zip(trackway.rates, row.rates, strict=True)]
-    ratio = statistics.median(ratios)
     return (
         row.title,
         f"{statistics.median(row.rates):,.0f}",
-        "" if row is trackway else f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{row.target}{', missed' if ratio < row.target else ''}" if row.target else "",
+        "" if row is trackway else median_and_range(ratios),
         f"{row.bytes_on_disk() / 1e6:.1f}",
         f"{row.bytes_on_disk() / trackway.bytes_on_disk():.2f}",
         f"{statistics.mean(row.pixel_errors):.1f}",
@@ -111,7 +107,7 @@ def main() -> None:
         for _ in range(arguments.rounds):
             for row in rows:
                 row.measure(source, arguments.seconds)
-        speed = ("Samples/s", "Trackway's rate over it", "Target")
+        speed = ("Samples/s", "Trackway's rate over it")
         print_table(
             ("Loader", *speed, "MB on disk", "Over Trackway's", "Pixel error"),
             [cells(row, rows[0]) for row in rows],

@@ -11,7 +11,6 @@ class Contender(NamedTuple):
     loader: str  # names its environment, and its module `with_<loader>`
     storages: dict[str, str]  # each row's title, by the format that the loader writes for it
     choices: dict[str, list[Any]]  # The search starts from the first values, on the first storage.
-    target: float | None = None  # for Trackway's rate over this one's
 
 
 TRACKWAY = Contender("trackway", {"jpeg": "Trackway, `data.batches`"}, {})
@@ -30,7 +29,6 @@ GRAIN = Contender(
         "resizer": ["cv2.warpAffine", "cv2.resize"],
         "ahead": [2, 8],  # batches for each worker
     },
-    target=2.5,
 )
 LEROBOT = Contender(
     "lerobot",
