@@ -6,6 +6,7 @@ from tests.support import demo, make_dataset, smooth_frames, write_demos, write_
 from tests.support.aloha import write_aloha
 from tests.support.bags import widowx_messages, write_bag
 from tests.support.language import instructed_dataset
+from tests.support.lerobot import write_lerobot
 from tests.support.open_x import write_open_x
 from tests.support.recordings import READER, write_recordings
 from tests.support.samples import write_zarr
@@ -49,7 +50,9 @@ def teleoperation(path):
 
 
 def maze_run(path):
-    data = make_dataset(path.with_name("data"), episodes(state=2, goal=np.ones((20, 2)))[:3])
+    data = make_dataset(
+        path.with_name(f"{path.name}_data"), episodes(state=2, goal=np.ones((20, 2)))[:3]
+    )
     env = {"env": "pointmaze-medium-v0", "env_options": {"max_episode_steps": 3}}
     train(path, {"d": data}, steps=1, eval=env | {"episodes": 1, "videos": 0})
 
@@ -61,6 +64,7 @@ STAND_INS = {
     "pointmaze-medium-navigate-v0.npz": navigate,
     "pusht.zarr": pusht,
     "episodes/": teleoperation,
+    "lerobot_pick": lambda path: write_lerobot(path, [30, 24, 36], "v3.0"),
     "recordings/": lambda path: write_recordings(path, 2),
     "teleop.py": lambda path: path.write_text(READER),
     **dict.fromkeys(("data/demos", "data/x", "data/y"), dataset()),
@@ -75,5 +79,6 @@ STAND_INS = {
     "data/pusht": dataset(state=5, scale=100),
     "data/open_x": write_open_x,
     "data/told": instructed_dataset,
-    "runs/maze": maze_run,
+    "runs/data/pointmaze-large": dataset(state=2, goal=np.ones((20, 2))),
+    **dict.fromkeys(("runs/demo", "runs/maze"), maze_run),
 }
