@@ -1,9 +1,11 @@
-"""Which folder may import what."""
+"""Which folder may import what, as docs/architecture.md describes it."""
 
 import ast
 import graphlib
+import importlib.util
 import re
 import sys
+import zipfile
 
 import pytest
 
@@ -35,6 +37,7 @@ DATA = [f"trackway.data.{name}" for name in ("storage", "stats", "fields", "samp
 DATA.append("trackway.data")
 SHARED = {"trackway.data.config", "trackway.data.stride", "trackway.data.windows"}
 CORE = {*DATA, "trackway.policies", "trackway.policies.networks", "trackway.policies.pretrained"}
+TRAINING = {f"train.{name}" for name in ("distributed", "runs", "envs", "finetuning")}
 # Each layer, and those that it may import besides itself.
 LAYERS = {
     **{layer: set(DATA[:depth]) for depth, layer in enumerate(DATA)},
@@ -47,25 +50,10 @@ LAYERS = {
     "trackway.viewer": {*DATA, "trackway.inspection"},
     "train.distributed": CORE,
     "train.runs": {*CORE, "train.distributed"},
-    "train.common": {
-        *CORE,
-        "train.distributed",
-        "train.runs",
-        "train.envs",
-        "train.finetuning",
-        "pipelines",
-    },
+    "train.common": {*CORE, *TRAINING, "pipelines"},
     "train.finetuning": CORE,
     "train.envs": {*CORE, "train.runs", "train"},
-    "train": {
-        *CORE,
-        "train.distributed",
-        "train.runs",
-        "train.common",
-        "train.envs",
-        "train.finetuning",
-        "pipelines",
-    },
+    "train": {*CORE, *TRAINING, "train.common", "pipelines"},
     "pipelines": {
         *CORE,
         "trackway.inspection",
@@ -175,20 +163,15 @@ def test_importing_trackway_loads_nothing_heavy():
 
 
 def test_format_folders_are_no_packages_and_shadow_none():
-    import importlib.util
-
     assert not list((ROOT / "datasets").rglob("__init__.py"))
     for reader in (ROOT / "datasets").glob("*/reader.py"):
         name = reader.parent.name
-        assert importlib.util.find_spec(name) is None or "datasets" in str(
-            importlib.util.find_spec(name)
-        )
+        spec = importlib.util.find_spec(name)
+        assert spec is None or "datasets" in str(spec)
         assert (reader.parent / f"{name}_dataset_builder.py").exists()
 
 
 def test_the_wheel_keeps_formats_and_presets_inside_trackway(tmp_path):
-    import zipfile
-
     run("python", "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     tops = {name.split("/")[0] for name in names if ".dist-info" not in name}

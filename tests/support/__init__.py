@@ -101,13 +101,12 @@ def assert_same(first, second, tolerance=0.0):
 
 def run(*command, cwd=ROOT, env=None, check=True):
     """Run a program of this environment, such as `python` or `trackway`."""
+    return run_exactly([BIN / command[0], *command[1:]], cwd, os.environ | (env or {}), check)
+
+
+def run_exactly(command, cwd, env, check, timeout=600):
     result = subprocess.run(
-        [BIN / command[0], *map(str, command[1:])],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=600,
+        list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

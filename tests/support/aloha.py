@@ -1,3 +1,5 @@
+"""Episodes as ALOHA's scripts record them."""
+
 import cv2
 import numpy as np
 

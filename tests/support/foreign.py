@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 
+from tests.support import smooth_frames
+from trackway.trees import flatten, map_leaves
+
 
 def write_rlds(data_dir, step_features, splits, metadata_features=None, shards=None):
     """`splits` maps a name to episodes; an episode is a nested dict of columns."""
     import tensorflow_datasets as tfds
-
-    from trackway.trees import flatten, map_leaves
 
     class Foreign(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION = tfds.core.Version("1.0.0")
@@ -115,8 +116,6 @@ def sequences_rlds(data_dir):
 def varied_rlds(data_dir):
     """Every tensor encoding, both image formats, nested actions and text. Returns the episodes too."""
     import tensorflow_datasets as tfds
-
-    from tests.support import smooth_frames
 
     tensor = tfds.features.Tensor
     numeric = {

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.support import BIN, ROOT
+from tests.support import BIN, ROOT, run_exactly
 
 
 class Environment:
@@ -27,16 +27,7 @@ class Environment:
         (prefix / "bin/uv").symlink_to(BIN / "uv")
 
     def run(self, *command, check=True, env=None):
-        result = subprocess.run(
-            list(map(str, command)),
-            cwd=self.folder,
-            env=self._env | (env or {}),
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        assert not check or result.returncode == 0, result.stdout + result.stderr
-        return result
+        return run_exactly(command, self.folder, self._env | (env or {}), check, timeout=900)
 
 
 def copy_project(folder):

@@ -1,3 +1,5 @@
+"""A policy server on loopback, and openpi's client for it."""
+
 import contextlib
 import threading
 

@@ -1,3 +1,5 @@
+"""Tiny runs in this process, and what they log."""
+
 import csv
 
 import jax
