@@ -77,7 +77,7 @@ def _column_names(data: Loader) -> list[str]:
     for dataset, layout in data.structure.layouts.items():
         for group, specs in (("state", layout.state), ("action", layout.action)):
             for name, spec in specs.items():
-                if spec.batch_names:
+                if spec.batch_names and spec.batch_names != (name,):
                     datasets.setdefault((group, name, spec.batch_names), []).append(dataset)
     return [
         printable(f"The {group} field '{name}' of {', '.join(owners)}: {', '.join(names)}.")

@@ -16,7 +16,9 @@ from trackway.files import AnyPath, read_json
 def column_names(schema: Schema, key: str, names: Sequence[str] = ()) -> list[str]:
     size = schema.fields[key].size
     labels = [key] if size == 1 else [f"{key}[{column}]" for column in range(size)]
-    return [f"{a} {b}" for a, b in zip(labels, names, strict=True)] if names else labels
+    if not names or list(names) == [key.rpartition("/")[2]]:  # A log's column is its field's name.
+        return labels
+    return [f"{label} {name}" for label, name in zip(labels, names, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
