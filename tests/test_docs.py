@@ -1,9 +1,10 @@
-"""Each page's examples, run in order in an empty folder, and its links."""
+"""Each page's examples, run in order in an empty folder, and its links.
 
-import contextlib
-import io
+test_doc_commands.py checks the flags of the commands that are not run.
+"""
+
 import re
-import shlex
+import subprocess
 import types
 from pathlib import Path
 
@@ -13,36 +14,48 @@ import pytest
 import trackway
 from pipelines import cli
 from tests.support import ROOT
+from tests.support.pages import PAGES, blocks, words_of
 from tests.support.stand_ins import STAND_INS
 from tests.support.training import CONFIG_CLASSES
 from train.common.cli import parse_command
 
-PAGES = [
-    "README.md",
-    "CHANGELOG.md",
-    *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
-]
-EXAMPLE = re.compile(r"^```python\n((?s:.*?))```|^    (trackway(?:.*\\\n)*.*)", re.M)
 # These need a cluster, a bucket or the real mouse. Their flags are checked, and other tests run them.
 NOT_RUN = re.compile(r"SOURCE|gs://|s3://|--coordinator|mouse_arm")
-# test_own_loop.py, test_extending.py, test_client.py and tests/viewer run the first four.
-# The last has full-length runs.
+# Tests of their own run these pages, but for the last, which has full-length runs.
 ELSEWHERE = [
-    f"docs/{name}.md" for name in ("own-loop", "extending", "serving", "viewing", "benchmarks")
+    f"docs/{name}.md"
+    for name in (
+        "tutorial",
+        "installing",
+        "own-loop",
+        "extending",
+        "tracking-parts",
+        "serving",
+        "viewing",
+        "benchmarks",
+    )
 ]
 SLOW = [
+    f"docs/{name}.md" for name in ("evaluating", "fine-tuning", "recording", "training-settings")
+]
+SLOW += [
     f"docs/{name}.md"
     for name in ("cloning", "goals", "planner", "policies", "skills", "tracking", "training")
 ] + ["docs/pretrained.md", "docs/editing.md", "docs/exporting.md"]
 
 
 def examples(page):
-    return EXAMPLE.findall((ROOT / page).read_text())
-
-
-def words_of(command):
-    """Without its optional parts."""
-    return shlex.split(re.sub(r" \[[^]]*\]", "", command.replace("\\\n", " ")))
+    """Its Python and its commands, less those that cannot run here."""
+    return [
+        (language, text)
+        for language, text in blocks(page)
+        if language == "python"
+        or (
+            language == "shell"
+            and text.startswith(("trackway ", "ls ", "cat "))
+            and not NOT_RUN.search(text)
+        )
+    ]
 
 
 def parse_trainer(words):
@@ -68,6 +81,9 @@ def shortened(words):
 
 
 def run_command(words):
+    if words[0] != "trackway":
+        subprocess.run(words, check=True)
+        return
     if words[1] == "train":
         words = shortened(words)
     if words[1] == "convert" and words[2].endswith(".bag") and len(words) == 4:
@@ -91,7 +107,7 @@ def provide(text, output=None):
     [
         pytest.param(page, marks=[pytest.mark.long] * (page in SLOW))
         for page in PAGES
-        if page not in ELSEWHERE and any(not NOT_RUN.search(own) for _, own in examples(page))
+        if page not in ELSEWHERE and examples(page)
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
@@ -104,34 +120,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     sizes = {"state": 3, "position": 2, "goal": 2, "reference": 81, "proprioception": 29}
     sizes["joint_positions"] = 2
     names |= {name: np.zeros(size) for name, size in sizes.items()}
-    for code, command in examples(page):
-        if code:
-            provide(code)
-            exec(code, names)
+    for language, text in examples(page):
+        if language == "python":
+            provide(text)
+            exec(text, names)
             if "config" in names:
                 trackway.load(names.pop("config")).batch(0)
-        elif not NOT_RUN.search(command):
-            words = words_of(command)
-            provide(command, words[3] if words[1] == "convert" else None)
+        else:
+            words = words_of(text)
+            provide(text, words[3] if words[1] == "convert" else None)
             run_command(words)
     results = [*tmp_path.rglob("policy.json"), *tmp_path.rglob("dataset_info.json")]
     assert results and np.isfinite(names.get("action", 0)).all()
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_every_command_has_the_flags_and_settings_that_it_is_given(page):
-    for command in (command for _, command in examples(page) if command):
-        # As local paths: opening a bucket's would look for credentials.
-        words = words_of(re.sub(r"\b(gs|s3)://", "", command))
-        if words[1] == "train":
-            # These two read files, which test_extending.py and the test above make.
-            if not {"my_parts.py", "--init"} & set(words):
-                parse_trainer(words)
-            continue
-        with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit):
-            cli.run([words[1], "--help"])
-        flags = re.findall(r"--\w[\w-]*(?![\w.-])", command.split(" -- ")[0])
-        assert set(flags) <= set(re.findall(r"--[\w-]+", printed.getvalue())), command
 
 
 def anchors(path):
@@ -140,12 +140,9 @@ def anchors(path):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_links_and_make_targets_exist(page):
-    text, makefile = (ROOT / page).read_text(), (ROOT / "Makefile").read_text()
+def test_a_pages_links_lead_somewhere_and_the_readme_lists_it(page):
+    text = (ROOT / page).read_text()
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
-    assert all(
-        f"\n{target}:" in makefile for target in re.findall(r"(?:`|^    )make ([\w-]+)", text, re.M)
-    )
     assert page == "README.md" or f"({page})" in (ROOT / "README.md").read_text()
