@@ -3,6 +3,7 @@ site_description: From recorded robot and RL trajectories to a policy that acts.
 strict: true
 exclude_docs: /tools/
 hooks: [docs/tools/site_hooks.py]
+extra_css: [site.css]
 
 theme:
   name: material
@@ -81,19 +82,24 @@ nav:
           - training.md
           - cloning.md
           - pretrained.md
+          - fine-tuning.md
           - planner.md
           - goals.md
           - skills.md
           - tracking.md
+          - tracking-parts.md
           - gpus.md
           - extending.md
       - Deploy:
           - policies.md
+          - evaluating.md
+          - recording.md
           - serving.md
   - Reference:
       - Python API: api.md
       - Command line: commands.md
       - loader-settings.md
+      - training-settings.md
       - stored-data.md
       - caches.md
       - benchmarks.md

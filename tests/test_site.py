@@ -2,12 +2,15 @@
 
 import functools
 import http.server
+import json
 import re
 import threading
 
 import pytest
 
 from tests.support import ROOT, run
+
+PAGES = {"CHANGELOG", *(page.stem for page in ROOT.glob("docs/*.md"))}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +23,7 @@ def site(tmp_path_factory):
 
 def test_every_page_is_in_the_navigation(site):
     links = re.findall(r'href="([^"#]+)/" class="md-nav__link', (site / "index.html").read_text())
-    assert set(links) == {"CHANGELOG", *(page.stem for page in ROOT.glob("docs/*.md"))}
+    assert set(links) == PAGES
 
 
 def test_the_home_page_is_the_readme(site):
@@ -38,6 +41,11 @@ def test_a_link_to_a_source_file_leads_to_its_text(site):
 def test_no_page_loads_anything_from_another_host(site):
     for page in site.rglob("*.html"):
         assert not re.findall(r'<(?:script|link|img)\b[^>]*"(?:https?:)?//', page.read_text()), page
+
+
+def test_the_search_index_holds_every_page(site):
+    entries = json.loads((site / "search/search_index.json").read_text())["docs"]
+    assert {entry["location"].partition("/")[0] for entry in entries} >= PAGES
 
 
 def test_search_finds_a_name(site, chromium):

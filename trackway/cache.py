@@ -87,9 +87,8 @@ class Hold:
 
     def __init__(self, path: Path) -> None:
         lock = _lock_path(path)
-        with contextlib.suppress(
-            OSError
-        ):  # The cache is read-only, or its file system has no locks.
+        # The cache may be read-only, or its file system may have no locks.
+        with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             weakref.finalize(self, os.close, _lock(lock, fcntl.LOCK_SH))
         _mark_used(lock)

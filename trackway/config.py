@@ -61,7 +61,7 @@ def to_json_data(value: Any) -> Any:
 
 
 def describe(value: Any) -> Any:
-    """As `plain`, with functions given by name: a saved file never holds code, or imports it."""
+    """As `to_json_data`, with functions given by name: no saved file holds code, or imports it."""
     value = to_json_data(value)
     if isinstance(value, dict):
         return {key: describe(item) for key, item in value.items()}

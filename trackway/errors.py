@@ -9,8 +9,8 @@ from collections.abc import Callable
 class TrackwayError(ValueError):
     """The error for bad input. Its message names the cause and the remedy.
 
-    It is a `ValueError`. A failure of the disk, the network or a store is an `OSError` as well, and
-    says nothing about the data. The commands print either as one line, with no traceback.
+    It is a `ValueError`. Where the disk, the network or a store has failed, it is an `OSError` as
+    well, and says nothing about the data. The commands print it as one line, with no traceback.
 
     Examples:
         >>> import trackway

@@ -86,7 +86,7 @@ This page lists every public name. `help()` shows the same text. The packages ar
 """
 CONVENTIONS = """\
 In shapes, B is the batch size, S the width of the state and A that of the action. T counts the steps of a
-chunk or of an episode. H, W and C are a frame's height, width and channels.
+chunk or of an episode, and D is the width of one field. H, W and C are a frame's height, width and channels.
 
 A test runs every example, with these files:
 

@@ -199,7 +199,7 @@ class Reader:
     """Reads one source of a raw format. Subclass it to convert a format of your own.
 
     A subclass needs `patterns` or `markers`, and `read`. Save it alone in a file, and give that
-    file's path to `convert` as `format`. The conversion makes one reader for each source.
+    file's path to `convert` as `format`. An instance reads one source.
 
     Attributes:
         path: The source's file or folder. It may be in a bucket, so use `path.open("rb")`, and

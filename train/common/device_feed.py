@@ -86,7 +86,7 @@ class DeviceFeed:
         """Run an update on each of several consecutive batches.
 
         Each new `update` function or `count` compiles once. On a CPU, an update with convolutions
-        is called once for each step, because XLA takes their gradients 20 times slower inside a
+        is called once for each step, because XLA takes their gradients far more slowly inside a
         loop.
 
         Args:
@@ -99,7 +99,7 @@ class DeviceFeed:
             The last state, and the metrics of every step, stacked as `[count, ...]`.
         """
         cursors = self._cursors(start_step, count)
-        if update not in self._slow_in_a_loop:
+        if update not in self._slow_in_a_loop:  # A loop slows a convolution's gradient 20-fold.
             self._slow_in_a_loop[update] = jax.default_backend() == "cpu" and _convolves(
                 self._scan.trace(update, self._tables, state, cursors).jaxpr.jaxpr
             )

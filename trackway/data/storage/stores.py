@@ -170,7 +170,7 @@ class FsspecStore:
         return [np.frombuffer(piece, np.uint8) for piece in pieces]
 
     def prefetch(self, shards: Sequence[str], starts: Offsets, stops: Offsets) -> None:
-        """As `ShardStore.prefetch`. It does nothing, unless a `CachedStore` wraps the store."""
+        """As `ShardStore.prefetch`. It does nothing. A `CachedStore` around it can keep ranges."""
 
     def mapped(self, shards: Sequence[str]) -> None:
         """As `ShardStore.mapped`. It always gives None."""
