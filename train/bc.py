@@ -1,15 +1,18 @@
 """Behaviour cloning: `trackway train bc --data DATASET`.
 
-It follows openx. The `ddpm` head is that of Chi et al., Diffusion Policy.
+It follows the code of jhejna/openx. The `ddpm` head is that of Chi et al., "Diffusion Policy".
 
     loss = sum of the head's loss over a chunk's real actions / the number of those actions
 
 The head's loss is the squared or absolute error, a cross-entropy over bins, or the error of a
 predicted noise or velocity. Padded steps and columns reach neither the loss nor a denoiser's input.
 
+Unlike in the reference, statistics leave out the validation episodes, and past states are not zeroed
+by default. configs/bc/robomimic.py has the published settings, and lists the smaller differences.
+
 `CloningNetwork.loss` holds the sum, each head's `losses` the term, and `BehaviourCloning.update`
-the step. docs/cloning.md has the settings, and docs/pretrained.md those for pretrained encoders,
-instructions and `--init`.
+the step. docs/cloning.md has the settings, docs/pretrained.md those for pretrained encoders and
+instructions, and docs/fine-tuning.md those for `--init`.
 """
 
 from train.common.arguments import check_command
@@ -104,7 +107,7 @@ class BehaviourCloning(OfflineLearner):
         width = self.text_encoder.width if self.text_encoder else None
         spec = PolicySpec.for_data(data, config.network, config.execution, width)
         super().__init__(config, data, spec)
-        shapes = jax.eval_shape(spec.initial_params, jax.random.key(0))
+        shapes = self._jitted_init.eval_shape(jax.random.key(0))
         rates = relative_rates(shapes, spec, config.freeze, config.optimizer.learning_rate)
         self._optimizer = Optimizer(config.optimizer, config.steps, rates)
         self.stages = [Stage(data, self.update, self._validation_sums)]

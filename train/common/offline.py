@@ -43,6 +43,7 @@ class OfflineLearner(Learner):
         self.examples = {name: data.example(name) for name in data.names}
         self.placement, self.stage_steps = Placement(), config.steps
         self.network = spec.build_network(jnp.dtype(config.precision))
+        self._jitted_init = jax.jit(spec.initial_params)  # One trace gives shapes and weights.
         self._feeding: tuple[int, HostFeeding | ScannedFeeding] | None = None
         self._device_feeds: dict[int, DeviceFeed] = {}
         self._jitted_sums: dict[Sums, Any] = {}
@@ -55,7 +56,7 @@ class OfflineLearner(Learner):
         raise NotImplementedError
 
     def initial_params(self) -> Any:
-        return jax.jit(self.spec.initial_params)(jax.random.key(self.config.seed))
+        return self._jitted_init(jax.random.key(self.config.seed))
 
     def step_keys(self, step: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
         """A key for the loss, and those for the layers. The same step draws the same again."""
