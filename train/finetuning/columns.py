@@ -106,10 +106,10 @@ def _matched(
     theirs: Labels | None, ours: Labels | None, old_size: int, size: int
 ) -> tuple[list[int], list[int]]:
     """The old and the new places of the labels that both have."""
-    places = {label: place for place, label in enumerate(theirs or _numbered("", old_size))}
-    pairs = [
-        (places[label], n) for n, label in enumerate(ours or _numbered("", size)) if label in places
-    ]
+    theirs, ours = theirs or _numbered("", old_size), ours or _numbered("", size)
+    assert (len(theirs), len(ours)) == (old_size, size), "`Columns` must follow `CloningNetwork`."
+    places = {label: place for place, label in enumerate(theirs)}
+    pairs = [(places[label], place) for place, label in enumerate(ours) if label in places]
     return [old for old, _ in pairs], [new for _, new in pairs]
 
 
@@ -137,8 +137,6 @@ def _fields(spec: PolicySpec, new: PolicySpec, group: str) -> list[Any]:
 
 def _features(spec: PolicySpec, camera: str) -> int:
     channels = (2 if camera in spec.structure.depth_cameras else 3) * (1 + spec.has_goal_images)
-    frames, encoder = (
-        np.zeros((1, *spec.images[camera], channels)),
-        ImageEncoder(spec.network.encoder),
-    )
+    frames = np.zeros((1, *spec.images[camera], channels))
+    encoder = ImageEncoder(spec.network.encoder)
     return jax.eval_shape(encoder.init_with_output, jax.random.key(0), frames)[0].shape[1]

@@ -56,14 +56,13 @@ class OldRun:
             if ours != Axes():
                 match = carried_over(old, fresh, theirs, ours, ones)
             else:
-                match = (
-                    (old, True)
-                    if jax.tree.map(np.shape, old) == jax.tree.map(np.shape, fresh)
-                    else None
-                )
+                fits = jax.tree.map(np.shape, old) == jax.tree.map(np.shape, fresh)
+                match = (old, True) if fits else None
             if match:
-                loaded[name] = {path: match[0][path[-1]] for path in layers[name]}
-                partly |= set() if match[1] else {name}
+                arrays, is_whole = match
+                loaded[name] = {path: arrays[path[-1]] for path in layers[name]}
+                if not is_whole:
+                    partly.add(name)
         if not loaded:
             raise TrackwayError(
                 f"No part of {init.run} fits this network. Use that run's `network` settings, as "
