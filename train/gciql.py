@@ -1,13 +1,14 @@
 """Goal-conditioned implicit Q-learning: `trackway train gciql --data DATASET`.
 
-It follows OGBench's GCIQL, and needs no rewards. Each sample draws a value goal g and an actor goal h.
-Where g is the sample's own step, the reward r and the mask m are 0. Otherwise they are -1 and 1.
+It is the GCIQL of Park et al., "OGBench: Benchmarking Offline Goal-Conditioned RL", and needs no
+rewards. Each sample draws a value goal g and an actor goal h. Where g is the sample's own step, the
+reward r and the mask m are 0. Otherwise they are -1 and 1.
 
     value loss   = |expectile - 1[d < 0]| * d^2,  with d = min of the target critics(s, g, a) - V(s, g)
     critic loss  = sum over two critics of (r + discount * m * V(s', g) - Q(s, g, a))^2
     actor loss   = -q / mean |q| - alpha * log pi(a | s, h),  with q = min Q(s, h, pi's clipped mean)
 
-Here, unlike in the reference, states are standardised and actions scaled to their bounds by default.
+Unlike in the reference, states are standardised and actions scaled to their bounds by default.
 
 `GCIQL.losses` holds the three losses, and `GCIQL.update` the step. docs/goals.md has the settings.
 """
@@ -53,7 +54,7 @@ Discount = Annotated[float, Field(gt=0, lt=1)]
 class GCIQLConfig(OfflineConfig):
     network: GCIQLNetworkConfig = field(default_factory=GCIQLNetworkConfig)
     discount: Discount = 0.99  # also spaces the default value goals
-    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.9  # V fits this expectile of Q
     tau: Annotated[float, Field(gt=0, le=1)] = 0.005  # how fast the target critics follow
     alpha: NonNegativeFloat = 0.3  # the weight of cloning in the actor's loss
 
@@ -86,7 +87,7 @@ class GCIQL(OfflineLearner):
         self._config, self._optimizer = config, Optimizer(config.optimizer, config.steps)
         dims, dtype = config.network.value_dims, jnp.dtype(config.precision)
         frequencies = config.network.frequencies
-        self._scalar = GeluMLP(dims, layer_norm=True, dtype=dtype, frequencies=frequencies)
+        self._value_network = GeluMLP(dims, layer_norm=True, dtype=dtype, frequencies=frequencies)
         self.stages = [Stage(data, self.update, self._validation_sums)]
 
     def initial_state(self) -> State:
@@ -99,7 +100,7 @@ class GCIQL(OfflineLearner):
                 (1, structure.action),
             )
         )
-        keys, init = jax.random.split(jax.random.key(self.config.seed), 3), self._scalar.init
+        keys, init = jax.random.split(jax.random.key(self.config.seed), 3), self._value_network.init
         critics = {f"q{n}": init(keys[n], state, goal, action) for n in (1, 2)}
         params = {"actor": self.initial_params(), "value": init(keys[0], state, goal)}
         learning = self._optimizer.init(params | {"critics": critics})
@@ -154,7 +155,7 @@ class GCIQL(OfflineLearner):
 
     def value(self, params: Any, *inputs: jax.Array) -> jax.Array:
         """[B]: V(state, goal), or one critic's Q(state, goal, action)."""
-        return jnp.asarray(self._scalar.apply(params, *inputs))[:, 0]
+        return jnp.asarray(self._value_network.apply(params, *inputs))[:, 0]
 
     def q_values(self, critics: Any, *inputs: jax.Array) -> jax.Array:
         """[2, B]"""

@@ -1,12 +1,15 @@
 """Skill pretraining: `trackway train skills --data DATASET`.
 
 A VAE over windows of `data.n_action` steps, with a posterior q(z | window), a decoder and a learned
-prior p(z | first state), in the form of OPAL or of SPiRL:
+prior p(z | first state). It has the form of Ajay et al., "OPAL: Offline Primitive Discovery for
+Accelerating Offline Reinforcement Learning", or that of Pertsch et al., "Accelerating Reinforcement
+Learning with Learned Skill Priors" (SPiRL):
 
     OPAL:   loss = -log decoder(actions | states, z) + beta KL(q || p)
     SPiRL:  loss = squared error / 2 + beta KL(q || N(0, I)) - log p(stop_gradient(z))
 
-Here actions are normalised to their bounds, and batch norm's running moments lie among the weights.
+Unlike in the references, actions are normalised to their bounds by default, and batch norm's running
+moments lie among the weights.
 
 `loss_terms` holds the losses, `SkillLearning.update` the step and the tuning of beta, and `SkillVAE`
 the networks. `train.supe` and `train.spirl` start from the result. docs/skills.md has the settings.
@@ -158,11 +161,10 @@ def train(config: SkillsConfig, folder: AnyPath) -> State:
     data = open_training_data(windows, config.record, run.saved_statistics(), run)
     require_actions(data)
     require_state_alone(data, "skills")
-    if any(
-        s.origin or s.heading
-        for layout in data.structure.layouts.values()
-        for s in layout.action.values()
-    ):
+    actions = (
+        spec for layout in data.structure.layouts.values() for spec in layout.action.values()
+    )
+    if any(action.origin or action.heading for action in actions):
         raise TrackwayError(
             "A skill's actions cannot be relative to its start. Drop `relative_to`."
         )

@@ -1,14 +1,16 @@
 """SPiRL: `trackway train spirl --config configs/spirl/pointmaze.py`.
 
-SAC over frozen skills z, following the SPiRL reference code. The policy starts as the skills' prior,
-and its divergence D = KL(policy || prior) stands where plain SAC has the log density:
+SAC over frozen skills z, as in Pertsch et al., "Accelerating Reinforcement Learning with Learned Skill
+Priors". The policy starts as the skills' prior, and its divergence D = KL(policy || prior) stands where
+plain SAC has the log density:
 
     next_q            = min of the target critics(next state, z') - temperature * D'
     target_q          = reward + discount * mask * next_q
+    critic loss       = (critic(state, z) - target_q)^2 / 2
     actor loss        = temperature * D - min of the critics(state, z)
     temperature loss  = temperature * (target_divergence - D)
 
-Here, unlike in the reference, a time limit is no termination, so it does not stop bootstrapping.
+Unlike in the reference, a time limit is no termination, so it does not stop bootstrapping.
 
 `divergence` holds D, `SPiRL.sample_actions` hands it to `SAC.update_critic` and `SAC.update_actor`,
 which hold the losses, and `SPiRL.learn` orders them. `OnlineLearner` runs the environments.
@@ -57,8 +59,8 @@ class SPiRLConfig(OnlineConfig):
     mode: Literal["train", "evaluate", "rollout"] = "train"
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     warmup_skills: NonNegativeInt = 5_000  # drawn from the prior
-    divergence: Literal["sampled", "analytic"] = "sampled"
-    target_divergence: PositiveFloat = 1.0
+    divergence: Literal["sampled", "analytic"] = "sampled"  # how D is computed
+    target_divergence: PositiveFloat = 1.0  # The temperature is tuned to hold D here.
     final_target_divergence: PositiveFloat | None = None  # reached in a straight line...
     target_divergence_steps: PositiveInt = 100_000  # ...at this step
 

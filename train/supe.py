@@ -1,19 +1,22 @@
 """SUPE: `trackway train supe --config configs/supe/pointmaze.py`.
 
-SAC over frozen skills z, following the SUPE reference code. Part of each minibatch is offline
-data, labelled with skills by the encoder and with optimistic rewards:
+SAC over frozen skills z, as in Wilcoxson et al., "Leveraging Skills from Unlabeled Prior Data for
+Efficient Online Exploration". Part of each minibatch is offline data. The encoder labels it with skills,
+and a bonus from random network distillation (RND) makes its rewards optimistic:
 
     reward      = (the true reward online, an estimate offline) + the RND bonus
     target_q    = reward + discount * mask * min of some target critics(next state, z')
+    critic loss = (critic(state, z) - target_q)^2
     actor loss  = temperature * log pi(z | state) - mean of the critics(state, z)
 
-Here, unlike in the reference, observations are normalised by default, the offline share may be any
-from 0 to 1, an episode that ends within a skill earns only its own steps, and the least reward is
-also looked for online, so that the data need not carry the task's rewards.
+Unlike in the reference, observations are normalised by default, and the offline share may be any from
+0 to 1. An episode that ends within a skill earns only its own steps. The least reward is also looked
+for online, so that the data need not carry the task's rewards.
 
 `SUPE.minibatches` holds the relabelling and the bonus, `SUPE.sample_actions` the log density,
-`SAC.update_critic` and `SAC.update_actor` the losses, and `SUPE.learn` their order. `OnlineLearner`
-runs the environments. docs/skills.md has the settings.
+`SAC.update_critic` and `SAC.update_actor` the losses, `SUPE._update_models` those of RND and the
+estimates, and `SUPE.learn` their order. `OnlineLearner` runs the environments. docs/skills.md has the
+settings.
 """
 
 from train.common.arguments import check_command
@@ -57,15 +60,16 @@ _RND_WAVES = 32
 class SUPEConfig(OnlineConfig):
     use_skills: bool = True  # false acts at every step: plain SAC, once the rest is off too
     start_training: NonNegativeInt = 5_000  # The prior acts until this step.
-    start_models: NonNegativeInt | None = None  # of reward and novelty; by default twice that
+    start_models: NonNegativeInt | None = None  # RND and the estimates; by default twice that
     utd_ratio: PositiveInt = 4  # critic minibatches in each update
-    offline_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    offline_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5  # of each minibatch
     offline_windows: PositiveInt = 1_000_000  # the most that are labelled and kept
+    # Offline rewards: the least that is known, a learned estimate, or the data's own.
     relabel: Literal["min", "pred", "gt"] = "min"
-    rnd_online: bool = True
+    rnd_online: bool = True  # add the bonus to online rewards
     rnd_offline: bool = True
-    rnd_scale: NonNegativeFloat = 8.0
-    rnd_features: PositiveInt = 256
+    rnd_scale: NonNegativeFloat = 8.0  # The bonus is this times RND's mean squared error.
+    rnd_features: PositiveInt = 256  # the outputs of its networks
     rnd_frequency: NonNegativeFloat = 0.0  # above 0, RND sees random Fourier features of the state
     interpolate: bool = False  # also store the windows that straddle two skills
 
@@ -83,10 +87,10 @@ class SUPEConfig(OnlineConfig):
 
 
 class Models(NamedTuple):
-    reward: TrainState
-    mask: TrainState
-    novelty: TrainState
-    novelty_target: Any
+    reward: TrainState  # estimates an offline skill's reward
+    mask: TrainState  # estimates its mask, as a logit
+    novelty: TrainState  # RND's predictor
+    novelty_target: Any  # RND's fixed, random target
     last_windows: Windows  # of each environment, to interpolate
 
 
@@ -122,10 +126,10 @@ class SUPE(OnlineLearner):
         choosing = {"actor_dims": config.sac.hidden_dims, "deterministic": config.deterministic}
         super().__init__(config, skills, skills.with_chooser(chooser="sac", **choosing))
         self._config, self.reward_discount = config, config.sac.discount
-        self._scalar = StateActionMLP(config.sac.hidden_dims)
-        self._features = StateActionMLP(config.sac.hidden_dims, config.rnd_features)
+        self._estimator = StateActionMLP(config.sac.hidden_dims)
+        self._rnd_network = StateActionMLP(config.sac.hidden_dims, config.rnd_features)
         self._offline_rows = round(config.offline_ratio * config.batch_size)
-        self._uses_novelty = config.rnd_online or (config.rnd_offline and self._offline_rows > 0)
+        self._uses_rnd = config.rnd_online or (config.rnd_offline and self._offline_rows > 0)
         self._uses_reward_model = config.relabel != "gt" and self._offline_rows > 0
         if data:
             rows = self.labelled(data, config.offline_windows).rows
@@ -148,10 +152,10 @@ class SUPE(OnlineLearner):
         shapes = (horizon + 1, like.state.shape[1]), (horizon, width), (horizon,)
         states, actions, rewards = (jnp.zeros((count, *shape)) for shape in shapes)
         return self.spec.initial_params(keys[0])["actor"], Models(
-            self.sac.optimizer.init(self._scalar.init(keys[1], *inputs)),
-            self.sac.optimizer.init(self._scalar.init(keys[2], *inputs)),
-            self.sac.optimizer.init(self._features.init(keys[3], *self._novelty_inputs(like))),
-            self._features.init(keys[4], *self._novelty_inputs(like)),
+            self.sac.optimizer.init(self._estimator.init(keys[1], *inputs)),
+            self.sac.optimizer.init(self._estimator.init(keys[2], *inputs)),
+            self.sac.optimizer.init(self._rnd_network.init(keys[3], *self._rnd_inputs(like))),
+            self._rnd_network.init(keys[4], *self._rnd_inputs(like)),
             Windows(states, actions, rewards, jnp.zeros(count, int), jnp.zeros(count, bool)),
         )
 
@@ -173,19 +177,19 @@ class SUPE(OnlineLearner):
         start = 2 * config.start_training if config.start_models is None else config.start_models
         trained, metrics = self._update_models(state.algorithm, state.replay, new, model_key)
         models = optax.tree.where(step >= start, trained, state.algorithm)
+        target_entropy = -self.network.skill_size / 2
 
         def update_critic(agent: Agent, inputs: Any) -> tuple[Agent, Metrics]:
-            return self.sac.update_critic(
-                agent, self.sharded(inputs[0]), self.sample_actions, inputs[1]
-            )
+            batch, key = inputs
+            return self.sac.update_critic(agent, self.sharded(batch), self.sample_actions, key)
 
         def one_round(agent: Agent, key: jax.Array) -> tuple[Agent, Metrics]:
             keys = jax.random.split(key, config.utd_ratio + 2)
             batches, bonuses = self.minibatches(models, state.replay, offline, keys[0])
             agent, of_critic = repeat(update_critic, agent, (batches, keys[2:]))
-            states, target = self.sharded(batches.take(-1)).state, self.network.skill_size / 2
+            states = self.sharded(batches.take(-1)).state
             agent, of_actor = self.sac.update_actor(
-                agent, states, self.sample_actions, keys[1], target
+                agent, states, self.sample_actions, keys[1], -target_entropy
             )
             return agent, bonuses | of_critic | of_actor
 
@@ -230,10 +234,10 @@ class SUPE(OnlineLearner):
         return jax.tree.map(lambda *columns: jnp.concatenate(columns, axis=1), *rewarded), metrics
 
     def bonus(self, models: Models, rows: Transitions) -> jax.Array:
-        return self._config.rnd_scale * self._surprise(models.novelty.params, models, rows)
+        return self._config.rnd_scale * self._rnd_error(models.novelty.params, models, rows)
 
     def maps(self, state: State, rows: Transitions) -> dict[str, Any]:
-        bonus = {"RND bonus": self.bonus(state.algorithm, rows)} if self._uses_novelty else {}
+        bonus = {"RND bonus": self.bonus(state.algorithm, rows)} if self._uses_rnd else {}
         return super().maps(state, rows) | bonus
 
     def _update_models(
@@ -242,8 +246,8 @@ class SUPE(OnlineLearner):
         config, apply_loss = self._config, self.sac.optimizer.apply_loss
         metrics: Metrics = {}
 
-        def fit_novelty(novelty: TrainState, row: Transitions) -> tuple[TrainState, Metrics]:
-            return apply_loss(novelty, lambda p: (self._surprise(p, models, row), {}), "rnd")
+        def fit_rnd(novelty: TrainState, row: Transitions) -> tuple[TrainState, Metrics]:
+            return apply_loss(novelty, lambda p: (self._rnd_error(p, models, row), {}), "rnd")
 
         def fit_outcomes(both: Any, rows: Transitions) -> tuple[Any, Metrics]:
             reward, first = apply_loss(
@@ -252,8 +256,8 @@ class SUPE(OnlineLearner):
             mask, second = apply_loss(both[1], lambda p: (self._mask_loss(p, rows), {}), "mask")
             return (reward, mask), first | second
 
-        if self._uses_novelty:
-            novelty, metrics = repeat(fit_novelty, models.novelty, new)
+        if self._uses_rnd:
+            novelty, metrics = repeat(fit_rnd, models.novelty, new)
             models = models._replace(novelty=novelty)
         if self._uses_reward_model:
             # The newest skills have true labels, and the models have not met them yet.
@@ -266,7 +270,7 @@ class SUPE(OnlineLearner):
         return models, metrics
 
     def _estimate(self, params: Any, rows: Transitions) -> jax.Array:
-        return jnp.asarray(self._scalar.apply(params, rows.state, rows.action))[..., 0]
+        return jnp.asarray(self._estimator.apply(params, rows.state, rows.action))[..., 0]
 
     def _reward_loss(self, params: Any, rows: Transitions) -> jax.Array:
         return jnp.square(self._estimate(params, rows) - rows.reward).mean()
@@ -274,22 +278,21 @@ class SUPE(OnlineLearner):
     def _mask_loss(self, params: Any, rows: Transitions) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(self._estimate(params, rows), rows.mask).mean()
 
-    def _novelty_inputs(self, rows: Transitions) -> tuple[jax.Array, jax.Array]:
+    def _rnd_inputs(self, rows: Transitions) -> tuple[jax.Array, jax.Array]:
         """A random MLP of a few coordinates is so smooth that it is guessed between visited places."""
         if not (frequency := self._config.rnd_frequency):
             return rows.state, rows.action
         shape = rows.state.shape[-1], _RND_WAVES
-        phases = (
-            frequency * rows.state @ jax.random.normal(jax.random.key(self._config.seed), shape)
-        )
+        directions = jax.random.normal(jax.random.key(self._config.seed), shape)
+        phases = frequency * rows.state @ directions
         return jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], axis=-1), rows.action
 
-    def _surprise(self, params: Any, models: Models, rows: Transitions) -> jax.Array:
-        guess, target = (
-            jnp.asarray(self._features.apply(weights, *self._novelty_inputs(rows)))
+    def _rnd_error(self, params: Any, models: Models, rows: Transitions) -> jax.Array:
+        prediction, target = (
+            jnp.asarray(self._rnd_network.apply(weights, *self._rnd_inputs(rows)))
             for weights in (params, models.novelty_target)
         )
-        return jnp.square(guess - target).mean(axis=-1)
+        return jnp.square(prediction - target).mean(axis=-1)
 
 
 def train(config: SUPEConfig, folder: AnyPath) -> State:

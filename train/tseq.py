@@ -1,13 +1,16 @@
 """The multiscale planner: `trackway train tseq --data DATASET`.
 
-The method is TSeq, published as RSP. Each stage is a Gaussian, and the coarsest scale comes first:
+The method is TSeq, published as Recursive Skip-Step Planning (RSP) in Wang et al., "Are Expressive
+Models Truly Necessary for Offline RL?". Each stage is a Gaussian, and the coarsest scale comes first:
 
     planner k:  loss = -log p(delta_k | state, goal, coarser deltas + their planners' noise)
     actor:      loss = -log p(action | state, goal, all deltas + their planners' noise)
 
-One stage is trained at a time, for `steps` updates. Here, unlike in the reference, inputs and targets
-are normalised by default, deviations have a floor, the actor may be shown only some fields, and the
-first stage may be guided towards the goal, as in Ho and Salimans, Classifier-Free Diffusion Guidance.
+One stage is trained at a time, for `steps` updates.
+
+Unlike in the reference, inputs and targets are normalised by default, and deviations have a floor. The
+actor may be shown only some fields. The first stage may be guided towards the goal, as in Ho and
+Salimans, "Classifier-Free Diffusion Guidance".
 
 `PlannerNetwork.loss` holds the losses, `Planner.update` the step, and `open_stage_data` the choice of
 the episodes whose actions are used. docs/planner.md has the settings.

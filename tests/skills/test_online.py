@@ -167,7 +167,7 @@ def test_waves_let_rnd_tell_states_apart_as_a_gaussian_kernel_does(tmp_path):
     )
     distances = np.array([0, 0.2, 0.5, 3])
     states = 5 + distances[:, None] * [0.6, 0, 0.8]
-    waves, _ = learner._novelty_inputs(Replay.empty(4, 3, 2).rows._replace(state=states))
+    waves, _ = learner._rnd_inputs(Replay.empty(4, 3, 2).rows._replace(state=states))
     likeness = waves @ waves[0] / (waves[0] @ waves[0])
     # Rahimi and Recht's limit, which 32 waves meet to about 0.12.
     np.testing.assert_allclose(likeness, np.exp(-np.square(2 * distances) / 2), atol=0.25)

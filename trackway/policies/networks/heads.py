@@ -144,16 +144,16 @@ class DDPMHead(_DenoisingHead):
         if steps:
             return self._ddim(features, keys, columns, steps)
         betas = cosine_betas(self.config.steps or DDPM_STEPS)
-        kept = np.cumprod(1 - betas)
-        before = np.concatenate([[1.0], kept[:-1]])
-        posterior = betas * (1 - before) / (1 - kept)
+        alpha_bar = np.cumprod(1 - betas)
+        alpha_bar_prev = np.concatenate([[1.0], alpha_bar[:-1]])
+        posterior = betas * (1 - alpha_bar_prev) / (1 - alpha_bar)
         variance = posterior if self.config.variance == "fixed_small" else betas * (posterior > 0)
         table = jnp.array(
             [
-                np.sqrt(kept),
-                np.sqrt(1 - kept),
-                np.sqrt(before) * betas / (1 - kept),
-                np.sqrt(1 - betas) * (1 - before) / (1 - kept),
+                np.sqrt(alpha_bar),
+                np.sqrt(1 - alpha_bar),
+                np.sqrt(alpha_bar_prev) * betas / (1 - alpha_bar),
+                np.sqrt(1 - betas) * (1 - alpha_bar_prev) / (1 - alpha_bar),
                 np.sqrt(variance),
             ]
         )
@@ -171,8 +171,9 @@ class DDPMHead(_DenoisingHead):
         betas = cosine_betas(self.config.steps or DDPM_STEPS)
         # Evenly spaced from the noisiest level, which is where sampling starts, down to none.
         levels = np.rint(np.linspace(len(betas), 0, steps + 1)).astype(int)
-        kept = np.cumprod([1.0, *(1 - betas)])[levels]
-        times, signal, spread = jnp.array([(levels - 1) / len(betas), kept**0.5, (1 - kept) ** 0.5])
+        alpha_bar = np.cumprod([1.0, *(1 - betas)])[levels]
+        times = jnp.array((levels - 1) / len(betas))
+        signal, spread = jnp.array([alpha_bar**0.5, (1 - alpha_bar) ** 0.5])
 
         def step(head: "DDPMHead", noisy: jax.Array, at: jax.Array) -> jax.Array:
             noise = head.denoiser(features, columns * noisy, jnp.full(len(noisy), times[at]))
@@ -188,12 +189,11 @@ class DDPMHead(_DenoisingHead):
         time_key, noise_key = jax.random.split(key)
         at = jax.random.randint(time_key, (len(actions),), 0, len(betas))
         noise = jax.random.normal(noise_key, actions.shape)
-        kept = jnp.asarray(np.cumprod(1 - betas))[at, None, None]
+        alpha_bar = jnp.asarray(np.cumprod(1 - betas))[at, None, None]
         clean = jnp.clip(self._hide_padding(actions, mask), -1, 1)
-        noisy = jnp.sqrt(kept) * clean + jnp.sqrt(1 - kept) * noise
-        return mask * jnp.square(
-            self.denoiser(features, _columns(mask) * noisy, at / len(betas)) - noise
-        )
+        noisy = jnp.sqrt(alpha_bar) * clean + jnp.sqrt(1 - alpha_bar) * noise
+        predicted = self.denoiser(features, _columns(mask) * noisy, at / len(betas))
+        return mask * jnp.square(predicted - noise)
 
 
 @register_head("flow", HeadConfig)
@@ -224,9 +224,8 @@ class FlowHead(_DenoisingHead):
                 return denoiser.apply(variables, features, columns * chunk, times)
 
             weights = columns * previous["weights"][:, None]
-            return (
-                noisy + guided_velocity(velocity, noisy, time, previous["action"], weights) / steps
-            )
+            guided = guided_velocity(velocity, noisy, time, previous["action"], weights)
+            return noisy + guided / steps
 
         noise = self.config.temperature * normal_by_row(keys, self.shape)
         return self._iterate(step, noise, jnp.arange(steps) / steps)
@@ -249,14 +248,14 @@ def guided_velocity(
 ) -> jax.Array:
     """The flow's velocity, plus the pseudoinverse guidance that draws its end towards `target`."""
 
-    def foreseen(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def denoised(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
         unguided = velocity(chunk)
         return chunk + (1 - time) * unguided, unguided
 
-    clean, pull_back, unguided = jax.vjp(foreseen, noisy, has_aux=True)
+    clean, pull_back, unguided = jax.vjp(denoised, noisy, has_aux=True)
     (correction,) = pull_back(weights * (target - clean))
-    gain = jnp.divide(time**2 + (1 - time) ** 2, time * (1 - time))
-    return unguided + jnp.minimum(gain, _MOST_GUIDANCE) * correction
+    guidance_weight = jnp.divide(time**2 + (1 - time) ** 2, time * (1 - time))
+    return unguided + jnp.minimum(guidance_weight, _MOST_GUIDANCE) * correction
 
 
 def _columns(mask: Any) -> jax.Array:
@@ -272,5 +271,5 @@ def bin_edges(config: HeadConfig) -> np.ndarray:
 
 
 def cosine_betas(steps: int) -> np.ndarray:
-    kept = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
-    return np.minimum(1 - kept[1:] / kept[:-1], 0.999)
+    alpha_bar = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.minimum(1 - alpha_bar[1:] / alpha_bar[:-1], 0.999)

@@ -34,7 +34,7 @@ class PlannerConfig(Config):
     # Classifier-free guidance of the first stage: it gives its mean without the goal, plus this
     # many times the difference that the goal makes.
     guidance: PositiveFloat = 1.0
-    goal_dropout: Annotated[float, Field(gt=0, lt=1)] = 0.15  # the samples that teach it the former
+    goal_dropout: Annotated[float, Field(gt=0, lt=1)] = 0.15  # the share trained without the goal
 
 
 def stage_names(scales: tuple[int, ...]) -> list[str]:
@@ -124,8 +124,8 @@ class PlannerNetwork(nn.Module):
         mean = model(self._inputs(inputs, deltas))
         if not self._is_guided(len(deltas)):
             return mean
-        drift = model(self._inputs(inputs, deltas, has_goal=False))
-        return drift + self.config.guidance * (mean - drift)
+        unconditional = model(self._inputs(inputs, deltas, has_goal=False))
+        return unconditional + self.config.guidance * (mean - unconditional)
 
     def _inputs(
         self, inputs: Mapping[str, Any], deltas: list[jax.Array], has_goal: Any = True
