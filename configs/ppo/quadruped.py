@@ -25,7 +25,7 @@ def get_config() -> dict[str, Any]:
             "randomization": {"mass": [0.9, 1.1], "friction": [0.8, 1.2]},
         },
         "network": {"layers": "swish", "initial_latent_std": 0.05},
-        # At 0.95 the value's errors drown an action's effect. docs/tracking.md has the figures.
+        # At 0.95 the value's errors drown an action's effect. docs/benchmarks.md has the figures.
         "discount": 0.9,
         "learning_rate": 3e-3,
         "schedule": "cosine",

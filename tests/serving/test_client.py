@@ -130,7 +130,7 @@ def test_the_client_imports_only_numpy_msgpack_and_websockets():
 
 def test_the_manuals_examples_run(policy_of):
     page = (ROOT / "docs/serving.md").read_text()
-    names = {"state": np.zeros(3)}
+    names = {"state": np.zeros(3), "goal": np.zeros(2)}
     with served(policy_of("state")) as server:
         for code in re.findall(r"```python\n(.*?)```", page, re.S):
             exec(code.replace("8000", str(server.port)), names)

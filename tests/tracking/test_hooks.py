@@ -1,4 +1,4 @@
-"""The parts in docs/tracking.md, registered from outside the package."""
+"""The parts in docs/tracking-parts.md, registered from outside the package."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ from train.envs.evaluation import summary
 from train.tracking import hooks
 from train.tracking.environment import TrackingEnv
 
-SECTION = (ROOT / "docs/tracking.md").read_text().partition("## Your own parts")[2]
+PAGE = (ROOT / "docs/tracking-parts.md").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def settings(tmp_path_factory):
 @pytest.mark.long
 def test_a_users_four_parts_train_and_the_physics_compiles_once(settings, tmp_path, capsys):
     parts, folder, compiled = tmp_path / "my_parts.py", tmp_path / "run", []
-    parts.write_text("\n\n".join(re.findall(r"^```python\n(.*?)```", SECTION, re.M | re.S)))
+    parts.write_text("\n\n".join(re.findall(r"^```python\n(.*?)```", PAGE, re.M | re.S)))
     # Four environments play the five held-out clips in two rounds.
     sizes = {"num_envs": 4, "batch_size": 8, "steps": 16_384, "learning_rate": 1e-2}
     sizes |= {"log_freq": 2_048, "eval_freq": 8_192, "eval": {"videos": 0}}

@@ -1,7 +1,7 @@
 """Where a user's own environment, randomisation and callbacks join a tracking run.
 
 Each is registered under a name, its kind, with a frozen dataclass of its settings. A run saves the
-kind and the settings, never a path to code. docs/tracking.md has a whole example of each.
+kind and the settings, never a path to code. docs/tracking-parts.md has an example of each.
 """
 
 from collections.abc import Callable, Mapping

@@ -58,7 +58,7 @@ class TrackingNetwork(nn.Module):
 
     Both take a `state` [..., S]: the normalised proprioception followed by the normalised reference.
     Of its `config`, this class reads `latent_size` (0 if absent) and `deterministic` (true if absent).
-    docs/tracking.md has a whole one.
+    docs/tracking-parts.md has a whole one.
     """
 
     config: Any
