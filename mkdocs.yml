@@ -55,6 +55,7 @@ nav:
           - lerobot.md
           - logs.md
           - own-format.md
+          - tfds-build.md
           - scaling.md
           - indexing.md
       - Curate:
