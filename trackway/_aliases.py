@@ -198,6 +198,7 @@ OFFERED_BY = {
     "pipelines.conversion.worker": "encode_example",
     "pipelines.feeds": "nest",
     "pipelines.mix": "Mixture nest",
+    "pipelines.sources.formats": "refuse_lfs_pointer",
     "pipelines.stream.data": (
         "images FRAME_INDEX METADATA Drawn cache_folder fingerprint read_json write_json "
         "read_manifest"

@@ -20,7 +20,6 @@ from pipelines.sources.listing import Listing
 from pipelines.sources.reader import Reader, Request
 from pipelines.sources.remote import trusted
 from trackway.config import parse
-from trackway.data.storage.records import refuse_lfs_pointer  # noqa: F401 (released here)
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, fingerprint, shipped_folder
 
