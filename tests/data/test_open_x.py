@@ -1,6 +1,7 @@
 """`trackway.open_x`: the config that it returns, and what it refuses."""
 
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -88,6 +89,28 @@ def test_a_root_in_a_bucket_gives_the_local_batches(root, bucket):
     local = trackway.load(trackway.open_x(MIXTURE, root) | SMALL | {"order": "runs"})
     url = bucket.upload(root)
     assert_same(trackway.load(trackway.open_x(MIXTURE, url) | SMALL).batch(3), local.batch(3))
+
+
+def test_every_unindexed_dataset_in_a_bucket_is_named(tmp_path, bucket):
+    url = bucket.upload(write_open_x(tmp_path, MIXTURE))
+    config = trackway.open_x(MIXTURE, url)
+    assert len(bucket.requests(url, "dataset_info")) == len(MIXTURE)
+    with pytest.raises(TrackwayError, match=r"bridge_dataset.*same for kuka, utaustin_mutex\."):
+        trackway.load(config)
+
+
+def test_indexes_are_found_in_their_own_folder_or_their_commands_are_given(tmp_path, bucket):
+    root, indexes = write_open_x(tmp_path / "root", MIXTURE), tmp_path / "my indexes"
+    url = bucket.upload(root)
+    local = trackway.load(trackway.open_x(MIXTURE, root) | SMALL | {"order": "runs"})
+    with pytest.raises(TrackwayError, match="lacks the index of 3 datasets") as raised:
+        trackway.open_x(MIXTURE, url, indexes=indexes)
+    for command in str(raised.value).splitlines()[1:]:
+        _, _, dataset, _, out = shlex.split(command)
+        scanned = dataset.replace(url, str(root))  # Loading it has left its indexes there.
+        shutil.copytree(scanned, out, ignore=shutil.ignore_patterns("*.tfrecord*", "*.json"))
+    remote = trackway.load(trackway.open_x(MIXTURE, url, indexes=indexes) | SMALL)
+    assert_same(remote.batch(3), local.batch(3))
 
 
 def test_a_mixture_takes_its_own_exported_statistics(root, tmp_path):

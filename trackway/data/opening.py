@@ -228,12 +228,18 @@ def open_datasets(
         for name, dataset in datasets.items()
         if is_bucket(dataset.path) and not open_store
     }
-    return {
-        name: early[name].result()
-        if name in early
-        else OpenedDataset(name, config, open_store, pin, edits.get(name))
-        for name in datasets
-    }
+    try:
+        return {
+            name: early[name].result()
+            if name in early
+            else OpenedDataset(name, config, open_store, pin, edits.get(name))
+            for name in datasets
+        }
+    except NotIndexed as first:
+        errors = {name: opening.exception() for name, opening in early.items()}
+        if others := [n for n, e in errors.items() if isinstance(e, NotIndexed) and e is not first]:
+            raise NotIndexed(f"{first}. Do the same for {', '.join(others)}") from None
+        raise
 
 
 def pin_local_shards(config: DataConfig) -> Pin:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from trackway.config import as_list
 from trackway.data.config import spelt_out
 from trackway.data.open_x.datasets import DATASETS
-from trackway.data.open_x.folders import ACTION_FIELDS, Folder, find_folder
+from trackway.data.open_x.folders import ACTION_FIELDS, Folder, find_folder, find_indexes
 from trackway.data.open_x.mixtures import MIXTURES
 from trackway.data.stats.saved import OTHER_NAMES
 from trackway.errors import TrackwayError
@@ -29,6 +29,7 @@ def open_x(
     without: Iterable[str] = (),
     statistics: str | os.PathLike[str] | None = None,
     language: bool = True,
+    indexes: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Make the loader's config for a mixture of Open X-Embodiment datasets.
 
@@ -45,6 +46,8 @@ def open_x(
         statistics: A `dataset_statistics.json`, a run or a processor. Its statistics are used in
             place of measured ones.
         language: Whether batches have `language_instruction`.
+        indexes: A folder that holds `<name>/` for each dataset, as `trackway index --out` wrote it.
+            By default each index lies beside its dataset's shards.
 
     Returns:
         A plain dict for `trackway.load`, which you may print or edit. In its batches:
@@ -80,6 +83,9 @@ def open_x(
         | (_language(name, project) if language else {})
         for name, weight in weights.items()
     }
+    if indexes:
+        for name, index in find_indexes(os.fspath(indexes), folders).items():
+            datasets[name]["index"] = index
     is_openvla = project == "openvla"
     config = {
         "datasets": datasets,

@@ -1,6 +1,8 @@
 """Finds an Open X dataset under a root, and checks that it is the version that the table describes."""
 
 import logging
+import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from trackway.config import parse
@@ -9,9 +11,10 @@ from trackway.data.fields.derivation import derive
 from trackway.data.fields.instructions import find_instruction
 from trackway.data.open_x.datasets import DATASETS
 from trackway.data.stats.saved import OTHER_NAMES
-from trackway.data.storage.schema import OBSERVATION, Schema, find_dataset, read_schema, read_splits
+from trackway.data.storage.schema import OBSERVATION, Schema, find_splits, read_schema
 from trackway.data.storage.stores import locate_folder
 from trackway.errors import TrackwayError
+from trackway.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +36,8 @@ def find_folder(root: str, name: str) -> Folder:
     if folder is None:
         raise TrackwayError(f"'{name}' is not in {root}. {remedy}")
     try:
-        folder = find_dataset(folder)
+        folder, splits = find_splits(folder)
         _check_schema(name, read_schema(folder))
-        splits = read_splits(folder)
     except TrackwayError as error:
         raise TrackwayError(f"'{name}' is not as it was published: {error} {remedy}") from None
     if row.version and folder.name not in (row.version, *spellings):
@@ -45,6 +47,22 @@ def find_folder(root: str, name: str) -> Folder:
         )
     episodes = {split: sum(shard.episodes for shard in shards) for split, shards in splits.items()}
     return Folder(str(folder), episodes)
+
+
+def find_indexes(indexes: str, folders: Mapping[str, Folder]) -> dict[str, str]:
+    """Each dataset's `index`. One error gives the commands for all that are missing."""
+    parent = locate_folder(indexes)
+    present = {child.name for child in parent.iterdir()} if parent.is_dir() else set()
+    places = {name: str(parent / name) for name in folders}
+    commands = [
+        shlex.join(["trackway", "index", folder.path, "--out", places[name]])
+        for name, folder in folders.items()
+        if name not in present
+    ]
+    if commands:
+        lacks = f"{indexes} lacks the index of {counted(len(commands), 'dataset')}. Run:"
+        raise TrackwayError("\n  ".join([lacks, *commands]))
+    return places
 
 
 def _check_schema(name: str, schema: Schema) -> None:
