@@ -236,12 +236,12 @@ def test_an_index_is_read_in_pieces_of_which_few_are_kept(bucket, tmp_path, monk
         assert (batch["extra"]["observation/count"] == [wide[n][step] for n, step in places]).all()
 
 
-def test_a_forked_worker_is_told_to_spawn(url):
+def test_a_forked_worker_is_told_what_to_do(url):
     data = load(url, **RUNS)
     data.batch(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trackway.data.storage.bucket._first_process", lambda: -1)
-        with pytest.raises(TrackwayError, match="Start workers with"):
+        with pytest.raises(TrackwayError, match=r"num_workers=0.*spawn"):
             data.batch(1000)
 
 

@@ -25,7 +25,8 @@ def add_return_to_go(trajectory: dict[str, Any]) -> dict[str, Any]:
     """
     if hasattr(trajectory["reward"], "graph"):
         raise TrackwayError(
-            "`add_return_to_go` needs an index, to know the longest episode. Set `feed` to indexed or device"
+            "`add_return_to_go` needs an index, to know the longest episode. "
+            "Set `feed` to indexed or device."
         )
     rewards = np.asarray(trajectory["reward"], np.float64)
     to_come = np.cumsum(rewards[::-1])[::-1]

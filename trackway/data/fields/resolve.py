@@ -17,7 +17,7 @@ from trackway.data.stats.statistics import Statistics
 from trackway.data.storage.description import Description, shared_delta_fields
 from trackway.data.storage.schema import Schema, default_delta_fields
 from trackway.errors import TrackwayError
-from trackway.text import first_few
+from trackway.text import counted, first_few
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,8 @@ def _gaps(
             if name not in specs:
                 gaps.append(f"{group} field '{name}'")
             elif specs[name].width < width:
-                gaps.append(f"{width - specs[name].width} columns of {group} field '{name}'")
+                columns = counted(width - specs[name].width, "column")
+                gaps.append(f"{columns} of {group} field '{name}'")
     return gaps
 
 

@@ -67,8 +67,9 @@ def refuse_fork() -> None:
     """obstore's threads do not survive a fork, and a request would wait for them for ever."""
     if _first_process() != os.getpid():
         raise TrackwayError(
-            "A forked process cannot read a bucket once its parent has. Start workers with "
-            '"spawn", as in `DataLoader(..., multiprocessing_context="spawn")`.'
+            "A forked process cannot read a bucket once its parent has. Give a `DataLoader` "
+            "`num_workers=0`, since the loader reads ahead on its own threads. "
+            'Start workers with "spawn" if you need them.'
         )
 
 
