@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from trackway.data.config import DataConfig
 from trackway.data.fields.rates import find_stride
 from trackway.data.fields.resolve import resolve
 from trackway.data.images import frames
-from trackway.data.loader import needs_index
+from trackway.data.loader import ReadsInOrder
 from trackway.data.pins import Pin
 from trackway.data.processor import SavesProcessor
 from trackway.data.sampling import mixing, mixture, samples
@@ -37,11 +37,12 @@ from trackway.trees import flatten, map_leaves
 _SHARDS_PER_PROCESS = 4  # With fewer, processes would get unequal parts, so samples are dealt.
 _TENSOR_OVERHEAD = 200  # bytes that each small tensor costs in a shuffle buffer
 _CHOICES_AT_ONCE = 4096
-_READS_IN_ORDER = "the `stream` feed reads in order"
 
 
-class StreamData(SavesProcessor):
+class StreamData(ReadsInOrder, SavesProcessor):
     """The `Loader` of the `stream` feed."""
+
+    reason = "the `stream` feed reads in order"
 
     def __init__(
         self,
@@ -79,15 +80,6 @@ class StreamData(SavesProcessor):
         super().__init__(
             config, structure, statistics, sizes, fingerprints, schemas, self._total_steps
         )
-
-    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
-        raise needs_index("Batches cannot be made by step", _READS_IN_ORDER)
-
-    def sample(self, dataset: str, episode_id: int, step_id: int) -> NoReturn:
-        raise needs_index("A sample cannot be fetched by its ids", _READS_IN_ORDER)
-
-    def trace(self, batch: Batch, row: int) -> NoReturn:
-        raise needs_index("A row cannot be traced to its shard", _READS_IN_ORDER)
 
     def batches(
         self, start_step: int = 0, process_index: int = 0, process_count: int = 1

@@ -162,7 +162,9 @@ class Trajectories:
         reader: RecordReader | None = None,
     ) -> Any:
         """Pairs of a trajectory and its episode's info, from every `part[1]`th shard of "train" or "val"."""
-        dataset = self._before_operations(role, seed, part, shuffled, reader)
+        self._selection.refuse_empty(role)
+        parts = self._selection.shard_parts(role)[part[0] :: part[1]]
+        dataset = self._before_operations(self._records(parts, seed, shuffled, reader))
         late = None if self._reworded_key or not self._curation.instructions else self._curation
         if not (self._config.operations or late):
             return dataset
@@ -174,18 +176,8 @@ class Trajectories:
             num_parallel_calls=2,
         )
 
-    def _before_operations(
-        self,
-        role: str,
-        seed: int | None = None,
-        part: tuple[int, int] = (0, 1),
-        shuffled: bool = False,
-        reader: RecordReader | None = None,
-    ) -> Any:
-        self._selection.refuse_empty(role)
-        records = self._records(
-            self._selection.shard_parts(role)[part[0] :: part[1]], seed, shuffled, reader
-        )
+    def _before_operations(self, records: Any) -> Any:
+        """The selected episodes, after the edits, the filter and the transform."""
         config = self._config
         dataset = records.map(self._parse, num_parallel_calls=2).filter(self._is_selected)
         if config.require_language:
@@ -332,8 +324,8 @@ class Trajectories:
     def _transformed_schema(self) -> Schema:
         if not self._config.transform:
             return self._edited_schema
-        steps = {}
-        for key, spec in flatten(self._before_operations("train").element_spec[0]).items():
+        steps, records = {}, self._records(self._selection.shard_parts("train"))
+        for key, spec in flatten(self._before_operations(records).element_spec[0]).items():
             stored = self._stored.steps.get(key)
             if spec.dtype == tf.string:  # A renamed camera is known by dlimp's convention.
                 guess = Field((-1, -1, 3), "uint8", "jpeg") if "image" in key else TEXT

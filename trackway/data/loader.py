@@ -231,12 +231,33 @@ class Loader(Protocol):
         """
 
 
+class ReadsInOrder:
+    """Refuses the methods of a `Loader` that need an index, and gives its `reason`."""
+
+    reason: str
+
+    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
+        self._refuse("Batches cannot be made by step")
+
+    def sample(self, dataset: str, episode_id: int, step_id: int) -> NoReturn:
+        self._refuse("A sample cannot be fetched by its ids")
+
+    def trace(self, batch: Batch, row: int) -> NoReturn:
+        self._refuse("A row cannot be traced to its shard")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise TrackwayError(
+            f"{what}, because {self.reason}. Iterate over `data.batches()` or "
+            "`pipelines.feed(data)`, or use the `indexed` feed."
+        )
+
+
 def _from_stream(name: str) -> Any:
     return property(operator.attrgetter(f"stream.{name}"), doc=f"As `Loader.{name}`.")
 
 
 @dataclasses.dataclass(frozen=True)
-class StreamOnly:
+class StreamOnly(ReadsInOrder):
     """A `Loader` that only TensorFlow can read, in order. It opens the data when first asked."""
 
     config: DataConfig
@@ -259,22 +280,6 @@ class StreamOnly:
     batches, validation, episodes = map(_from_stream, ("batches", "validation", "episodes"))
     example, save_processor, pin = map(_from_stream, ("example", "save_processor", "pin"))
     save_statistics = _from_stream("save_statistics")
-
-    def batch(self, step: int, process_index: int = 0, process_count: int = 1) -> NoReturn:
-        raise needs_index("Batches cannot be made by step", self.reason)
-
-    def sample(self, dataset: str, episode_id: int, step_id: int) -> NoReturn:
-        raise needs_index("A sample cannot be fetched by its ids", self.reason)
-
-    def trace(self, batch: Batch, row: int) -> NoReturn:
-        raise needs_index("A row cannot be traced to its shard", self.reason)
-
-
-def needs_index(what: str, reason: str) -> TrackwayError:
-    return TrackwayError(
-        f"{what}, because {reason}. Iterate over `data.batches()` or `pipelines.feed(data)`, "
-        "or use the `indexed` feed."
-    )
 
 
 def open_mixture(

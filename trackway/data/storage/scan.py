@@ -74,7 +74,8 @@ def open_split_index(
     if listed and (now := read_splits(folder)) != listed and split in now:  # It has grown.
         return open_split_index(folder, split, schema, store, shards, index_folder, may_scan)
 
-    beside, elsewhere = (index_folder or folder) / index_name(split), _cached_index(folder, split)
+    beside = (index_folder or folder) / index_name(split)
+    elsewhere = cached_index_folder(folder) / index_name(split)
     why = "its index is damaged or of other shards" if beside.exists() else "it has no index"
     if not may_scan:
         raise NotIndexed(_how_to_index(folder, split, why))
@@ -112,7 +113,7 @@ def find_index(
 
     if index := usable((index_folder or folder) / index_name(split)):
         return index
-    elsewhere = _cached_index(folder, split)
+    elsewhere = cached_index_folder(folder) / index_name(split)
     _hold = cache.Hold(elsewhere.parent) if elsewhere.exists() else None
     return usable(elsewhere)
 
@@ -226,9 +227,10 @@ def _spread(total: int, count: int) -> np.ndarray:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(np.int64))
 
 
-def _cached_index(folder: AnyPath, split: str) -> Path:
+def cached_index_folder(folder: AnyPath) -> Path:
+    """Where a dataset's indexes go if its own folder is read-only."""
     address = str(folder.resolve() if isinstance(folder, Path) else folder)
-    return cache.entry_path("indexes", address) / index_name(split)
+    return cache.entry_path("indexes", address)
 
 
 def _untimed(stamps: list[ShardStamp]) -> list[ShardStamp]:

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 
-from trackway import cache
 from trackway.data.storage.index import index_name, open_index_file
 from trackway.data.storage.indexer import describe_lists
+from trackway.data.storage.scan import cached_index_folder
 from trackway.data.storage.schema import Schema
 from trackway.files import AnyPath
 
@@ -19,9 +18,8 @@ def as_indexed(
     """Without its sequences if its index lacks them, so that a run goes on with the same batches."""
     if not schema.sequences:
         return schema
-    address = str(folder.resolve() if isinstance(folder, Path) else folder)
     names = [index_name(split) for split in splits]
-    for place in (index_folder or folder, cache.entry_path("indexes", address)):
+    for place in (index_folder or folder, cached_index_folder(folder)):
         lists = [index.lists for name in names if (index := open_index_file(place / name))]
         if describe_lists(earlier := schema.without_sequences()) in lists:
             log.warning(
