@@ -1,4 +1,4 @@
-"""The loader's settings. docs/loading.md describes each one."""
+"""The loader's settings. docs/loader-settings.md describes each one."""
 
 import math
 from collections.abc import Callable
