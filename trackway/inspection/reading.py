@@ -18,7 +18,7 @@ from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 from trackway.inspection.overview import Overview
 
-_SOURCE_KEYS = ("source_file", "source_episode", "file_path")
+SOURCE_KEYS = [f"episode_metadata/{key}" for key in ("file_path", "source_file", "source_episode")]
 _LONGEST_SOURCE = 60
 
 
@@ -36,12 +36,8 @@ class Episode:
 
     @property
     def source(self) -> str:
-        """The raw file that it came from, where the dataset says."""
-        file, name, path = (self.texts.get(f"episode_metadata/{k}", [""])[0] for k in _SOURCE_KEYS)
-        is_alone = name == "0" and file != "."  # as readers name the one episode of a file
-        text = ":".join(
-            part for part in (path or file, "" if is_alone else name) if part not in ("", ".")
-        )
+        """Short enough for a line of a report."""
+        text = source_of(self.texts)
         return text if len(text) <= _LONGEST_SOURCE else f"...{text[-_LONGEST_SOURCE:]}"
 
     def real(self, key: str) -> np.ndarray:
@@ -57,7 +53,16 @@ class Unread(NamedTuple):
     is_damaged: bool  # or else sound, but laid out in a way that only TensorFlow reads
 
 
+def source_of(texts: Mapping[str, Sequence[str]]) -> str:
+    """Where an episode came from, if its texts say, such as `demos.hdf5:demo_12`."""
+    *files, name = (texts.get(key, [""])[0] for key in SOURCE_KEYS)
+    file = next((file for file in files if file not in ("", ".")), "")
+    is_alone = file and name == "0"  # as readers name the one episode of a file
+    return ":".join(filter(None, [file, "" if is_alone else name]))
+
+
 def language_key(schema: Schema) -> str | None:
+    """The loader's default, or else a likely text: there is no config here to name it."""
     texts = [key for key, field in schema.fields.items() if field == TEXT]
     likely = [key for key in sorted(texts) if "instruction" in key]
     return next((key for key in (*LANGUAGE_KEYS, *likely) if key in texts), None)

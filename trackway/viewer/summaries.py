@@ -8,9 +8,8 @@ import numpy as np
 from trackway.data.storage.schema import TEXT, Schema
 from trackway.data.storage.shards import StoredSplit
 from trackway.errors import TrackwayError
-from trackway.inspection.reading import language_key
+from trackway.inspection.reading import SOURCE_KEYS, language_key, source_of
 
-SOURCE_KEYS = [f"episode_metadata/{key}" for key in ("source_file", "file_path", "source_episode")]
 _LONGEST_TEXT, _STEPS_HELD = 2000, 500
 
 
@@ -26,11 +25,7 @@ class Summary(NamedTuple):
     ) -> "Summary":
         """`texts` has the fields of `summary_keys`, and `language` is the instruction's."""
         said = dict.fromkeys(tidy(text) for text in dict.fromkeys(texts.get(language or "", ())))
-        *files, name = (texts.get(key, [""])[0] for key in SOURCE_KEYS)
-        file = next((file for file in reversed(files) if file not in ("", ".")), "")
-        # Readers name the one episode of a file "0".
-        source = ":".join(filter(None, [file, "" if file and name == "0" else name]))
-        return cls(number, length, " → ".join(filter(None, said))[:_LONGEST_TEXT], source)
+        return cls(number, length, " → ".join(filter(None, said))[:_LONGEST_TEXT], source_of(texts))
 
 
 def tidy(text: str) -> str:
