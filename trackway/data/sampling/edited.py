@@ -150,8 +150,8 @@ class EditedSplit:
 
     def addresses(self, key: str) -> np.ndarray | None:
         """Of each episode's first kept step, for a field whose steps are all of one size."""
-        if not self.trims or (addresses := self._stored.addresses(key)) is None:
-            return self._stored.addresses(key)
+        if (addresses := self._stored.addresses(key)) is None or not self.trims:
+            return addresses
         stride = sum(examples.row_layout(self.schema.steps[key]))
         return None if key in BOUNDARY_KEYS else addresses + self.firsts * stride
 
