@@ -132,6 +132,20 @@ def test_cameras_plots_and_values_move_together(visit, arm):
     assert loaded and all(entry["name"].startswith(page.url) for entry in loaded)
 
 
+def test_frames_and_values_do_not_wait_for_the_plotting_library(visit, arm, monkeypatch, tmp_path):
+    (tmp_path / "plotly.min.js").write_text("document.body.append('It never starts')")
+    monkeypatch.setattr(server, "_plotly_folder", lambda: tmp_path)
+    page = visit(arm, 4)
+    page.says("body", "It never starts")
+    page.press(Keys.RIGHT)
+    page.shows(".value", "1", "-1", "4", "2")
+    assert page.browser.execute_script("return document.querySelector('canvas').width") > 0
+    starts = """return ['/frames/0', '/plotly.min.js'].map((end) =>
+        performance.getEntriesByType('resource').find(({ name }) => name.endsWith(end)))"""
+    frames, library = page.browser.execute_script(starts)
+    assert frames["responseEnd"] <= library["startTime"]
+
+
 def test_playing_follows_the_timestamps_and_stops_at_the_trim(visit, tmp_path):
     def at(seconds, step):
         page.browser.execute_async_script(

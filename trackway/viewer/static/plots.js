@@ -14,15 +14,19 @@ const COLOURS = [
   ...["#d4a80b", "#ec6cb5", "#9c6b4e", "#8b95a5", "#84b81c", "#5b5fd6"],
 ];
 
-let library;
+// plotly.js holds up the whole page while it starts, so it is loaded once the first step has been painted.
+let onStepShown;
+const library = new Promise((resolve) => (onStepShown = resolve)).then(painted).then(loadPlotly);
 
-/** It is large, so it is fetched only once the list is shown. */
-function plotly() {
-  return (library ??= new Promise((resolve, reject) => {
-    const onload = () => resolve(window.Plotly);
+function painted() {
+  return new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+}
+
+function loadPlotly() {
+  return new Promise((onload, reject) => {
     const onerror = () => reject(new Error("plotly.js did not load. Load this page again."));
     document.head.append(element("script", { src: "/plotly/plotly.min.js", onload, onerror }));
-  }));
+  });
 }
 
 export class Plots {
@@ -55,6 +59,7 @@ export class Plots {
   }
 
   point(step) {
+    onStepShown();
     this.step = step;
     const [start, stop] = this.steps;
     if (step < start || step >= stop) this.zoom(1);
@@ -133,7 +138,7 @@ class Plot {
     this.#request(data, steps, (lines) => {
       data.lines = lines;
       if (steps[1] - steps[0] <= MOST_POINTS) data.exact = { steps, lines };
-      this.#draw();
+      library.then(() => data === this.#data && this.#draw()).catch((error) => this.#fail(data, error));
     });
     this.update();
   }
@@ -169,18 +174,22 @@ class Plot {
   async #request(data, [start, stop], use) {
     const query = { key: this.#field.key, first: this.#first, count: this.#count, start, stop };
     try {
-      const [{ lines }] = await Promise.all([get(`episodes/${this.#plots.episode.row}/lines`, query), plotly()]);
+      const { lines } = await get(`episodes/${this.#plots.episode.row}/lines`, query);
       if (data !== this.#data) return;
       use(lines);
       this.point();
     } catch (error) {
-      if (data === this.#data) this.#failure.textContent = error.message;
+      this.#fail(data, error);
     }
+  }
+
+  #fail(data, error) {
+    if (data === this.#data) this.#failure.textContent = error.message;
   }
 
   #draw() {
     const { width, height } = this.#box;
-    if (!(this.#data?.lines && width)) return;
+    if (!(this.#data?.lines && width && window.Plotly)) return;
     const [start, stop] = this.#plots.steps;
     const traces = this.#data.lines.map(({ steps, values }, at) => ({
       x: steps,
@@ -218,7 +227,8 @@ class Plot {
         this.#draw();
       };
       const value = element("span", { className: "value" });
-      return element("button", { onclick, ariaPressed: false }, swatch, span("name clipped faint", name), value);
+      const properties = { onclick, title: name, ariaPressed: false };
+      return element("button", properties, swatch, span("name clipped faint", name), value);
     });
     this.#alone = null;
     fill(this.#legend, entries);
