@@ -132,7 +132,7 @@ def _open_edits(
         if isinstance(path, Path) and path.resolve() in [out.resolve() for out in outputs if out]:
             raise TrackwayError(f"{path} is for edits. Give --html or --exclusions another file.")
     if not target:
-        return read_edits(source, folder), None
+        return read_edits(source, folder, "--edits"), None
     return read_edits(source or "", folder), EditsFile(locate_edits(target, folder), folder)
 
 
@@ -149,6 +149,7 @@ def _write_edits(file: EditsFile, source: str | None, report: Report, dataset: s
     edits = curation.with_findings(edits, report.findings, report.active)
     if edits.episodes != before.episodes or not file.path.exists():
         file.save(edits)
-    flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
     print(*text.describe_written(file.path, before, edits, report), sep="\n", file=sys.stderr)
-    print(f"To apply it, train with {flag}", file=sys.stderr)
+    if edits.episodes:
+        flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
+        print(f"To apply it, train with {flag}", file=sys.stderr)

@@ -168,15 +168,18 @@ def check_kept(keep: tuple[int, int], episode_id: int, length: int) -> None:
         )
 
 
-def read_edits(name: str | os.PathLike[str] | None, folder: AnyPath) -> Edits:
+def read_edits(
+    name: str | os.PathLike[str] | None, folder: AnyPath, setting: str = "the dataset's `edits`"
+) -> Edits:
     """The edits that a user names for the dataset in `folder`. None and "" are no edits.
 
     A relative name may be of a file in the working folder, or in the dataset's.
+    `setting` is where the user gives that name.
     """
     if name is None and (folder / EDITS_FILE).is_file():
         log.warning(
-            '%s is not applied. Name it as `edits` to apply it, or give "" to go without.',
-            folder / EDITS_FILE,
+            '%s is not applied. To apply it, give that path as %s. To go without, give "".',
+            *(folder / EDITS_FILE, setting),
         )
     if not name:
         return Edits()
