@@ -7,9 +7,10 @@ import pytest
 
 import trackway
 from tests.inspection.robots import arm, joined, waiting
-from tests.support import make_dataset
+from tests.support import demo, make_dataset
 from tests.support.commands import inspect, page_content, trackway_prints
 from trackway import TrackwayError
+from trackway.inspection.findings import Case, Finding
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,27 @@ def test_written_edits_leave_a_persons_decisions_standing(dataset, tmp_path):
     assert written[5].keys() == {"exclude", "labels", "note"} and not written[5]["exclude"]
     inspect(dataset, "--write-edits", path)
     assert entries(path) == written
+
+
+def test_a_reset_inside_the_kept_steps_excludes_though_an_earlier_one_is_trimmed_off(tmp_path):
+    rng = np.random.default_rng(0)
+    made = [joined(*(arm(rng, 60) for _ in range(count))) for count in (3, 2, 1, 1, 1, 1, 1, 1)]
+    demos = [{"obs": {"state": own["state"]}, "actions": own["action"]} for own in made]
+    path = save(tmp_path / "edits.json", {0: {"keep": [70, 180]}})
+    inspect(make_dataset(tmp_path / "arm", demos, val_fraction=0), "--write-edits", path)
+    assert entries(path)[0]["exclude"] and entries(path)[0]["note"].startswith("jump at step 120")
+
+
+def test_the_text_gives_its_examples_from_different_episodes():
+    cases = [Case(number, "train", "", step, "") for number in (4, 2, 7) for step in (10, 20)]
+    assert Finding("jump", None, cases).examples(2) == [cases[0], cases[2]]
+
+
+def test_edits_beside_the_shards_are_pointed_out_with_the_flag_that_applies_them(tmp_path, caplog):
+    dataset = make_dataset(tmp_path / "d", [demo(20)])
+    save(tmp_path / "d/edits.json", {0: {"exclude": True}})
+    inspect(dataset)
+    assert "edits.json is not applied. To apply it, give that path as --edits." in caplog.text
 
 
 def test_written_edits_take_along_those_that_were_applied_and_skip_what_is_ignored(

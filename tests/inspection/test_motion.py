@@ -49,6 +49,13 @@ def test_resets_are_found_also_where_every_episode_has_one(rng, steps, noise, jo
         assert found == {(number, "jump"): steps // 2 for number in range(count)}
 
 
+@pytest.mark.parametrize(("resets", "reported"), [(3, 3), (14, 10)])
+def test_an_episodes_later_resets_are_reported_too_up_to_ten(rng, resets, reported):
+    episodes = [joined(*(arm(rng) for _ in range(resets + 1))), *(arm(rng) for _ in range(7))]
+    steps = [own.step for own in checked(episodes)[1][0] if own.kind == "jump"]
+    assert steps == [200 * (number + 1) for number in range(reported)]
+
+
 def test_a_reset_of_the_object_alone_is_found_when_the_arm_goes_home(rng):
     def episode():
         there_and_back = np.sin(np.linspace(0, np.pi, 100))[:, None] * rng.uniform(0.5, 1, 7)
@@ -379,6 +386,29 @@ def test_an_unused_joint_that_settles_is_no_outlier(rng):
         episode["state"][:, 0] = np.r_[0.003, 0, np.linspace(-0.003, -0.0029, 398)]
     episodes[3]["state"][200, 0] = 1
     assert seen(episodes) == {(3, "outlier"): 200}
+
+
+def test_an_outlier_is_found_in_any_column_of_a_scan_and_a_far_wall_is_none(rng):
+    episodes = [{"scan": 2 + reach(rng, 50, 360)} for _ in range(12)]
+    for episode in episodes:
+        episode["scan"][:, :20] = rng.normal(0.2, 1e-3, (50, 20))  # close to a wall
+    episodes[0]["scan"][:, :20] = 6
+    episodes[1]["scan"][30, 101], episodes[2]["scan"][7, 359] = 65535, -9999
+    episodes[2]["scan"][3, 5] = np.inf
+    episodes[3]["scan"] *= 1000
+    episodes[4]["scan"][:] = np.nan
+    found = {number: step for (number, kind), step in seen(episodes).items() if kind == "outlier"}
+    assert found.keys() == {1, 2, 3} and (found[1], found[2]) == (30, 7)
+
+
+def test_heavy_tailed_embeddings_and_a_seldom_touched_pad_have_no_outliers(rng):
+    episodes = [
+        {"embedding": rng.standard_t(5, (50, 512)), "pad": np.zeros((50, 400))} for _ in range(20)
+    ]
+    for episode in episodes:
+        episode["embedding"][:, 77] *= 100
+    episodes[0]["pad"][20:30, :9] = 255
+    assert "outlier" not in {kind for _, kind in seen(episodes)}
 
 
 def test_jerky_motion_is_not_idle_until_the_gripper_closes(rng):

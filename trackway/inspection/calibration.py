@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from trackway.inspection import idle, stuck
+from trackway.inspection import idle, motion, stuck
 from trackway.inspection.checks import Checks
 from trackway.inspection.dynamics import Dynamics, between
 from trackway.inspection.jumps import jumps
@@ -24,6 +24,7 @@ def calibrate(overview: Overview, sample: Iterable[Episode], ignore: Sequence[st
     observed, acted = (Signals(schema, group, ignore, names) for group in ("observation", "action"))
     wide = Signals(schema, "observation", ignore, names, wide=True)
     seen: dict[Signals, list[Usual]] = {observed: [], wide: [], acted: []}
+    extremes: dict[str, list[tuple[float, float]]] = {key: [] for key in wide.keys}
     lengths, longest, holds, rewards = [], [], [], []
     pairs: list[Pair] = []
     every = 1
@@ -31,6 +32,8 @@ def calibrate(overview: Overview, sample: Iterable[Episode], ignore: Sequence[st
         parts = [signals.of(episode) for signals in seen]
         for summaries, values in zip(seen.values(), parts, strict=True):
             summaries.append(Usual.of_episode(values))
+        for key, of_episodes in extremes.items():
+            of_episodes.append(motion.extremes(episode.real(key)))
         lengths.append(episode.length)
         longest.append(stuck.longest_holds(parts))
         if number % every:
@@ -48,7 +51,8 @@ def calibrate(overview: Overview, sample: Iterable[Episode], ignore: Sequence[st
     streams = stuck.Streams(list(usual.items()), longest, links)
     reward = float(np.mean(rewards)) if sum(holds) > _SHARE_THAT_HOLDS * len(holds) else None
     dynamics = Dynamics(usual, fps, streams, lag, reward)
-    return Checks(schema, usual, float(np.median(lengths or [0])), dynamics)
+    ranges = {key: motion.usual_extremes(of_episodes) for key, of_episodes in extremes.items()}
+    return Checks(schema, usual, float(np.median(lengths or [0])), dynamics, ranges)
 
 
 def _until_resets(observed: Signals, usual: Usual, pairs: list[Pair]) -> list[Pair]:

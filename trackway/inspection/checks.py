@@ -51,10 +51,14 @@ class Checks:
         usual: Mapping[Signals, Usual],
         length: float,
         dynamics: Dynamics | None = None,
+        extremes: Mapping[str, tuple[float, float]] = {},
     ) -> None:
-        """`usual` is for the state first, and the actions last. `length` is the median episode's."""
+        """`usual` is for the state first, and the actions last. `length` is the median episode's.
+
+        `extremes` are the usual ones of each wide field.
+        """
         self._usual_length, self._clocks = length, clock_keys(schema)
-        self._dynamics = dynamics or Dynamics(usual)
+        self._dynamics, self._extremes = dynamics or Dynamics(usual), extremes
         self._schema, self._usual, self._language = schema, usual, language_key(schema)
         self._findings: dict[tuple[str, str | None], Finding] = {}
         self._examined: dict[str, list[int]] = collections.defaultdict(list)
@@ -131,6 +135,8 @@ class Checks:
         yield from motion.non_finite(self._schema, episode)
         yield from motion.outliers(observed, of_state, parts[0])
         yield from motion.outliers(acted, of_actions, parts[-1])
+        for key, usual in self._extremes.items():
+            yield from motion.wide_outliers(key, usual, episode.real(key))
         for key in self._clocks:
             yield from timestamp_gaps(key, episode)
         yield from self._dynamics.look(episode, parts)

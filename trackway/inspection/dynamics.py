@@ -1,6 +1,7 @@
 """Runs the checks of how an episode moves. One fault can look like another, so they run together."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from trackway.inspection.lag import Lag
 from trackway.inspection.reading import Episode
 from trackway.inspection.signals import Signals, Usual
 from trackway.inspection.stuck import Stall, Streams
+
+_MOST_JUMPS = 10  # Each is a line of the report, and judging one takes a pass over the episode.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Dynamics:
         (observed, of_state), *_, (acted, _) = self.usual.items()
         state, actions = parts[0], parts[-1]
         stalls = list(self.streams.stalls(parts)) if self.streams else []
-        resets = list(jumps(observed, of_state, state, _stale_values(stalls, state)))
+        leaps = jumps(observed, of_state, state, _stale_values(stalls, state))
+        resets = list(itertools.islice(leaps, _MOST_JUMPS))
         # An object that has rested until a reset is not stuck.
         stalls = [stall for stall in stalls if all(stall.steps.stop != r.step for r in resets)]
         copies = copied_actions(observed, acted, state, actions)

@@ -124,10 +124,18 @@ class Finding:
             c for c in self.cases if c.note or c.step is not None or (c.source and self.excludes)
         ]
 
+    def examples(self, most: int) -> list[Case]:
+        """Telling cases, each of another episode."""
+        firsts: dict[int, Case] = {}
+        for case in self.telling_cases:
+            firsts.setdefault(case.episode_id, case)
+        return list(firsts.values())[:most]
+
     def matches(self, patterns: Sequence[str]) -> bool:
         return any(is_named(name, patterns) for name in (self.kind, self.field) if name)
 
     def as_json(self, most_cases: int | None = None) -> dict[str, Any]:
+        cases = self.telling_cases if most_cases is None else self.examples(most_cases)
         return {
             "kind": self.kind,
             "field": self.field,
@@ -137,7 +145,7 @@ class Finding:
             "excludes": self.excludes,
             "trims": KINDS[self.kind].trims,
             "episodes": self.episodes,
-            "cases": [case._asdict() for case in self.telling_cases[:most_cases]],
+            "cases": [case._asdict() for case in cases],
         }
 
 

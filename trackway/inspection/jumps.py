@@ -29,7 +29,7 @@ _MAY_BREAK = re.compile(
 def jumps(
     signals: Signals, usual: Usual, state: np.ndarray, excused: np.ndarray | None = None
 ) -> Iterator[Sighting]:
-    """`excused` is [T, D], and true at values that are known to be stale."""
+    """In order of time. `excused` is [T, D], and true at values that are known to be stale."""
     if len(state) < 4 or not state.shape[1]:
         return
     steps = np.diff(state, axis=0)
@@ -72,7 +72,6 @@ def jumps(
             others = f", as {broken.sum()} dimensions jump" if broken.sum() > 1 else ""
             note = f"{signals.names[column]} goes from {before:.4g} to {after:.4g}{others}"
             yield Sighting("jump", None, step + 1, note)
-            return
 
 
 def _is_out_of_line(steps: np.ndarray, floor: np.ndarray) -> np.ndarray:

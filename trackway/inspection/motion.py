@@ -1,6 +1,6 @@
 """Checks of an episode's values one by one: those that are not finite, and outliers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from trackway.data.storage.schema import TIMESTAMP, Schema
 from trackway.inspection.findings import Sighting
 from trackway.inspection.overview import column_names
 from trackway.inspection.reading import Episode
-from trackway.inspection.signals import Signals, Usual, with_norm
+from trackway.inspection.signals import Signals, Usual, quantile, with_norm
 
 _OUTLIER_SPANS = 5  # past the usual range
 # Of the widest range among the columns.
@@ -40,6 +40,30 @@ def outliers(signals: Signals, usual: Usual, values: np.ndarray) -> Iterator[Sig
             f"{usual.low[column]:.4g} to {usual.high[column]:.4g}"
         )
         yield Sighting("outlier", key, int(step), note)
+
+
+def extremes(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest of the finite values, or NaN if there are none."""
+    if values.dtype.kind == "f":
+        values = values[np.isfinite(values)]
+    return (float(values.min()), float(values.max())) if values.size else (np.nan, np.nan)
+
+
+def usual_extremes(of_episodes: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Those that three episodes in four stay within."""
+    ordered = np.sort(np.reshape(of_episodes, (-1, 2)), axis=0)
+    return quantile(ordered, 0.25, "nearest")[0], quantile(ordered, 0.75, "nearest")[1]
+
+
+def wide_outliers(key: str, usual: tuple[float, float], values: np.ndarray) -> Iterator[Sighting]:
+    """A wide field has one range, as a laser beam that has only met near walls may yet meet a far one."""
+    (low, high), (least, greatest) = usual, extremes(values)
+    margin = _OUTLIER_SPANS * (high - low) or _OUTLIER_OF_A_CONSTANT * max(1, abs(high))
+    if max(greatest - high, low - least) > margin:
+        value = greatest if greatest - high > low - least else least
+        step, column = np.argwhere(values == value)[0].tolist()
+        note = f"{key}[{column}] is {value:.4g}, and the field usually from {low:.4g} to {high:.4g}"
+        yield Sighting("outlier", key, step, note)
 
 
 def _margin(usual: Usual) -> np.ndarray:

@@ -142,7 +142,7 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield from (f"  {line}" for line in finding.summary.splitlines()[:_SUMMARY_LINES_SHOWN])
     if finding.cases:
         yield f"  {name_episodes(finding)}"
-    for case in finding.telling_cases[:_CASES_SHOWN]:
+    for case in finding.examples(_CASES_SHOWN):
         source = f" ({case.source})" if case.source else ""
         step = "" if case.step is None else f", step {case.step}"
         yield f"    episode {case.episode_id}{source}{step}" + (

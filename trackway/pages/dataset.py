@@ -12,11 +12,10 @@ from trackway.data import windows
 from trackway.data.images import frames
 from trackway.data.storage.schema import LANGUAGE_KEYS, OBSERVATION, Schema, default_delta_fields
 from trackway.inspection.cameras import evenly
-from trackway.inspection.checks import language_key
 from trackway.inspection.edited import kept_episodes, spread_over_kept
 from trackway.inspection.examine import Report, sample_episodes
 from trackway.inspection.findings import name_episodes
-from trackway.inspection.reading import Episode
+from trackway.inspection.reading import Episode, language_key
 from trackway.inspection.signals import WIDEST
 from trackway.inspection.text import describe_edits, describe_lag, rate_of
 from trackway.pages.page import data_url, histogram, numbers, shortened, write_page
@@ -124,9 +123,13 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
 def _viewed(report: Report) -> Iterator[Episode]:
     """A case of each finding in turn, and then ordinary episodes."""
     turns = itertools.zip_longest(
-        *(finding.cases[:_CASES] for finding in report.findings if finding.singles_out)
+        *(
+            dict.fromkeys(case.episode_id for case in finding.cases)
+            for finding in report.findings
+            if finding.singles_out
+        )
     )
-    ids = (case.episode_id for cases in turns for case in cases if case)
+    ids = (number for turn in itertools.islice(turns, _CASES) for number in turn)
     flagged = list(dict.fromkeys(report.places[n] for n in ids if n in report.places))
     flagged = flagged[:_FLAGGED_EPISODES]
     others = spread_over_kept(report.overview, _EPISODES - len(flagged), report.edits)
