@@ -45,6 +45,7 @@ nav:
   - First steps:
       - Home: index.md
       - Tutorial: tutorial.md
+      - installing.md
       - glossary.md
       - limits.md
   - Guides:
@@ -60,6 +61,7 @@ nav:
           - indexing.md
       - Curate:
           - inspecting.md
+          - findings.md
           - viewing.md
           - editing.md
           - exporting.md

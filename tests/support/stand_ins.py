@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.inspection.robots import arm, waiting
 from tests.support import demo, make_dataset, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
 from tests.support.bags import widowx_messages, write_bag
@@ -49,6 +50,16 @@ def teleoperation(path):
         write_aloha(path / f"episode_{number}.hdf5", smooth_frames(4, seed=number))
 
 
+def reaches(path):
+    """Twelve episodes: one starts idle, one has a sensor that sticks, and one is a copy."""
+    rng = np.random.default_rng(0)
+    made = [arm(rng, 100, joints=3, lag=2) for _ in range(11)]
+    made[3] = waiting(made[3], before=30)
+    made[5]["state"][40:70] = made[5]["state"][40]
+    demos = [{"obs": {"state": own["state"]}, "actions": own["action"]} for own in [*made, made[8]]]
+    make_dataset(path, demos, fps=20)
+
+
 def maze_run(path):
     data = make_dataset(
         path.with_name(f"{path.name}_data"), episodes(state=2, goal=np.ones((20, 2)))[:3]
@@ -75,6 +86,7 @@ STAND_INS = {
     "data/bridge_dataset": dataset(state=7, action=7, image_0=smooth_frames(20)),
     "data/rgbd": dataset(top=smooth_frames(20), top_depth=np.ones((20, 48, 64), np.uint16)),
     "data/cartpole": cartpole,
+    "data/reach": reaches,
     "data/clips": lambda path: make_dataset(path, [{"obs": own["obs"]} for own in episodes()[:3]]),
     "data/pusht": dataset(state=5, scale=100),
     "data/open_x": write_open_x,
