@@ -44,12 +44,23 @@ class Exported:
     """What `export` wrote.
 
     Attributes:
-        splits: The `episodes` and the `steps` of each. For LeRobot the steps are its frames, which
-            leave out fillers.
+        splits: The `episodes` and the `steps` of each split. For LeRobot the steps are its frames,
+            which leave out fillers.
         fps: The steps in a second, or None if an RLDS export has no rate.
-        episodes: How many of the dataset's were `left_out`, `trimmed` and `reworded`.
+        episodes: How many of the dataset's episodes were `left_out`, `trimmed` and `reworded`.
         left_out: The fields that were not exported, each with the reason.
         remarks: How fields were laid out, such as what LeRobot's `observation.state` joins.
+
+    Examples:
+        >>> import json, pathlib
+        >>> from pipelines.export import export
+        >>> edits = {"episodes": {"0": {"keep": [2, 12]}, "1": {"exclude": True}}}
+        >>> _ = pathlib.Path("trims.json").write_text(json.dumps(edits))
+        >>> exported = export("data/demos", "exports/trimmed", {"format": "rlds"}, edits="trims.json")
+        >>> exported.episodes
+        {'left_out': 1, 'trimmed': 1, 'reworded': 0}
+        >>> exported.fps, exported.left_out
+        (20.0, [])
     """
 
     splits: dict[str, dict[str, int]]
@@ -69,26 +80,34 @@ def export(
     beam_options: Any = None,
     beam_runner: Any = None,
 ) -> Exported | None:
-    """Write any RLDS dataset as LeRobot v3 or as RLDS, with its edits applied.
+    """Write an RLDS dataset as LeRobot v3 or as RLDS, as `trackway export` does.
 
     Calling it again resumes, and replaces missing or damaged files.
 
     Args:
         dataset: The dataset's folder, on a disk or in a bucket. It is only read.
-        out: A new or empty folder, or the same export's, on a disk or in a bucket.
-        settings: The command's other flags, such as `{"format": "lerobot", "fps": 20}`.
-        edits: The edits file to apply.
-        workers: How many the default runner starts. By default one for each core. On Dataflow,
-            the most machines to use.
+        out: A new or empty folder, or that of the same export. It may be in a bucket.
+        settings: The command's other flags as a dict, such as `{"format": "lerobot", "fps": 20}`.
+            `format` is required, and is `"lerobot"` or `"rlds"`.
+        edits: The edits file to apply. Without it, no edits are applied.
+        workers: How many tasks the default runner works on at once. By default, one for each core.
+            On Dataflow, the most machines to use.
         beam_options: A `PipelineOptions`, or a list of Beam's flags.
         beam_runner: A runner, in place of the one that the options name.
 
     Returns:
-        What was written, or None after a Dataflow dry run.
+        An `Exported`, which counts what was written and lists what was not. None after a Dataflow
+        dry run.
 
     Raises:
-        TrackwayError: The settings do not fit the dataset, an episode is bad, `out` holds
-            something else, or the job stopped. Finished parts are not written again.
+        TrackwayError: The settings do not fit the dataset, an episode is bad, `out` holds something
+            else, or the job stopped. The next call does not write the finished parts again.
+
+    Examples:
+        >>> from pipelines.export import export
+        >>> settings = {"format": "lerobot", "splits": ["train"], "task": "stack the blocks"}
+        >>> export("data/demos", "exports/demos", settings).splits
+        {'train': {'episodes': 7, 'steps': 140}}
     """
     plan, work = _plan(dataset, parse(ExportSettings, settings), edits), Work(absolute(out))
     writer = open_writer(plan)
@@ -136,7 +155,7 @@ def _outcome(plan: Plan, survey: Survey, writer: Writer) -> Exported:
 def _plan(dataset: Any, settings: ExportSettings, edits_name: Any) -> Plan:
     folder = find_dataset(locate_folder(str(dataset)))
     shards = list_shards(folder, settings.splits)
-    edits = Edits(read_edits(edits_name, folder).episodes)
+    edits = Edits(read_edits(edits_name, folder, "--edits").episodes)
     if (labels := (*settings.labels, *settings.exclude_labels)) and not edits_name:
         raise TrackwayError("Labels are kept in an edits file. Name it with --edits.")
     edits.check_labels(labels)
