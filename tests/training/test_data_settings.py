@@ -1,6 +1,7 @@
 """Every trainer against every loader setting: it takes effect, or it is refused by name."""
 
 import dataclasses
+import functools
 import importlib
 import json
 import re
@@ -18,6 +19,7 @@ from trackway import TrackwayError
 from trackway.config import merged, parse, to_json_data
 from trackway.data.config import DataConfig, DatasetConfig
 from trackway.files import fingerprint
+from train.common.data_settings import EPISODES
 
 CAMERA = {"images": {"top": [8, 8]}}
 STREAM = {"feed": "stream"}
@@ -99,6 +101,10 @@ OF_SPEED |= {"datasets.a.fps"}
 OF_OTHER_DATA = {"datasets.a.require_language", "datasets.a.statistics"}
 LANGUAGE = {"language", "datasets.a.language"}  # test_language.py shows theirs.
 OF_OTHER_DATA |= LANGUAGE
+# These only choose the episodes, so their effect shows in the batches that a learner is about to take.
+# `datasets.a.path` is trained on, to show that other episodes give other weights.
+OF_EPISODES = {f"datasets.a.{key}" for key in EPISODES - {"path"}}
+OF_EPISODES |= {"weight_by_size", "disk_cache_bytes"}
 
 NEVER = LANGUAGE | {"transitions", "extra"}
 NEVER |= {"layout", "keep_image_prob", "n_step", "discount", "value_goal"}
@@ -167,7 +173,7 @@ BASES = {
 
 
 class Stopped(Exception):
-    """Carries what an online trainer was about to learn from."""
+    """Carries what a trainer was about to learn from."""
 
 
 @pytest.fixture(scope="module")
@@ -276,10 +282,18 @@ def test_every_other_setting_changes_what_a_trainer_learns(
     folder, tmp_path, monkeypatch, case, caplog
 ):
     import pipelines
+    from trackway.policies import checkpoint
     from train import ppo
+    from train.common.offline import OfflineLearner
     from train.online.learner import OnlineLearner
     from train.tracking.clips import load_clips
     from train.tracking.task import Body
+
+    def train_or_stop(learner, run, train=OfflineLearner.train):
+        if key not in OF_EPISODES:
+            return train(learner, run)
+        batches = [stage.data.batch(0) for stage in learner.stages]
+        raise Stopped([(batch["observation"], batch["action"]) for batch in batches])
 
     def stop_online(learner, run):
         raise Stopped([learner.statistics, learner._pretrained.weights, learner.offline.rows])
@@ -289,13 +303,18 @@ def test_every_other_setting_changes_what_a_trainer_learns(
 
     opened, open_data = [], pipelines.open_data
     monkeypatch.setattr(pipelines, "open_data", lambda *a: opened.append(a[0]) or open_data(*a))
+    monkeypatch.setattr(OfflineLearner, "train", train_or_stop)
     monkeypatch.setattr(OnlineLearner, "train", stop_online)
     monkeypatch.setattr(ppo, "open_task", stop_ppo)
+    # No setting changes the given skills, and nothing here reads the arrays of a checkpoint.
+    monkeypatch.setattr(checkpoint, "load_policy", functools.cache(checkpoint.load_policy))
+    for module in ("trackway.policies.checkpoint", "train.runs.run"):
+        monkeypatch.setattr(f"{module}.save_tree", lambda *_: None)
     monkeypatch.chdir(folder)
     outcomes = {}
 
     def outcome(data):
-        if repr(data) not in outcomes:
+        if (trial := (repr(data), key in OF_EPISODES)) not in outcomes:
             run = tmp_path / str(len(outcomes)) / "run"
             try:
                 learned = start(case, data, run)
@@ -308,8 +327,8 @@ def test_every_other_setting_changes_what_a_trainer_learns(
                 for name, cell in zip(lines[0].split(","), lines[-1].split(","), strict=True)
                 if name.startswith("val/")
             ]
-            outcomes[repr(data)] = fingerprint([to_json_data(jax.tree.leaves(learned)), validated])
-        return outcomes[repr(data)]
+            outcomes[trial] = fingerprint([to_json_data(jax.tree.leaves(learned)), validated])
+        return outcomes[trial]
 
     for key in sorted(set(SETTINGS) - REFUSED[case] - OF_OTHER_DATA):
         data, context = with_setting(key), SETTINGS[key][1]
