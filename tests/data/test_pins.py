@@ -137,30 +137,38 @@ def stop_at_first_checkpoint(run):
 
 
 @pytest.mark.parametrize(
-    ("trainer", "place", "feed"),
+    ("trainer", "places", "feed"),
     [
         ("bc", "bucket", "indexed"),
+        pytest.param("bc", "disk", "indexed", marks=pytest.mark.long),
         pytest.param("bc", "disk", "stream", marks=pytest.mark.long),
         *(
-            pytest.param(trainer, place, "indexed", marks=pytest.mark.long)
-            for trainer, place in itertools.product(write.RUNS, ("bucket", "disk"))
-            if (trainer, place) != ("bc", "bucket")
+            pytest.param(trainer, "bucket and disk", "indexed", marks=pytest.mark.long)
+            for trainer in write.RUNS
+            if trainer != "bc"
         ),
     ],
 )
 def test_a_run_resumes_after_an_append_as_it_would_have_without(
-    tmp_path, monkeypatch, bucket_server, trainer, place, feed
+    tmp_path, monkeypatch, bucket_server, trainer, places, feed
 ):
     monkeypatch.chdir(tmp_path)
     write_arm(tmp_path)
-    dataset = Growing(tmp_path / "d", bucket_server if place == "bucket" else None).append()
-    settings, run = settings_of(trainer, dataset.path, feed), tmp_path / "run"
+    datasets = [
+        Growing(tmp_path / place, bucket_server if place == "bucket" else None).append()
+        for place in places.split(" and ")
+    ]
+    settings, run = settings_of(trainer, datasets[0].path, feed), tmp_path / "run"
+    for second in datasets[1:]:
+        same_robot = {} if trainer == "ppo" else {"statistics_of": "d"}
+        settings["data"]["datasets"]["second"] = {"path": second.path, **same_robot}
     expected = train(trainer, settings, run)
     stop_at_first_checkpoint(run)
     if feed == "stream" or trainer in ("supe", "spirl"):  # These do not resume exactly.
         expected = train(trainer, settings, run)
         stop_at_first_checkpoint(run)
-    dataset.append()
+    for dataset in datasets:
+        dataset.append()
     assert_same(train(trainer, settings, run), expected)
 
 
