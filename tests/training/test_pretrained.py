@@ -3,6 +3,7 @@
 The expected values are those of timm 1.0.32 and transformers 4.57.6.
 """
 
+import functools
 import shutil
 import sys
 
@@ -97,14 +98,18 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize("rate", [0, 1e-5])
 @pytest.mark.parametrize(
     ("kind", "model", "size"),
-    [("resnet18_imagenet", hub.RESNET18, 64), ("dinov2_small", hub.DINOV2_SMALL, 28)],
+    [("resnet18_imagenet", hub.RESNET18, 16), ("dinov2_small", hub.DINOV2_SMALL, 28)],
 )
 def test_a_backbone_is_frozen_or_has_its_own_rate_and_a_checkpoint_holds_it(
-    tmp_path, data, kind, model, size, rate
+    tmp_path, monkeypatch, data, kind, model, size, rate
 ):
+    """Two stages or two blocks hold every kind of layer. The tests above run the whole models."""
+    shallow = functools.partial(DINOv2, depth=2)
+    monkeypatch.setattr("trackway.policies.networks.pretrained_encoders.DINOv2", shallow)
     (folder := tmp_path / "weights").mkdir()
     shutil.copy(weights_file(model), folder)
     encoder = {"kind": kind, "weights": str(folder), "learning_rate": rate}
+    encoder |= {"stages": 2} if model == hub.RESNET18 else {}
     optimizer = {"learning_rate": 1e-2, "weight_decay": 0, "schedule": "constant"}
     params = trained(tmp_path / "run", data, encoder, size, optimizer=optimizer)["encoder_0"]
     published = published_backbone(PretrainedConfig(kind), params["backbone"])
