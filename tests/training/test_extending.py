@@ -24,6 +24,7 @@ from trackway.config import parse, to_json_data, with_later_defaults
 from trackway.policies.networks.heads import RegressionHead
 from trackway.registry import ENCODERS, GOAL_SAMPLERS, HEADS, NETWORKS
 from train.bc import BCConfig
+from train.common.cli import parse_command
 from train.common.feeding import on_devices
 from train.distributed.sharding import Placement
 
@@ -163,6 +164,17 @@ def test_a_taken_name_and_unfrozen_settings_are_refused():
         trackway.register_encoder("conv", WidthConfig)(Wide)
     with pytest.raises(TrackwayError, match="frozen=True"):
         trackway.register_head("mine", dataclasses.make_dataclass("Loose", []))
+
+
+def test_a_kind_with_a_dot_is_a_users_and_no_built_in_one_can_take_its_name():
+    for registry in (ENCODERS, HEADS, NETWORKS, GOAL_SAMPLERS):
+        ours = [
+            kind for kind, build in registry.items() if build.__module__.startswith("trackway.")
+        ]
+        assert ours and not any("." in kind for kind in ours)
+    trackway.register_encoder("lab.conv", dataclasses.make_dataclass("Lab", [], frozen=True))(Wide)
+    config, _ = parse_command("bc", BCConfig, ["--config.network.encoder=lab.conv"])
+    assert to_json_data(config.network.encoder) == {"kind": "lab.conv"}
 
 
 @dataclasses.dataclass(frozen=True)
