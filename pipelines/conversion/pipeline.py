@@ -19,13 +19,15 @@ from apache_beam.options.pipeline_options import (
     StandardOptions,
     TestOptions,
 )
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import create_runner
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from pipelines.conversion.dataflow_options import prepare_options
 from pipelines.conversion.dataflow_package import staged_requirements
 from pipelines.conversion.dataflow_record import JobRecord
 from pipelines.conversion.options import copy_options
-from pipelines.conversion.processes import run_with_worker_processes
+from pipelines.conversion.processes import run_with_worker_processes, worker_command
 from pipelines.conversion.work import Planned, Task
 from pipelines.conversion.worker import Assignment, Job, Worker, assignments
 from trackway.buckets import is_remote
@@ -88,6 +90,7 @@ class Launch:
                 f"Beam cannot start the runner '{name}' ({error}). Check its name. For Dataflow, "
                 f"run: {install_command('dataflow')}"
             ) from None
+        self._is_default_runner = runner is None and type(self.runner) is FnApiRunner
         # Everything a worker runs is importable or inside the job.
         self.options.view_as(SetupOptions).save_main_session = False
         if self._is_dataflow:
@@ -195,8 +198,8 @@ class Launch:
             TrackwayError: The job was refused, failed or was cancelled, or contact was lost.
         """
 
-        def start() -> Any:
-            pipeline = beam.Pipeline(self.runner, self.options)
+        def start(runner: Any = self.runner, options: Any = self.options) -> Any:
+            pipeline = beam.Pipeline(runner, options)
             build(pipeline)
             return pipeline.run()
 
@@ -208,7 +211,7 @@ class Launch:
             self._choose_local_workers(workers, size, locations)
         try:
             if self.options.view_as(DirectOptions).direct_running_mode == "multi_processing":
-                run_with_worker_processes(start)
+                run_with_worker_processes(lambda: start(*self._with_worker_command()))
             else:
                 start().wait_until_finish()
         except TrackwayError:
@@ -229,6 +232,15 @@ class Launch:
             is_private = "memory://" in " ".join(locations)  # to this process
             use_threads = size < _BYTES_WORTH_A_PROCESS or is_private
             direct.direct_running_mode = "multi_threading" if use_threads else "multi_processing"
+
+    def _with_worker_command(self) -> tuple[Any, Any]:
+        """The runner and the options with which to start worker processes."""
+        if not self._is_default_runner:
+            return self.runner, self.options
+        options = copy_options(self.options)
+        # In any of its modes, Beam would replace this environment or warn of the workers' number.
+        options.view_as(DirectOptions).direct_running_mode = None
+        return FnApiRunner(SubprocessSDKEnvironment.from_command_string(worker_command())), options
 
     def _run_on_dataflow(self, start: Callable[[], Any], record: AnyPath | None) -> None:
         from pipelines.conversion.dataflow import run_job

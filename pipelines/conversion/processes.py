@@ -4,6 +4,8 @@ import contextlib
 import logging
 import os
 import queue
+import shlex
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,19 @@ from trackway.errors import TrackwayError
 
 _WORKER_MODULE = "apache_beam.runners.worker.sdk_worker_main"
 _WORKER_THREAD = "run_worker"  # Beam's thread that waits for one process, and raises if it fails
+
+
+def worker_command() -> str:
+    """Beam's own command for a worker, but quoted for the shell, and with a root handler in place.
+
+    Without its GCP packages, importing Beam logs a warning. That would give the root logger a
+    handler, which then prints every line that the worker logs.
+    """
+    code = (
+        "import logging, runpy; logging.root.addHandler(logging.NullHandler()); "
+        f"runpy.run_module('{_WORKER_MODULE}', run_name='__main__', alter_sys=True)"
+    )
+    return shlex.join([sys.executable, "-c", code])
 
 
 def run_with_worker_processes(run: Callable[[], Any]) -> None:
@@ -43,7 +58,7 @@ def run_with_worker_processes(run: Callable[[], Any]) -> None:
     worker_log.addFilter(_is_worth_showing)
     earlier = psutil.Process().children(recursive=True)
     threading.excepthook = on_thread_error
-    # Workers start with `python -m`, so a `pipelines.py` in the working folder would shadow ours.
+    # Workers start with `python -c`, so a `pipelines.py` in the working folder would shadow ours.
     had_safe_path = "PYTHONSAFEPATH" in os.environ
     os.environ.setdefault("PYTHONSAFEPATH", "1")
     try:

@@ -1,10 +1,12 @@
 """One pipeline on every runner, with a user's own reader, and with remote paths."""
 
+import re
+
 import fsspec
 import pytest
 
 from pipelines.sources.formats import shipped_formats
-from tests.support import convert, read_episodes, run
+from tests.support import convert, demo, read_episodes, run, write_demos
 from tests.support.recordings import BUILDER, READER, write_recordings
 from tests.support.samples import SAMPLES, SETTINGS
 from trackway import TrackwayError
@@ -44,6 +46,25 @@ def test_the_documented_reader_runs_in_worker_processes_started_elsewhere(tmp_pa
     )
     assert len(list(tmp_path.glob("*.pid"))) == 3
     assert_recordings(tmp_path / "out", 6, jpegs)
+
+
+@pytest.mark.long
+def test_worker_processes_print_none_of_beams_logs_where_its_gcp_packages_are_absent(tmp_path):
+    write_demos(tmp_path / "demos.hdf5", [demo(5, seed) for seed in range(4)])
+    (tmp_path / "apitools.py").write_text("raise ImportError")
+    printed = run(
+        *(
+            "trackway",
+            "convert",
+            tmp_path / "demos.hdf5",
+            tmp_path / "out",
+            "--config.shard_bytes=1",
+        ),
+        *("--", "--direct_running_mode=multi_processing", "--direct_num_workers=2"),
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+    assert "4 episodes" in printed.stdout
+    assert not re.search("INFO|WARNING", printed.stderr), printed.stderr
 
 
 @pytest.mark.long
