@@ -57,9 +57,8 @@ class Store:
     def nodes(self, path: str = "") -> Iterator[tuple[str, bool]]:
         """Each group and array from `path` down, with whether it is an array."""
         folder = self._folder / path if path else self._folder
-        if (folder / ".zarray").exists() or self._json(path, "zarr.json").get(
-            "node_type"
-        ) == "array":
+        is_v2_array = (folder / ".zarray").exists()
+        if is_v2_array or self._json(path, "zarr.json").get("node_type") == "array":
             yield path, True
             return
         yield path, False

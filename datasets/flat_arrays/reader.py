@@ -15,8 +15,9 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
-from pipelines.conversion.frames import encoded_frames
 from pipelines.sources import BadSource, Entry, Episode, conventions, flat, hdf5, natural_order
+from pipelines.sources.encoded import encoded_frames
+from pipelines.sources.listing import is_hidden
 from pipelines.sources.notes import Notes, from_values, is_named, read_settings, unread
 from pipelines.sources.npz import npy_contents, npz_contents
 from pipelines.sources.reader import Column
@@ -164,7 +165,7 @@ class FlatArraysReader(hdf5.Hdf5Reader, flat.FlatReader):
         return not is_excluded and len(array.shape) == 1 and encoded_frames(array) is not None
 
     def _folder_contents(self) -> tuple[dict[str, Column], Notes]:
-        names = [name for name in files_under(self.path) if "/." not in f"/{name}"]
+        names = [name for name in files_under(self.path) if not is_hidden(name)]
         # A folder below that has such arrays too is a source in its own right.
         inner = {posixpath.dirname(n) for n in names if posixpath.basename(n) in self.markers}
         prefixes = tuple(f"{folder}/" for folder in inner - {"", *self.field_folders})

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipelines.sources import BadSource
+from pipelines.sources.listing import is_hidden
 from trackway.buckets import files_under
 from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.files import AnyPath
@@ -23,9 +24,9 @@ def check(path: AnyPath) -> AnyPath:
 
 
 def visible(folder: AnyPath, suffix: str = "") -> list[str]:
-    """Files at any depth, without the `._name` shadows that macOS leaves."""
+    """Files at any depth, without the hidden ones."""
     names = files_under(folder) if folder.exists() else []
-    return [name for name in names if name.endswith(suffix) and "/." not in f"/{name}"]
+    return [name for name in names if name.endswith(suffix) and not is_hidden(name)]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from trackway.files import AnyPath
 
 _REQUIRED = {"observations", "actions", "terminals"}
 _MADE_BY_THE_LOADER = {"valids", "masks", "next_observations", "rewards"}
+_OF_OTHER_FORMATS = {"reward", "rewards", "next_obs", "next_observations", "timeouts"}
 
 
 class OgbenchReader(flat.FlatReader):
@@ -29,18 +30,10 @@ class OgbenchReader(flat.FlatReader):
     def recognises(self) -> bool:
         arrays = self._contents[0]
         names = arrays.keys()
-        # With `valids` it is the loader's output, which `describe` refuses with the reason.
-        ordinary = {
-            "reward",
-            "rewards",
-            "next_obs",
-            "next_observations",
-            "timeouts",
-            *flat.LOGGERS_FLAGS,
-        }
         if not names >= _REQUIRED or arrays["observations"].shape[0] > arrays["actions"].shape[0]:
             return False
-        return "valids" in names or not names & ordinary
+        # With `valids` it is the loader's output, which `describe` refuses with the reason.
+        return "valids" in names or not names & (_OF_OTHER_FORMATS | flat.LOGGERS_FLAGS)
 
     def describe(self) -> flat.Table:
         arrays, notes = self._contents

@@ -21,9 +21,8 @@ def check_stamps(
     if not stamped:
         raise BadSource(f"No chosen topic has a header with a stamp other than zero. {_REMEDY}")
     for stream, presences in series.items():
-        if (
-            setback := max(presence.setback for presence in presences.values())
-        ) > _MOST_DISAGREEMENT:
+        setback = max(presence.setback for presence in presences.values())
+        if setback > _MOST_DISAGREEMENT:
             raise BadSource(
                 f"The header stamps of {stream.topic} run backwards by {setback / SECOND:.3g} s. {_REMEDY}"
             )

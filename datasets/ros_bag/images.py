@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 
 from pipelines.sources import BadSource
+from pipelines.sources.encoded import JPEG, JPEG_END, PNG, decode_unchanged
 
 RAW, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
 
-_JPEG, _JPEG_END, _PNG = b"\xff\xd8", b"\xff\xd9", b"\x89PNG"
 _DEPTH_HEADER = struct.Struct("<4xff")
 # OpenCV names a Bayer pattern from its second row and column, and ROS from its first.
 _BAYER = {
@@ -82,15 +82,15 @@ def _compressed(message: Any) -> np.ndarray | bytes:
     data, words = message.data.tobytes(), message.format.lower().replace(";", " ").split()
     is_rvl = words[-1:] == ["rvl"]
     # The header of compressed depth may hold anything, even another format's first bytes.
-    if is_rvl or data.startswith(_PNG, _DEPTH_HEADER.size):
+    if is_rvl or data.startswith(PNG, _DEPTH_HEADER.size):
         return _depth(data, is_rvl, is_inverse="32fc1" in words)
-    if data.startswith(_JPEG):
+    if data.startswith(JPEG):
         if any(word.startswith("bayer_") for word in words):
             return _demosaic(data, words[0])
         # Some cameras send their whole buffer, with whatever follows the picture.
-        end = data.rfind(_JPEG_END)
-        return data if end < 0 else data[: end + len(_JPEG_END)]
-    if data.startswith(_PNG):
+        end = data.rfind(JPEG_END)
+        return data if end < 0 else data[: end + len(JPEG_END)]
+    if data.startswith(PNG):
         return _demosaic(data, words[0]) if words and words[0].startswith("bayer_") else data
     raise BadSource(
         f"A frame in the format '{message.format}' is no JPEG, PNG or compressed depth. "
@@ -99,7 +99,7 @@ def _compressed(message: Any) -> np.ndarray | bytes:
 
 
 def _demosaic(data: bytes, encoding: str) -> np.ndarray | bytes:
-    pixels, conversion = _decode(data), _ENCODINGS.get(encoding, ("", 0, None))[2]
+    pixels, conversion = decode_unchanged(data), _ENCODINGS.get(encoding, ("", 0, None))[2]
     if pixels.ndim == 3 or conversion is None:  # The publisher has done it.
         return data
     return _eight_bits(cv2.cvtColor(pixels, conversion))
@@ -111,19 +111,12 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
 
 def _depth(data: bytes, is_rvl: bool, is_inverse: bool) -> np.ndarray:
     body = data[_DEPTH_HEADER.size :]
-    pixels = _decode_rvl(body) if is_rvl else _decode(body)
+    pixels = _decode_rvl(body) if is_rvl else decode_unchanged(body)
     if not is_inverse:
         return pixels
     scale, shift = _DEPTH_HEADER.unpack_from(data)
     with np.errstate(divide="ignore"):
         return np.where(pixels > 0, scale / (pixels.astype(np.float32) - shift), np.float32(0))
-
-
-def _decode(data: bytes) -> np.ndarray:
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise BadSource("A frame cannot be decoded. Repair or remove the bag")
-    return pixels
 
 
 def _decode_rvl(data: bytes) -> np.ndarray:

@@ -93,12 +93,8 @@ class McapPart(ChunkedPart):
         return io.BytesIO(stream.read(size)), 0
 
     def read_messages(self, stream: IO[bytes], offsets: list[int]) -> Iterator[bytes]:
-        seek, read, unpack, head = (
-            stream.seek,
-            stream.read,
-            _MESSAGE_HEAD.unpack,
-            _MESSAGE_HEAD.size,
-        )
+        seek, read = stream.seek, stream.read
+        unpack, head = _MESSAGE_HEAD.unpack, _MESSAGE_HEAD.size
         end = seek(0, io.SEEK_END)
         for offset in offsets:
             seek(offset)

@@ -20,9 +20,8 @@ METADATA = "metadata.yaml"
 
 # `rosbag record -o` puts the time at which it began each part before the part's number.
 _NUMBERED = re.compile(r"(.*?)(?:_?\d{4}(?:-\d\d){5})?_(\d+)\.[a-zA-Z3.]+")
-_SEAM = (
-    SECOND // 4
-)  # Changing files takes a recorder less time than this, and restarting takes more.
+# Changing files takes a recorder less time than this, and restarting takes more.
+_SEAM = SECOND // 4
 
 
 class _Span(NamedTuple):
@@ -33,7 +32,7 @@ class _Span(NamedTuple):
 
 
 def listed_parts(folder: AnyPath) -> list[str]:
-    """The names that a rosbag2 folder's metadata gives, in order. None if it has no such file."""
+    """The names that a rosbag2 folder's metadata gives, in order. Empty if it has no such file."""
     try:
         # The other entries are long, and the parser is slow.
         text = (folder / METADATA).read_text("utf-8", "replace")
@@ -103,32 +102,24 @@ class Split:
         return [on_disk(name) for name in listed_parts(self._folder)]
 
     def _read_series(self) -> dict[int, str]:
-        series: dict[int, str] = {}
-        for name in names_in(self._folder):
-            numbered = _NUMBERED.fullmatch(name) if name.startswith(self._stem) else None
-            if numbered and numbered[1] == self._stem and name not in self._listed:
-                if container_of(name) != container_of(self._name):
-                    continue
-                if int(numbered[2]) in series:
-                    return self._run_by_date()
-                series[int(numbered[2])] = name
-        return series
-
-    def _run_by_date(self) -> dict[int, str]:
-        """Where recordings differ only by their dates, each is a run of rising numbers."""
+        """The unlisted files that are named as this one is, by their numbers."""
+        alike = [
+            (int(numbered[2]), name)
+            for name in sorted(names_in(self._folder))
+            if name.startswith(self._stem) and name not in self._listed
+            if (numbered := _NUMBERED.fullmatch(name)) and numbered[1] == self._stem
+            if container_of(name) == container_of(self._name)
+        ]
+        if len(series := dict(alike)) == len(alike):
+            return series
+        # Where recordings differ only by their dates, each is a run of rising numbers.
         run: dict[int, str] = {}
-        for name in sorted(names_in(self._folder)):
-            numbered = _NUMBERED.fullmatch(name)
-            if not numbered or (numbered[1], container_of(name)) != (
-                self._stem,
-                container_of(self._name),
-            ):
-                continue
-            if run and int(numbered[2]) <= max(run):
+        for number, name in alike:
+            if run and number <= max(run):
                 if self._name in run.values():
                     break
                 run = {}
-            run[int(numbered[2])] = name
+            run[number] = name
         return run
 
     def _continues(self, number: int) -> bool:

@@ -6,6 +6,7 @@ from pipelines.conversion import frames
 from pipelines.conversion.selection import Chosen, SettingMismatch
 from pipelines.conversion.settings import Settings
 from pipelines.sources import grids
+from pipelines.sources.encoded import encoded_frames
 from pipelines.sources.reader import Frames, Numbers
 
 
@@ -13,7 +14,7 @@ def settle(name: str, selected: Chosen, settings: Settings, warnings: list[str])
     """The field, with a column of which `frames.is_camera` gives the right answer."""
     column = selected.column
     if len(getattr(column, "shape", ())) in (1, 2):
-        if (encoded := frames.encoded_frames(column)) is None:
+        if (encoded := encoded_frames(column)) is None:
             return selected
         if settings.for_camera(name).encoding == "numbers":
             return selected

@@ -13,6 +13,7 @@ from PIL import Image
 from pipelines.conversion.selection import SettingMismatch
 from pipelines.conversion.settings import ImageSettings, Limits
 from pipelines.sources.columns import rows_per_block
+from pipelines.sources.encoded import JPEG, JPEG_END, PNG, PNG_END, decode_unchanged
 from pipelines.sources.reader import BadSource, Column, Frames, Numbers
 from trackway.data.images import frames
 from trackway.data.storage.schema import Field
@@ -23,9 +24,7 @@ _MOST_FRAMES_AT_ONCE = 32
 _LEAST_PHOTOGRAPH_SIDE = 32  # Smaller "frames" are usually grids of codes.
 _FLIP_CODES = {"vertical": 0, "horizontal": 1, "rotate_180": -1}
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
-_ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
-_JPEG, _PNG, _TIFFS = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", (b"II*\0", b"MM\0*")
-_LEAST_ENCODED_BYTES = 64
+_ENDINGS = {"jpeg": JPEG_END, "png": PNG_END}
 
 
 def is_camera(column: Column) -> bool:
@@ -47,42 +46,10 @@ def is_camera(column: Column) -> bool:
     return min(shape[:2]) >= 16 and (is_depth if shape[2] == 1 else dtype.kind == "f")
 
 
-def encoded_frames(column: Column) -> Frames | None:
-    """The images in a column of strings or of rows of bytes, if that is what it holds."""
-    count, shape, dtype = column.shape[0], column.shape[1:], np.dtype(column.dtype)
-    is_strings = dtype.kind in "SOV" and shape in ((), (1,)) and dtype.names is None
-    is_rows = dtype.kind in "ui" and dtype.itemsize == 1 and shape >= (_LEAST_ENCODED_BYTES,)
-    if not count or not (is_strings or is_rows):
-        return None
-
-    def cells(start: int, stop: int) -> list[bytes]:
-        block = np.asarray(column[start:stop])
-        if block.dtype != object:  # As an item, a string would lose its last zeros.
-            return [block[row : row + 1].tobytes() for row in range(len(block))]
-        return [_as_bytes(cell) for cell in block.ravel()]
-
-    def read() -> Iterator[bytes]:
-        # One at a time, because a final observation may be padded to another width.
-        return (cell for row in range(count) for cell in cells(row, row + 1))
-
-    # A camera that started late has an empty first frame, which must be refused as such.
-    samples = (cell for row in (0, count - 1) for cell in cells(row, row + 1))
-    sample = next((cell for cell in samples if cell.strip(b"\0")), b"")
-    return Frames(count, read) if sample.startswith((_JPEG, _PNG, *_TIFFS)) else None
-
-
-def _as_bytes(cell: Any) -> bytes:
-    if isinstance(cell, dict):  # as Hugging Face's Parquet files hold an image
-        cell = cell.get("bytes")
-    if isinstance(cell, np.ndarray) and cell.dtype.itemsize == 1:
-        return cell.tobytes()
-    return bytes(cell) if isinstance(cell, bytes | bytearray) else b""
-
-
 def _unpadded(frame: bytes) -> bytes:
     """Without the run of one byte that fills it to a column's width."""
-    ending = _ENDINGS["png" if frame.startswith(_PNG) else "jpeg"]
-    if frame.endswith(ending) or not frame.startswith((_JPEG, _PNG)):
+    ending = _ENDINGS["png" if frame.startswith(PNG) else "jpeg"]
+    if frame.endswith(ending) or not frame.startswith((JPEG, PNG)):
         return frame
     return frame.rstrip(frame[-1:])
 
@@ -138,10 +105,8 @@ class FrameEncoder:
         )
         if unchanged and stored.dtype == "uint8":
             return stored, frame
-        pixels = cv2.imdecode(np.frombuffer(frame, np.uint8), cv2.IMREAD_UNCHANGED)
-        if pixels is None:
-            raise BadSource("A frame cannot be decoded. Repair or remove the episode")
-        return self._encode_pixels(np.atleast_3d(pixels), encoding or stored.encoding, is_bgr=True)
+        pixels = np.atleast_3d(decode_unchanged(frame))
+        return self._encode_pixels(pixels, encoding or stored.encoding, is_bgr=True)
 
     def inspect(self, frame: bytes) -> Field:
         """Read an encoded frame's header alone. The dtype is "other" unless it can be copied."""
@@ -156,8 +121,8 @@ class FrameEncoder:
             raise BadSource(
                 "A frame is no sound JPEG, PNG or TIFF. Repair or remove the episode"
             ) from None
-        encoding = "jpeg" if frame.startswith(_JPEG) else "png"
-        can_be_copied = frame.startswith((_JPEG, _PNG))
+        encoding = "jpeg" if frame.startswith(JPEG) else "png"
+        can_be_copied = frame.startswith((JPEG, PNG))
         if can_be_copied and not frame.endswith(_ENDINGS[encoding]):
             raise BadSource(f"A {image.format} frame is cut short. Repair or remove the episode")
         _check_side(image.size, self._limits)

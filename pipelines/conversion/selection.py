@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipelines.conversion.settings import Settings
+from pipelines.conversion.columns import DERIVED_KEYS
+from pipelines.conversion.settings import LANGUAGE, Settings
 from pipelines.sources.columns import row_count
 from pipelines.sources.reader import BadSource, Column, Episode, Frames
 from trackway.data.storage.schema import TIMESTAMP
 from trackway.trees import flatten
 
 _OWN_KEYS = {"observation", "action", "reward", "discount", "is_first", "is_last", "is_terminal"}
-_OWN_KEYS |= {"action_chunk", "action_chunk_mask", "delta", "delta_mask", "language_instruction"}
+_OWN_KEYS |= {*DERIVED_KEYS, LANGUAGE}
 
 
 class SettingMismatch(BadSource):
@@ -56,7 +57,7 @@ def select(episode: Episode, settings: Settings, keeps_extra: bool) -> Selection
     exclusions = {pattern: _matches(pattern, as_observation) for pattern in settings.exclude}
     excluded = {name for names in exclusions.values() for name in names}
     idle = {pattern for pattern, names in exclusions.items() if not names}
-    idle -= {"language_instruction", *episode.not_stored}
+    idle -= {LANGUAGE, *episode.not_stored}
     idle -= set() if episode.timestamps is None else {TIMESTAMP}
 
     action_names = _match(settings.action, as_action, "action") if settings.action else list(acted)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from pipelines.sources.listing import Listing
+from pipelines.sources.listing import Listing, is_hidden
 from pipelines.sources.reader import Reader
 
 log = logging.getLogger("trackway.convert")
@@ -61,7 +61,7 @@ def report_unread(listing: Listing, reader: type[Reader], format_name: str) -> N
     lost = [
         f"{name} {why}"
         for name, why in sorted(listing.unreachable.items())
-        if name not in sources and "/." not in f"/{name}"
+        if name not in sources and not is_hidden(name)
     ]
     if lost:
         log.warning("Not read: %s.", _first_few(lost))
@@ -72,7 +72,7 @@ def report_unread(listing: Listing, reader: type[Reader], format_name: str) -> N
     if others := [
         name
         for name in listing.names
-        if name.lower().endswith(suffixes) and name not in taken and "/." not in f"/{name}"
+        if name.lower().endswith(suffixes) and name not in taken and not is_hidden(name)
         if str(listing.locate(name)) not in beside
     ]:
         log.warning("Not read, as no part of %s: %s.", format_name, _first_few(others))

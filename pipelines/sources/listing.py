@@ -28,6 +28,11 @@ def absolute(location: Any) -> AnyPath:
     return Path(os.path.abspath(path)) if isinstance(path, Path) else path
 
 
+def is_hidden(name: str) -> bool:
+    """Whether it is a dot file, such as macOS's `._name` shadows, or lies in a dot folder."""
+    return "/." in f"/{name}"
+
+
 class Listing:
     """Names are relative to `root`, so they do not change when the source is moved."""
 
@@ -93,8 +98,7 @@ class Listing:
             prefix = "" if folder == "." else f"{folder}/"
             inside = {n.removeprefix(prefix): self._files[n] for n in self.files_of(folder)}
             stamps[folder] = fingerprint(inside)
-        # Dot files include the `._name` shadows that macOS leaves beside real ones.
-        visible = [name for name in stamps if name == "." or "/." not in f"/{name}"]
+        visible = [name for name in stamps if name == "." or not is_hidden(name)]
         return {name: stamps[name] for name in sorted(visible, key=natural_order)}
 
     def versions(self, names: Iterable[str]) -> dict[str, str]:
