@@ -81,8 +81,6 @@ class MinariReader(hdf5.Hdf5Reader):
         for key in arrays.keys() & self._shapes.keys():
             arrays[key] = _restore(arrays[key], self._shapes[key])
         names = group(arrays, "observations")
-        if "state" in names and isinstance(arrays[names["state"]], Frames):
-            names = {"image": names["state"]}
         observation = {field: arrays.pop(key) for field, key in names.items()}
         action = {
             key: arrays.pop(key)

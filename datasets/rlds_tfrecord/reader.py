@@ -9,6 +9,7 @@ import numpy as np
 
 from pipelines.conversion.columns import DERIVED_KEYS
 from pipelines.sources import BadSource, Entry, Episode, Frames, Numbers, Reader
+from pipelines.sources.encoded import decode_unchanged
 from pipelines.sources.exported import EXPORT_FORMAT
 from pipelines.sources.flat import group
 from trackway.data.storage import examples, records, schema
@@ -111,8 +112,10 @@ class RldsReader(Reader):
                 )
         timestamps = steps.pop(schema.TIMESTAMP) if self._has_our_timestamps(steps) else None
         names = self._manifest.get("names", {})
+        if lone := stored.steps.get("observation"):
+            observation = {"image" if lone.is_image else "state": observation["observation"]}
         return Episode(
-            observation["observation"] if "observation" in stored.steps else observation,
+            observation,
             action or None,
             outcomes.get("reward"),
             terminated=bool(is_terminal[-1]),
@@ -214,7 +217,4 @@ def _column(values: Any, field: schema.Field) -> Any:
 
 def _decode_floats(png: bytes) -> np.ndarray:
     """TFDS keeps each float's four bytes as an RGBA pixel."""
-    pixels = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise BadSource("A frame cannot be decoded. Repair or remove the episode")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA).view(np.float32)
+    return cv2.cvtColor(decode_unchanged(png), cv2.COLOR_BGRA2RGBA).view(np.float32)

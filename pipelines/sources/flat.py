@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from pipelines.sources.columns import Buffered, Rows, comparable, differ, rows_per_block
 from pipelines.sources.notes import Notes, annotate, from_array, is_named, unread
-from pipelines.sources.reader import BadSource, Column, Entry, Episode, Reader, Request
+from pipelines.sources.reader import BadSource, Column, Entry, Episode, Frames, Reader, Request
 from trackway.config import Config
 from trackway.text import counted
 
@@ -353,5 +353,6 @@ def group(arrays: Mapping[str, Column], name: str | None) -> dict[str, str]:
     """Observation fields: the members of a group, or a lone array as `state` or `image`."""
     if name in arrays:
         assert name is not None
-        return {"image" if len(arrays[name].shape) == 4 else "state": name}
+        is_camera = isinstance(arrays[name], Frames) or len(arrays[name].shape) == 4
+        return {"image" if is_camera else "state": name}
     return {key.removeprefix(f"{name}/"): key for key in arrays if key.startswith(f"{name}/")}

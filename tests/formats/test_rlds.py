@@ -8,6 +8,7 @@ from pipelines.conversion.settings import Settings
 from pipelines.conversion.source import Rejected, Source
 from pipelines.sources.formats import Format
 from tests.support import assert_same, convert, demo, make_dataset, read_episodes
+from tests.support.arrays import read_source
 from tests.support.foreign import envlogger_rlds, sequences_rlds, varied_rlds, write_rlds
 from trackway import TrackwayError
 
@@ -43,6 +44,15 @@ def test_resizing_and_adding_features_keeps_everything_else(foreign, tmp_path):
             assert stored["robot"].decode() == original["episode_metadata"]["robot"]
             # RLDS calls the action at `is_last` invalid, so no chunk counts it.
             assert stored["action_chunk_mask"][-2:].tolist() == [[True, False], [False, False]]
+
+
+def test_an_observation_that_is_one_image_is_a_camera(tmp_path):
+    import tensorflow_datasets as tfds
+
+    features = {"observation": tfds.features.Image(shape=(8, 8, 1)), "action": np.int64}
+    episode = {"observation": np.zeros((3, 8, 8, 1), np.uint8), "action": np.arange(3)}
+    steps = read_source(write_rlds(tmp_path, features, {"train": [episode]})).first
+    assert steps.fields["observation/image"].is_image and steps.length == 3
 
 
 def test_our_own_output_converts_to_itself(tmp_path):

@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.support import convert, demo, read_episodes, smooth_frames, write_demos, write_hdf5
 from tests.support.aloha import write_aloha
+from tests.support.arrays import read_source
 from tests.support.samples import ROWS, flags, minari_episode, write_minari
 from trackway import TrackwayError
 
@@ -109,6 +110,17 @@ def jpeg(frame):
 
 def box(*shape):
     return {"type": "Box", "shape": shape}
+
+
+def test_minari_observation_that_is_one_jpeg_is_a_camera(tmp_path):
+    jpegs = [jpeg(frame) for frame in smooth_frames(9)]
+    write_minari(tmp_path, [minari_episode({})], box(48, 64, 3))
+    with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
+        file["episode_0"].pop("observations", None)
+        view = file.create_dataset("episode_0/observations", (9,), h5py.vlen_dtype(np.uint8))
+        for step, data in enumerate(jpegs):
+            view[step] = np.frombuffer(data, np.uint8)
+    assert read_source(tmp_path).first.columns["observation/image"] == jpegs
 
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
