@@ -9,16 +9,19 @@ from trackway.data.storage.schema import RATE_TOLERANCE
 from trackway.text import counted
 
 _GAP = 1.75  # usual intervals: jitter stays below this, and one dropped step does not
+_ROUNDING = 0.51  # usual intervals: a coarse clock writes 1/60 s as 0.02, 0.01, 0.02
 _FEWEST_INTERVALS = 4  # whose median may contradict a stated rate
 
 
 def usual_rate(seconds: np.ndarray) -> float | None:
-    """From the median interval, which a dropout does not move."""
+    """From the mean of the intervals near the median, which neither dropouts nor rounding move."""
     intervals = np.diff(seconds)
     intervals = np.sort(intervals[np.isfinite(intervals)])
     # np.median costs a short episode more than reading it does.
     middle = len(intervals) // 2
     usual = float(intervals[middle] + intervals[~middle]) / 2 if len(intervals) else 0.0
+    if len(near := intervals[np.abs(intervals - usual) < _ROUNDING * usual]):
+        usual = float(near.sum()) / len(near)
     return float(f"{1 / usual:.4g}") if usual > 0 else None
 
 

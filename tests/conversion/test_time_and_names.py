@@ -35,6 +35,14 @@ def assert_warns(warnings, text):
     assert [text in warning for warning in warnings] == ([True] if text else []), warnings
 
 
+@pytest.mark.parametrize(("fps", "decimals"), [(30, 2), (60, 2), (45, 2), (30, 3), (120, 3)])
+def test_rounded_timestamps_give_the_true_rate(fps, decimals):
+    seconds = np.round(np.arange(300) / fps, decimals)
+    assert timing.episode_rate(None, None, seconds) == (pytest.approx(fps, rel=2e-3), [])
+    assert timing.episode_rate(fps, None, seconds) == (fps, [])
+    assert timing.usual_rate(np.delete(seconds, range(100, 130))) == pytest.approx(fps, rel=4e-3)
+
+
 def test_an_unnamed_action_beside_a_reordered_state_is_named():
     first, second = (
         steps_of(action=np.zeros((8, 3)), names={"state": list(order)}) for order in ("abc", "cab")
