@@ -9,6 +9,8 @@ import numpy as np
 
 from pipelines.sources import BadSource
 
+EXACT_INTEGERS = 1 << 53  # float64 holds every one below this
+
 _NOTHING = ("", "nan", "na", "none", "null")
 
 

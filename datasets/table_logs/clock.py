@@ -60,10 +60,12 @@ def find_clock(
 ) -> Clock | None:
     """Of the columns in `names`, the first whose unit is certain, or else the likeliest."""
     longest = max(episodes, key=len)
+    fractions = {_fraction_of(name, columns) for name in names}
     clocks = [
         clock
         for name in names
         if columns[name].values.ndim == 1
+        and name not in fractions
         and (clock := _clock(name, columns, longest, unit, fps, is_only=len(names) == 1))
     ]
     return min(clocks, key=lambda c: (c.unit is None, c.warning is not None), default=None)
@@ -88,13 +90,18 @@ def _clock(
     if name == "date" or (re.fullmatch(_COUNTER, name) and not (unit and is_only)):
         return None
     if stated := unit or _unit_in(name):
-        stem = re.sub("secs?$", "", name)
-        parts = [n for n in columns if re.fullmatch(f"{re.escape(stem)}n(ano)?secs?", n)]
-        return Clock(name, cells, stated, None, columns[parts[0]] if parts else None)
+        fraction = _fraction_of(name, columns)
+        return Clock(name, cells, stated, None, columns[fraction] if fraction else None)
     intervals = np.diff(_since_start(cells.take(rows)))
     if not (intervals := intervals[intervals > 0]).size:
         return None
     return _without_a_unit(name, cells, float(np.median(intervals)), fps)
+
+
+def _fraction_of(name: str, names: Iterable[str]) -> str | None:
+    """`stamp.nanosec`, for `stamp.sec`."""
+    stem = re.escape(re.sub("secs?$", "", name))
+    return next((other for other in names if re.fullmatch(f"{stem}n(ano)?secs?", other)), None)
 
 
 def _without_a_unit(name: str, cells: Cells, interval: float, fps: float | None) -> Clock | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipelines.sources import BadSource
 
-from .cells import Cells
+from .cells import EXACT_INTEGERS, Cells
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u202f": " ", "\u2019": "'"})
@@ -21,7 +21,6 @@ _PATTERNS = {
     for mark, group in _OTHER_MARK.items()
 }
 _LIST = re.compile(r"\[[][\s.+-]*\d[][\d\s.,eE+-]*\]")
-_EXACT_INTEGERS = 1 << 53
 
 
 def is_number(cell: str) -> bool:
@@ -61,7 +60,7 @@ def _plain(cells: np.ndarray) -> np.ndarray | None:
     if (np.strings.find(cells, "_") >= 0).any():  # Python reads the id 1_000 as a number.
         return None
     if (
-        (np.abs(values) >= _EXACT_INTEGERS).any()
+        (np.abs(values) >= EXACT_INTEGERS).any()
         and np.strings.isdigit(cells).all()
         and values.max() < 1 << 63
     ):

@@ -28,23 +28,26 @@ Row = tuple[int, list[str]]  # a line number, and its cells
 
 def read_delimited(
     data: bytes, options: Any, keeps_text: Callable[[str], bool]
-) -> tuple[dict[str, Cells], list[str]]:
-    """The columns, and the names of the empty ones."""
+) -> tuple[dict[str, Cells], list[str], np.ndarray]:
+    """The columns, the names of the empty ones, and the rows that follow a repeated header."""
     text = _decode(data, options.encoding).rstrip("\x1a")
-    text = unicodedata.normalize("NFC", text).replace(
-        "\u00a0", " "
-    )  # Equal to the eye, so equal here.
+    # What is equal to the eye is equal here.
+    text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     hint = re.match(r'"?sep=(.)"?\s*[\r\n]', text, re.IGNORECASE)
     separator = options.separator or (hint[1] if hint else _find_separator(text))
     sample = list(itertools.islice(_rows(text, separator), _ROWS_SAMPLED))
     header_line, header = _find_header(sample, options.header_line)
     names = [column_name(cell, number) for number, cell in enumerate(header)]
-    body = (
-        row
-        for row in _rows(text, separator)
-        if row[0] > header_line and row[1] != header  # Joined files repeat their header.
-    )
-    lines, texts = _by_column(body, len(names))
+    repeats: list[int] = []
+
+    def body() -> Iterator[Row]:
+        for line, cells in _rows(text, separator):
+            if cells == header:  # Joined files repeat it.
+                repeats.append(line)
+            elif line > header_line:
+                yield line, cells
+
+    lines, texts = _by_column(body(), len(names))
     filled = [
         (name, cells) for name, cells in zip(names, texts, strict=True) if (cells != "").any()
     ]
@@ -54,7 +57,7 @@ def read_delimited(
         if keeps_text(name):
             columns[name] = dataclasses.replace(columns[name], texts=cells.copy())
     empty = [name for name, cell in zip(names, header, strict=True) if cell and name not in columns]
-    return columns, empty
+    return columns, empty, lines.searchsorted(repeats)
 
 
 def _decode(data: bytes, encoding: str | None) -> str:

@@ -11,7 +11,7 @@ from pipelines.sources import natural_order
 from .cells import Cells
 
 _BOOKKEEPING = (
-    r"(.*[._])?(time|timestamp|stamp|log_?probs?|is_pad|rewards?|returns?)([._](s|ms|us|ns))?"
+    r"(.*[._])?(time|timestamp|stamp|seq|log_?probs?|is_pad|rewards?|returns?)([._](s|ms|us|ns))?"
     r"|(episode|ep|reward|infos?)[._].*|action_mask"
 )
 _UNIX_TIME = 1e9

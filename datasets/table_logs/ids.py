@@ -9,9 +9,7 @@ import numpy as np
 
 from pipelines.sources import BadSource
 
-from .cells import Cells
-
-_EXACT_INTEGERS = 1 << 53
+from .cells import EXACT_INTEGERS, Cells
 
 
 def labels(cells: Cells, column: str, warnings: list[str]) -> list[str]:
@@ -35,7 +33,7 @@ def labels(cells: Cells, column: str, warnings: list[str]) -> list[str]:
                 "Correct or delete it",
                 column,
             )
-        is_inexact = isinstance(value, float) and not abs(value) < _EXACT_INTEGERS
+        is_inexact = isinstance(value, float) and not abs(value) < EXACT_INTEGERS
         spellings[text if is_inexact else _plain(value)].append(text)
     names: dict[str, str] = {}
     for number, alike in spellings.items():

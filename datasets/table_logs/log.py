@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipelines.sources import BadSource, flat
+from pipelines.sources.encoded import JPEG, PNG
 from trackway.data.storage.records import refuse_lfs_pointer
 from trackway.files import AnyPath
 
@@ -33,20 +34,21 @@ _ROLES = {
     r"|(is_)?success|first|last|discount|seed|task_index",
 }
 _PARALLEL = ("env", "worker")
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 class Log:
     def __init__(self, path: AnyPath, options: Any, warnings: list[str]) -> None:
         self._options, self._warnings = options, warnings
         self.empty: list[str] = []
+        self._after_headers = np.empty(0, int)
         refuse_lfs_pointer(path)
         if path.name.lower().endswith(".parquet"):
             from .parquet import read_parquet  # Arrow is slow to import.
 
             self.columns = read_parquet(path)
         else:
-            self.columns, self.empty = read_delimited(path.read_bytes(), options, self._keeps_text)
+            parsed = read_delimited(path.read_bytes(), options, self._keeps_text)
+            self.columns, self.empty, self._after_headers = parsed
         self.rows = len(next(iter(self.columns.values())).values)
         self.roles = self._roles()
         self.has_episode_ids = not all(name.startswith(_PARALLEL) for name in self.roles["episode"])
@@ -81,6 +83,10 @@ class Log:
             roles = {r: [name for name in names if name not in named] for r, names in roles.items()}
             roles[role] = named
         return roles
+
+    def spans_a_header(self, rows: np.ndarray) -> bool:
+        """Whether the file repeats its header between the first of these rows and the last."""
+        return bool(((rows[0] < self._after_headers) & (self._after_headers <= rows[-1])).any())
 
     def successor(self, name: str) -> str | None:
         """The column that holds this one's value at the next step."""
@@ -157,4 +163,4 @@ class Log:
 
 
 def is_camera(cells: Cells) -> bool:
-    return isinstance(first := cells.values[0], bytes) and first.startswith(_IMAGE_STARTS)
+    return isinstance(first := cells.values[0], bytes) and first.startswith((JPEG, PNG))

@@ -24,7 +24,8 @@ def read_parquet(path: AnyPath) -> dict[str, Cells]:
 
 
 def _cells(column: Any, name: str) -> Cells:
-    if pa.types.is_decimal(column.type):
+    # A flag may be missing beside a final observation, and NumPy's booleans cannot be.
+    if pa.types.is_decimal(column.type) or (pa.types.is_boolean(column.type) and column.null_count):
         column = column.cast(pa.float64())
     try:
         if not (column.null_count and pa.types.is_nested(column.type)):

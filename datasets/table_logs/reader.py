@@ -134,12 +134,17 @@ class TableReader(Reader):
         roles, columns, warnings = log.roles, log.columns, list(self._doubts)
         self._check_order(rows)
         log.check_flags(rows)
+        if log.spans_a_header(rows) and not roles["time"]:
+            warnings.append(
+                "The header is repeated inside it. If logs were joined there, give each its own file"
+            )
         if self.options.autoreset == "next_step" and name in self._restarts:
             acted, rows = rows, np.append(rows, self._restarts[name])
         else:
             acted = self._acted(rows)
         terminated = self._terminated(self._episodes[name], acted, warnings)
-        observed = self._observed()
+        late = self._late_actions()
+        observed = [key for key in self._observed() if key not in late]
         successors = self._successors(name, warnings) if len(acted) == len(rows) else {}
         # A column that is not observed after all repeats its last value.
         padded = np.append(rows, rows[-1]) if successors else rows
@@ -165,7 +170,7 @@ class TableReader(Reader):
             terminated=terminated,
             has_final_observation=bool(successors) or len(acted) < len(rows),
             language_instruction=language + language[-1:] * bool(successors) or None,
-            extra={key: self._column(key, rows) for key in extra},
+            extra={key: self._column(key, acted if key in late else rows) for key in extra + late},
             source_names={"reward": (*roles["reward"], "reward")[0]},
             timestamps=seconds,
             names=self._names,
@@ -189,6 +194,15 @@ class TableReader(Reader):
                 name,
             )
         return rows[: len(rows) - has_no_action[rows[-1]]]  # That row is the final observation.
+
+    def _late_actions(self) -> list[str]:
+        """Further columns that `action` names, where actions lie a row after their observations."""
+        request = self.request
+        return [
+            name
+            for name in (self._log.columns if self.options.observed_after_action else ())
+            if _is_among(name, request.action) and not _is_among(name, request.observation)
+        ]
 
     def _terminated(self, rows: np.ndarray, acted: np.ndarray, warnings: list[str]) -> bool:
         terminals, others = (flags[acted] for flags in self._log.endings)

@@ -57,7 +57,21 @@ def settle(table: Table, options: LoggerOptions, request: Request) -> Table:
 
 
 def _settled(table: Table, options: LoggerOptions, request: Request) -> Table:
+    if options.autoreset == "next_step" and options.max_episode_steps:
+        raise BadSource(
+            "`options.autoreset=next_step` would take the step after each cut of "
+            "`options.max_episode_steps` for a reset. Drop one of the two"
+        )
     table = _settle_delay(table, options.observed_after_action)
+    if table.actions_are_late:  # An array that is observed only by default may be an action too.
+        observation = {
+            ours: key
+            for ours, key in table.observation.items()
+            if ours != key
+            or not is_named(request.action, key)
+            or is_named(request.observation, key)
+        }
+        table = dataclasses.replace(table, observation=observation)
     if not table.last_row_is_final:
         table = _settle_resets(table, options.autoreset, request)
     elif options.autoreset not in (None, "disabled"):
@@ -216,10 +230,8 @@ def _jump_near(table: Table, starts: list[int], request: Request) -> int | None:
 
 def _jumps(table: Table, request: Request) -> np.ndarray:
     """For the first rows that end no episode, whether the next observation is not what follows."""
-    pairs, rows = (
-        comparable(table.successions(request).values()),
-        min(table.rows - 1, _ROWS_SAMPLED),
-    )
+    pairs = comparable(table.successions(request).values())
+    rows = min(table.rows - 1, _ROWS_SAMPLED)
     jumps = np.any([differ(now[1 : rows + 1], then[:rows]) for now, then in pairs], axis=0)
     return np.delete(jumps, table.ends[table.ends <= rows] - 1)
 

@@ -40,6 +40,18 @@ def test_dreamer_actions_and_rewards_move_to_the_observation_before(saved, more)
     ]
 
 
+def test_every_chosen_part_of_a_late_action_is_moved(saved):
+    read = saved(dreamer(**DREAMER_FLAGS, grip=[0.0, 10, 20, 30]), action=["action", "grip"])
+    assert read.column("action") == [[1, 10, 2, 20, 3, 30, 0, 0]]
+    assert "observation/grip" not in read.first.columns
+
+
+def test_a_cut_is_not_taken_for_a_reset(saved):
+    options = {"autoreset": "next_step", "max_episode_steps": 3}
+    with pytest.raises(TrackwayError, match="Drop one of the two"):
+        saved({"obs": ROWS, "actions": ROWS, "dones": flags(8)}, options)
+
+
 def test_dreamer_v3_has_only_its_rewards_late(saved):
     read = saved(dreamer(**DREAMER_FLAGS, action=np.float32([1, 2, 3, 0]), stepid=np.ones((4, 20))))
     assert (read.column("action"), read.column("reward")) == ([[1, 2, 3, 0]], [[5, 6, 7, 0]])

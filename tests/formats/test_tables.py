@@ -246,6 +246,7 @@ def timed(header, times):
         ("stamp_ns", "1700000000000000001|1700000000020000001|1700000000040000001", {}, ""),
         ("unix_time_s", "1700000000.000000001|1700000000.020000001|1700000000.040000001", {}, ""),
         ("sec,nanosec", "5,990000000|6,10000000|6,30000000", {}, ""),
+        ("header.stamp.nanosec,header.stamp.sec", "990000000,5|10000000,6|30000000,6", {}, ""),
         (
             "timestamp",
             "2025-03-30T00:59:59.98Z|2025-03-30 02:00:00+01:00|2025-03-30T01:00:00.02Z",
@@ -279,6 +280,7 @@ def test_time_columns_give_timestamps_and_stay_out_of_the_state(
         ("frame", "0|2|4", ""),
         ("recv", "1700000000|1700000001", "observation takes in recv"),
         ("cmd_stamp", "1|2", "action takes in cmd_stamp"),
+        ("field.header.seq", "7|8", "observation takes in field.header.seq"),
     ],
 )
 def test_a_time_of_unknown_meaning_gives_no_timestamps(tmp_path, header, times, warning):
@@ -368,6 +370,23 @@ def test_actions_that_are_one_step_late_are_noticed_and_can_be_moved(tmp_path):
     assert [column(episodes["1"], key) for key in ("action", "reward")] == [[5, 6, 0], [1, 2, 0]]
 
 
+def test_every_chosen_part_of_a_late_action_is_moved(tmp_path):
+    content = lines("x,action,grip", "1,,", "2,5,50", "3,6,60")
+    settings = {"action": ("action", "grip"), "options": {"observed_after_action": True}}
+    steps = steps_of(tmp_path, content, **settings)[0]["0"]
+    assert column(steps, "action") == [5, 50, 6, 60, 0, 0] and not steps.unused
+
+
+def test_a_header_between_episodes_gives_no_warning(tmp_path):
+    assert not steps_of(tmp_path, lines("x,action,done", "1,1,0", "2,2,1") * 2)[1]
+
+
+def test_a_parquet_flag_may_be_missing_beside_the_final_observation(tmp_path):
+    columns = {"x": [1.0, 2, 3], "action": [1.0, 2, None], "done": [False, True, None]}
+    steps = steps_of(tmp_path, columns)[0]["0"]
+    assert steps.length == 3 and steps.has_filler and steps.terminated
+
+
 def test_reset_rows_are_noticed_and_can_become_final_observations(tmp_path):
     episode = ["0,1,1,0", "1,1,1,0", "2,1,1,0", "3,1,1,1"]
     content = lines("x,action,reward,done", *episode, "4,9,0,0", *episode)
@@ -383,6 +402,7 @@ def test_reset_rows_are_noticed_and_can_become_final_observations(tmp_path):
     [
         ("episode,x\n0,1\n0,2\n1,3\n0,4\n", {}, "comes back"),
         ("episode,x,done\n0,1,1\n0,2,0\n", {}, "after an end flag"),
+        ("x,action\n1,1\nx,action\n7,7\n", {}, "header is repeated inside it"),
         ("episode,x\n7,1\n007,2\n", {}, "007 and 7"),
         ("episode,x\n0,1\n", {"max_episode_steps": 5}, "max_episode_steps` does nothing"),
         ("x\n1\n", {"split_at_jumps": True}, "split_at_jumps` does nothing"),
