@@ -133,6 +133,7 @@ def _summary(out: str, manifest: Mapping[str, Any]) -> str:
     )
     rate = f" at {manifest['fps']:g} fps" if manifest["fps"] else ""
     lines = [f"{out} ({manifest['format']}) holds {splits}{rate}."]
+    lines += _uneven_hold_out(manifest["splits"], manifest["settings"]["val_fraction"])
     if unused := manifest["unused_fields"]:
         lines.append(f"Not stored: {', '.join(unused)}. See the settings `observation` and `keep`.")
     if not manifest["action_fields"]:
@@ -141,3 +142,15 @@ def _summary(out: str, manifest: Mapping[str, Any]) -> str:
         lines.append(f"Set aside {len(rejected)}, all listed in manifest.json:")
         lines += [f"  {Fault(**fault)}" for fault in rejected[:10]]
     return "\n".join(lines)
+
+
+def _uneven_hold_out(splits: Mapping[str, Any], fraction: float) -> list[str]:
+    """An explanation, if chance has made `val` much larger or smaller than was asked."""
+    train, held = (splits.get(name, {}).get("episodes", 0) for name in ("train", "val"))
+    expected = fraction * (train + held)
+    if not (held and fraction) or abs(held - expected) <= max(1, expected / 2):
+        return []
+    return [
+        f"--val-fraction {fraction:g} held out {held:,} of {train + held:,} episodes. It is each "
+        "episode's own chance, so that appending moves none, and a small dataset can miss it."
+    ]

@@ -20,9 +20,11 @@ from pipelines.conversion.source import Rejected, Source, refusal
 from pipelines.conversion.steps import Steps
 from pipelines.conversion.work import Contents, Plan, Planned, Receipt, SourceFile, Task, Written
 from pipelines.conversion.worker import serialize
+from pipelines.sources.reader import Entry
 from trackway.data.storage import records
 from trackway.data.storage.schema import OWN_METADATA, TEXT, Field, Schema
 from trackway.errors import TrackwayError
+from trackway.text import counted
 
 log = logging.getLogger("trackway.convert")
 
@@ -67,7 +69,8 @@ def survey(
         except Rejected as rejected:
             sources[file] = SourceFile(stamp, [], rejected.fault)
             continue
-        sources[file] = SourceFile(stamp, list(warnings))
+        moved = _moved(entries, known[file], settings)
+        sources[file] = SourceFile(stamp, [*warnings, *moved])
         for entry in entries:
             if not re.fullmatch(r"\w+", entry.split, re.ASCII) or entry.split == "all":
                 raise TrackwayError(
@@ -84,6 +87,23 @@ def survey(
     if settings.val_fraction and has_own_val:
         raise TrackwayError("The source has its own validation split. Drop --val-fraction.")
     return Survey(sources, _hold_out(episodes, first_new, settings.val_fraction), next_id)
+
+
+def _moved(entries: Sequence[Entry], known: Mapping[str, Planned], settings: Settings) -> list[str]:
+    """A warning, if a file has put known episodes into other splits."""
+    held_out = ("train", "val") if settings.val_fraction else None
+    moved = [
+        (entry, before)
+        for entry in entries
+        if (before := known.get(str(entry.name))) and before.split != entry.split
+        if (entry.split, before.split) != held_out
+    ]
+    return [
+        f"It has moved {counted(len(moved), 'episode')} to another split, such as {entry.name} from "
+        f"{before.split} to {entry.split}. They stay where they were converted. To follow the "
+        "source, convert into a new folder."
+        for entry, before in moved[:1]
+    ]
 
 
 def beside_changed_parts(old: Plan, listed: Survey) -> set[str]:
@@ -132,9 +152,8 @@ def check_unchanged(
 
 def check_same_records(source: Source, old: Plan, checksums: Mapping[int, int]) -> None:
     """An edit to a reader shows in most episodes, so a few are compared down to the last frame."""
-    for episode in [planned for planned in old.episodes if planned.id in checksums][
-        :_EPISODES_COMPARED
-    ]:
+    converted = [episode for episode in old.episodes if episode.id in checksums]
+    for episode in converted[:_EPISODES_COMPARED]:
         try:
             record = serialize(episode, source.steps(episode.file, episode.name, old.contents))
         except Rejected as rejected:

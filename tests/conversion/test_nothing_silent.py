@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import zarr
 
+from pipelines.commands.convert import _uneven_hold_out
 from pipelines.conversion.idle_settings import idle_settings
 from pipelines.conversion.planning import _hold_out
 from pipelines.conversion.settings import Settings
@@ -37,6 +39,26 @@ def test_a_link_is_read_once_and_a_copy_is_reported(tmp_path, caplog):
 def test_a_small_val_fraction_holds_out_one_episode(episodes, held):
     planned = [Planned(n, "a", str(n), "train", 4) for n in range(episodes)]
     assert sum(episode.split == "val" for episode in _hold_out(planned, 0, 0.001)) == held
+
+
+@pytest.mark.parametrize(("held", "is_explained"), [(2, False), (3, False), (5, True), (1, True)])
+def test_a_val_split_far_from_its_fraction_is_explained(held, is_explained):
+    splits = {"train": {"episodes": 11 - held}, "val": {"episodes": held}}
+    assert (f"held out {held} of 11" in "".join(_uneven_hold_out(splits, 0.2))) == is_explained
+    assert not _uneven_hold_out(splits, 0)
+
+
+def test_episodes_that_the_source_moves_to_another_split_are_named(tmp_path, caplog):
+    raw = write_demos(tmp_path / "a.h5", [demo(4, 0), demo(4, 1)])
+    convert(raw, tmp_path / "plain")
+    convert(raw, tmp_path / "drawn", val_fraction=0.5)
+    raw.touch()
+    convert(raw, tmp_path / "drawn", val_fraction=0.5)
+    assert "moved" not in caplog.text
+    with h5py.File(raw, "a") as file:  # as robomimic's split_train_val.py does
+        file["mask/train"], file["mask/valid"] = [b"demo_0"], [b"demo_1"]
+    assert list(convert(raw, tmp_path / "plain")["splits"]) == ["train"]
+    assert "demo_1 from train to val" in caplog.text
 
 
 @pytest.mark.parametrize(
