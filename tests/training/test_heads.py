@@ -81,17 +81,20 @@ def test_each_head_learns_a_known_target_and_generative_ones_keep_both_modes(kin
     has_modes, steps = kind not in ("l1", "l2"), 800
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
 
-    def update(carry, key):
+    def update(variables, state, key):
         inputs, sides = jax.random.rademacher(key, (2, 64), float)
         actions = jnp.where(inputs < 0, 0.25, 0.65 * (sides if has_modes else 1))
         actions = jnp.broadcast_to(actions[:, None, None], (64, 3, 1))
         batch = observed(inputs) | {"action": actions, "action_mask": actions < 1}
-        gradient = jax.grad(lambda v: model.apply(v, batch, key, method="loss")[0])(carry[0])
-        changes, state = optimizer.update(gradient, carry[1])
-        return (optax.apply_updates(carry[0], changes), state), None
+        gradient = jax.grad(lambda v: model.apply(v, batch, key, method="loss")[0])(variables)
+        changes, state = optimizer.update(gradient, state)
+        return optax.apply_updates(variables, changes), state
 
-    keys = jax.random.split(jax.random.key(1), steps)
-    (variables, _), _ = jax.lax.scan(update, (variables, optimizer.init(variables)), keys)
+    # The U-Net's gradients are slow in a compiled loop, and in the tests' unoptimised code.
+    update = jax.jit(update, compiler_options={"xla_backend_optimization_level": 2})
+    state = optimizer.init(variables)
+    for key in np.asarray(jax.random.split(jax.random.PRNGKey(1), steps)):
+        variables, state = update(variables, state, key)
     sampled = jax.jit(model.apply)(variables, observed(np.repeat([-1.0, 1], 300)), KEYS)["action"]
     single, double = np.split(np.asarray(sampled), 2)
     assert (np.abs(single - 0.25) < 0.1).mean() > 0.9
