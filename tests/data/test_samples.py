@@ -261,3 +261,10 @@ def test_a_damaged_index_is_rebuilt_and_a_newer_one_is_refused(tmp_path, monkeyp
 def test_mistakes_are_named(uneven, config, message):
     with pytest.raises(TrackwayError, match=message):
         load(uneven, **config)
+
+
+def test_a_sample_has_one_goal_whatever_type_its_ids_have(tmp_path):
+    path = make_dataset(tmp_path / "d", [demo(200)])
+    data = trackway.load({"datasets": {"d": {"path": path}}, "goal": "future"})
+    for whole in (np.int32, np.int64):
+        assert_same(data.sample("d", whole(0), whole(3)), data.sample("d", 0, 3))

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import logging
 import operator
 import os
 from collections.abc import Iterator
@@ -37,8 +36,6 @@ from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 from trackway.threads import DaemonPool
 from trackway.trees import map_leaves
-
-log = logging.getLogger(__name__)
 
 
 class IndexedData(SavesProcessor):
@@ -198,7 +195,7 @@ class IndexedData(SavesProcessor):
             matches = numbers[train.source.stored_steps(*train.locate(numbers)) == step_id][:1]
             if len(matches):
                 datasets = np.array([self.names.index(dataset)])
-                keys = mixing.row_keys(mixing.make_key(episode_id, step_id), 1)
+                keys = mixing.row_keys(mixing.make_key(int(episode_id), int(step_id)), 1)
                 return self._assemble(self.train, datasets, matches, keys, augmented=False)
         raise TrackwayError(
             f"Dataset '{dataset}' has no training sample at episode {episode_id}, step {step_id}. "
