@@ -30,12 +30,13 @@ def with_declared(
     columns, length = columns_by_key(trajectory), episode_info["length"]
     first = tf.zeros([length], tf.int64)
     bounds = Bounds(first, first + tf.cast(length - 1, tf.int64))
+    last_action = bounds.last - tf.cast(episode_info["has_filler"], tf.int64)
 
     def read(key: str) -> Any:
         return tf.reshape(columns[key], (-1, schema.fields[key].size))
 
     added = {
-        name: tf.cast(derivation.evaluate(read, first, bounds, xp), derivation.field.dtype)
+        name: tf.cast(derivation.of_episodes(read, bounds, last_action, xp), derivation.field.dtype)
         for name, derivation in derivations(config, schema).items()
     }
     instruction = find_instruction(config, schema)

@@ -331,7 +331,7 @@ class Trajectories:
                 guess = Field((-1, -1, 3), "uint8", "jpeg") if "image" in key else TEXT
                 steps[key] = stored if stored and stored.varies_in_size else guess
             elif spec.shape.rank and spec.shape[1:].is_fully_defined():
-                steps[key] = Field(tuple(spec.shape[1:]), spec.dtype.name)
+                steps[key] = Field.tensor(spec.shape[1:], spec.dtype.name)
         steps = {k: f for k, f in steps.items() if not k.startswith(f"{METADATA}/")}
         schema = Schema(steps, self._stored.episode)
         if self._reworded_key:

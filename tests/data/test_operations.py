@@ -275,3 +275,57 @@ def test_a_threshold_hides_no_nan_and_tokens_are_no_text(path):
     dataset = {"transform": spoil, "action": {"a": "state"}, "language": {"codes": "codes"}}
     with pytest.raises(TrackwayError, match="no byte"):
         load(path, dataset, language=True).batch(0)
+
+
+@pytest.mark.parametrize("feed", ["indexed", STREAM])
+def test_operations_do_not_take_a_filler_for_a_command(tmp_path, feed):
+    states = np.float32([[0], [1], [4], [9], [16]])
+    actions = np.float32([[5, 1], [6, 1], [8, 0.7], [11, 0.6]])
+    ended = {"obs": {"state": states[:-1]}, "next_obs": {"state": states[1:]}, "actions": actions}
+    path = make_dataset(tmp_path / "d", [ended, ended])
+    action = {
+        "commanded": op("action[0]", "reached"),
+        "grip": op("action[1]", "binarize"),
+        "moved": op("state", "reached"),
+    }
+    batch = rows(load(path, {"action": action}, feed))
+    expected = [[1, 2, 3, 0], [1, 1, 0.6, 0.6], [1, 3, 5, 7]]
+    np.testing.assert_allclose(batch["action"][:, 0].T, np.tile(expected, 2))
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("source", ["state", op("state", "invert")])
+def test_a_final_observation_is_masked_where_actions_have_another_name(tmp_path, feed, source):
+    episodes = [{"obs": {"state": np.float32(np.arange(n)[:, None])}} for n in (3, 1)]
+    path = make_dataset(tmp_path / "d", episodes)
+    dataset = {"action": {"a": source}, "last_action": "filler"}
+    batch = rows(load(path, dataset, feed, n_action=2))
+    assert batch["action_mask"][..., 0].tolist() == [[1, 1], [1, 0], [0, 0], [0, 0]]
+
+
+def test_a_kept_transform_cannot_lose_more_steps_than_it_has(path):
+    def shorten(trajectory):
+        return jax.tree.map(lambda column: column[:2], trajectory)
+
+    dataset = {"transform": shorten, "cache_key": "two steps", "min_length": 5}
+    assert load(path, dataset).sizes == {"d": 6}
+    with pytest.raises(TrackwayError, match=r"left episode 0 of .* empty"):
+        load(path, dataset | {"drop_first": 3})
+
+
+def test_joined_differences_of_angles_add_up_as_a_single_one_does(path):
+    def actions(source):
+        dataset = {"action": {"a": source | {"kind": "euler"}}, "fps": 30}
+        return rows(load(path, dataset, fps=10))["action"]
+
+    joined = {"join": [op(f"turn[{column}]", "reached") for column in range(3)]}
+    np.testing.assert_array_equal(actions(joined), actions(op("turn[0:3]", "reached")))
+
+
+@pytest.mark.parametrize("feed", ["indexed", STREAM])
+def test_operations_keep_the_precision_of_a_transforms_float64(tmp_path, feed):
+    northings = 5e6 + 0.01 * np.arange(20)[:, None]
+    path = make_dataset(tmp_path / "d", [{"obs": {"state": northings}}])
+    dataset = {"state": {"x": ["state", 0]}, "transform": dict}
+    batch = rows(load(path, dataset, feed, normalize="bounds"))
+    np.testing.assert_allclose(batch["observation"]["state"][:, 0, 0], np.linspace(-1, 1, 20), 1e-4)

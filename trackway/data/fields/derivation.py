@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,9 @@ class Derivation(Config):
     def looks_along_time(self) -> bool:
         return any(OPERATIONS[op].looks_along_time for node in self._nodes() for op in node.ops)
 
+    def uses(self, op: Op) -> bool:
+        return any(op in node.ops for node in self._nodes())
+
     @property
     def constant_columns(self) -> list[bool]:
         if self.parts and "euler" not in self.ops:
@@ -99,6 +102,22 @@ class Derivation(Config):
             values = OPERATIONS[op].apply(values, bounds, xp)
         return values
 
+    def of_episodes(
+        self, read: Callable[[str], Any], bounds: Bounds, last_action: Any, xp: Any = np
+    ) -> Any:
+        """As `evaluate`, for whole episodes end to end. `last_action` [N] counts rows, as `bounds` do.
+
+        A filler is no command, so operations see the last real action in its place.
+        """
+        rows = xp.cumsum(xp.ones_like(last_action)) - 1
+        acted = xp.minimum(rows, xp.maximum(last_action, bounds.first))
+
+        def read_real(key: str) -> Any:
+            is_held = self.looks_along_time and key.startswith("action")
+            return xp.take(read(key), acted, axis=0) if is_held else read(key)
+
+        return self.evaluate(read_real, rows, bounds, xp)
+
     def undo(self, values: np.ndarray) -> list[Piece]:
         """Take results [N, width] back, up to any operation that gave another quantity."""
         for op in reversed(self.ops):
@@ -116,7 +135,7 @@ class Derivation(Config):
         for count in range(len(self.ops), 0, -1):
             operation = OPERATIONS[self.ops[count - 1]]
             if operation.convention:
-                so_far = Derivation(**self._without_ops(), ops=self.ops[:count])
+                so_far = replace(self, ops=self.ops[:count])
                 yield f"{so_far.name} {operation.convention}."
             if operation.undo is None:
                 return
@@ -128,11 +147,6 @@ class Derivation(Config):
         if self.stored:
             return len(self.columns) if self.columns else self.stored.size
         return sum(part.width for part in self.parts) or 1
-
-    def _without_ops(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("key", "stored", "columns", "constant", "parts")
-        }
 
     def _nodes(self) -> Iterator["Derivation"]:
         yield self

@@ -142,7 +142,7 @@ class FieldSpec(Config):
         """The plain increment that does a share of each of these in turn, about fixed axes."""
         pairs = zip(increments, shares, strict=True)
         # What was `reached` is a difference of the numbers, even where those describe a rotation.
-        if not self.is_rotation or (self.derivation and "reached" in self.derivation.ops):
+        if not self.is_rotation or (self.derivation and self.derivation.uses("reached")):
             return sum(increment * share for increment, share in pairs)
         vectors = (rotations.convert(i, self.kind, "axis_angle", xp) * share for i, share in pairs)
         turns = [rotations.to_quaternion(vector, "axis_angle", xp) for vector in vectors]

@@ -28,9 +28,10 @@ def action_steps(
 ) -> ActionSteps:
     """For the actions that lie `ahead` [K] of the model's steps after `now` [B, 1] or [B, K].
 
-    `last` [B] is the last stored action that counts, so an increment there is what remains.
+    `last` [B] is the last stored action that counts, so an increment there is what remains. It is
+    -1 in an episode that has only a filler.
     """
-    targets, last = now + xp.asarray(rows.stride.offset(ahead)), last[:, None]
+    targets, last = now + xp.asarray(rows.stride.offset(ahead)), xp.maximum(last, 0)[:, None]
     spans = None
     if has_increments and not rows.stride.is_one:
         offsets, shares = rows.stride.overlaps(ahead)

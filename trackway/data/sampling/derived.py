@@ -18,8 +18,8 @@ _STEPS_IN_A_ROW = 32
 class DerivedColumn:
     """One that looks along time is computed an episode at a time, and then kept."""
 
-    def __init__(self, derivation: Derivation, lengths: np.ndarray) -> None:
-        self.derivation, self._lengths = derivation, lengths
+    def __init__(self, derivation: Derivation, lengths: np.ndarray, has_filler: np.ndarray) -> None:
+        self.derivation, self._lengths, self._has_filler = derivation, lengths, has_filler
         if derivation.looks_along_time:
             # Episodes are kept in the order of their first use, so that unused room stays unmapped.
             self._kept = np.empty((lengths.sum(), derivation.width), derivation.field.dtype)
@@ -53,7 +53,8 @@ class DerivedColumn:
         }
         ends = lengths.cumsum()
         bounds = Bounds((ends - lengths).repeat(lengths), (ends - 1).repeat(lengths))
-        return self.derivation.evaluate(columns.__getitem__, bounds.first, bounds)
+        last_action = bounds.last - self._has_filler[episodes].repeat(lengths)
+        return self.derivation.of_episodes(columns.__getitem__, bounds, last_action)
 
     def _keep(self, episodes: np.ndarray, values: np.ndarray) -> None:
         with self._lock:

@@ -85,16 +85,19 @@ class Episodes:
             self._table = table = self._transformed(WithLongestEpisode(config.transform, longest))
             self.longest = _noted_longest(table)
             self.lengths = table.lengths
+            for row in self._rows[table.lengths <= dropped][:1]:
+                raise self._left_empty(row)
             cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
             self.schema = Schema(table.fields | cameras, stored.schema.episode)
             if not edited.reworded_key:
                 self.schema = curation.after_transform(config, self.schema)
             self.fingerprint = fingerprint([self.fingerprint, table.fingerprint])
-        self._whole_lengths = self.lengths  # as operations see them
+            last = self.lengths - 1 - self._first  # Steps count from the first that is not dropped.
+            self.has_filler = self.has_filler & self._is_end(last)
+        self._before_dropping = self.lengths, self.has_filler  # as operations see the episodes
         if self._table or dropped:
             self.lengths = self.lengths - dropped
-            ends = self._edited_steps(np.arange(len(self._rows)), self.lengths - 1)
-            self._keeps_end = ends == edited.lengths[rows] - 1
+            self._keeps_end = self._is_end(self.lengths - 1)
             self.has_filler = self.has_filler & self._keeps_end
         if config.operations:
             self.fingerprint = fingerprint([self.fingerprint, config.operations])
@@ -112,7 +115,7 @@ class Episodes:
     def _derived(self) -> dict[str, DerivedColumn]:
         """Not made at once, so that `resolve` is the one to report a mistake, with the dataset's name."""
         declared = derivations(self._config, self.schema).items()
-        return {name: DerivedColumn(one, self._whole_lengths) for name, one in declared}
+        return {name: DerivedColumn(one, *self._before_dropping) for name, one in declared}
 
     @functools.cached_property
     def _instruction(self) -> Instruction | None:
@@ -228,6 +231,11 @@ class Episodes:
             return np.add(steps, self._first)
         return self._table.read(FRAME_INDEX, episodes, steps[:, None] + self._first)[:, 0, 0]
 
+    def _is_end(self, steps: np.ndarray) -> np.ndarray:
+        """Whether a step of each episode was its last, before any transform or dropping."""
+        episodes = np.arange(len(self._rows))
+        return self._edited_steps(episodes, steps) == self._edited.lengths[self._rows] - 1
+
     def terminal(self) -> np.ndarray:
         if self._table is None and (noted := self.stored.index.terminal) is not None:
             return noted[self._rows] & ~self._edited.is_truncated[self._rows] & self._keeps_end
@@ -292,7 +300,7 @@ class Episodes:
             try:
                 yield row, function(self._trajectory(row))
             except Exception as error:
-                error.add_note(f"In episode {self.stored.episode_ids[row]} of {self.stored.folder}")
+                error.add_note(f"In {self._where(row)}")
                 raise
 
     def _trajectory(self, row: int) -> dict[str, Any]:
@@ -309,7 +317,7 @@ class Episodes:
         return nest(flat)
 
     def _checked(self, row: int, trajectory: Any) -> dict[str, np.ndarray]:
-        where = f"episode {self.stored.episode_ids[row]} of {self.stored.folder}"
+        where = self._where(row)
         if not isinstance(trajectory, Mapping):
             raise TrackwayError(f"The transform gave no dict for {where}. Return the trajectory.")
         columns = {
@@ -324,13 +332,18 @@ class Episodes:
                     f"After the transform, {where} has {len(column)} rows of '{key}' and "
                     f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
                 )
-        is_empty = len(frames) <= sum(self._config.dropped_steps)
-        if is_empty or frames.min() < 0 or frames.max() >= self._edited.lengths[row]:
-            raise TrackwayError(
-                f"The transform left {where} empty, or with a '{FRAME_INDEX}' outside it. "
-                "Drop whole episodes with `filter` or `min_length`."
-            )
+        if not len(frames) or frames.min() < 0 or frames.max() >= self._edited.lengths[row]:
+            raise self._left_empty(row)
         return columns
+
+    def _left_empty(self, row: int) -> TrackwayError:
+        return TrackwayError(
+            f"The transform left {self._where(row)} empty, or with a '{FRAME_INDEX}' outside it. "
+            "Drop whole episodes with `filter` or `min_length`."
+        )
+
+    def _where(self, row: int) -> str:
+        return f"episode {self.stored.episode_ids[row]} of {self.stored.folder}"
 
 
 def _noted_longest(table: Table) -> int | None:

@@ -245,8 +245,8 @@ class Language:
 
 
 def action_masks(length: int, codec: Codec, last_real: Any, xp: Any) -> Any:
-    """[B, length, A], from the place in each chunk of its last real action."""
-    return xp.take(_mask_table(length, codec.action_mask.tobytes()), last_real, axis=0)
+    """[B, length, A], from the place in each chunk of its last real action, or -1 if it has none."""
+    return xp.take(_mask_table(length, codec.action_mask.tobytes()), last_real + 1, axis=0)
 
 
 def _owners(stride: Stride, length: int) -> np.ndarray:
@@ -281,5 +281,5 @@ def goal_ahead(rows: SampleRows, otherwise: Any, xp: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)  # One for each dataset of a mixture, at most.
 def _mask_table(length: int, present: bytes) -> np.ndarray:
-    """[length, length, A]: entry n is the mask of a chunk with n + 1 real actions."""
-    return np.tri(length, dtype=bool)[:, :, None] & np.frombuffer(present, bool)
+    """[length + 1, length, A]: entry n is the mask of a chunk with n real actions."""
+    return np.tri(length + 1, length, -1, dtype=bool)[:, :, None] & np.frombuffer(present, bool)

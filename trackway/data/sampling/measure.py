@@ -155,8 +155,7 @@ def _values(need: Need, rows: SampleRows) -> tuple[np.ndarray, np.ndarray]:
     if need.role == "delta":
         steps, real = windows.ahead(rows.step, [need.reach], rows.last)
         return codec.delta_values(need.spec, rows.read, steps, now), real
-    last = np.maximum(rows.last_action, 0)
-    chunk = action_steps(rows, now, np.arange(need.reach), last, need.spec.increment)
+    chunk = action_steps(rows, now, np.arange(need.reach), rows.last_action, need.spec.increment)
     real = chunk.targets <= rows.last_action[:, None]
     if need.flag:
         real &= chunk.are_flagged(rows, need.flag)[..., 0]

@@ -27,7 +27,9 @@ class Table:
         self.fingerprint: str = header["fingerprint"]
         self.lengths = np.array(header["lengths"], np.int64)
         self.fields = {
-            key: Field(tuple(field["shape"]), field["dtype"], field["encoding"])
+            key: TEXT
+            if field["encoding"] == "text"
+            else Field.tensor(field["shape"], field["dtype"])
             for key, field in header["fields"].items()
         }
         self._texts = np.array(header["texts"], object)
