@@ -41,11 +41,15 @@ def read_delimited(
     repeats: list[int] = []
 
     def body() -> Iterator[Row]:
+        previous = 0
         for line, cells in _rows(text, separator):
             if cells == header:  # Joined files repeat it.
                 repeats.append(line)
             elif line > header_line:
+                if line > previous + 1:
+                    _refuse_swallowed_rows(cells, separator, len(header), previous)
                 yield line, cells
+            previous = line
 
     lines, texts = _by_column(body(), len(names))
     filled = [
@@ -105,6 +109,18 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
         ) from None
 
 
+def _refuse_swallowed_rows(cells: list[str], separator: str, width: int, previous: int) -> None:
+    """A quote that is never closed makes one cell of the rows below it."""
+    for cell in cells:
+        for inner in () if cell.startswith("[") else cell.split("\n")[1:]:
+            parts = [part.strip() for part in inner.split(separator)]
+            if len(parts) >= width and 2 * sum(map(decimals.is_number, parts)) >= width:
+                raise BadSource(
+                    f"The row after line {previous} opens a quote that takes in the rows below it. "
+                    "Close or delete that quote"
+                )
+
+
 def _find_separator(text: str) -> str:
     """The first that cuts most rows into the same number of cells, with numbers among them."""
     for separator in _SEPARATORS:
@@ -124,7 +140,10 @@ def _find_header(sample: Sequence[Row], header_line: int | None) -> Row:
             if row[0] == header_line:
                 return row
         raise BadSource(f"Line {header_line} is empty. Correct `options.header_line`")
-    counts = [sum(map(decimals.is_numeric, cells)) for _, cells in sample]
+    counts = [
+        sum(decimals.is_numeric(cell) or cell.lower() == "nan" for cell in cells)
+        for _, cells in sample
+    ]
     if not any(counts):
         raise BadSource("It has no rows of numbers. Remove it, or set `options.separator`")
     usual = collections.Counter(count for count in counts if count).most_common(1)[0][0]

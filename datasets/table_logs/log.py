@@ -25,7 +25,7 @@ _ROLES = {
     "reward": r"(next[._])?(rewards?|rew)" + _UNIT,
     "terminal": r"(is_|next[._])?(terminals?|terminated|terminations?)",
     "done": r"(is_|next[._])?dones?",  # either kind of ending
-    "timeout": r"(is_)?(timeouts?|truncated|truncations?)",
+    "timeout": r"(is_|next[._]|(infos?[._])?timelimit[._])?(timeouts?|truncated|truncations?)",
     "first": r"is_first|episode_starts?",
     "last": r"is_last",
     "language": r"(language_)?instruction|language|task",

@@ -231,7 +231,8 @@ class TableReader(Reader):
         names = {*roles["observation"], *roles["camera"]}
         if not self.request.observation:
             earlier = {key.removeprefix("observation/") for key in self.request.earlier_fields}
-            names |= earlier.intersection([*roles["clock"], *roles["other"], *roles["first"]])
+            for role in ("clock", "other", "first", "timeout"):
+                names |= earlier.intersection(roles[role])
         return [name for name in self._log.columns if name in names]
 
     def _stored_observation(self) -> list[str]:

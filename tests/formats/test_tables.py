@@ -113,6 +113,9 @@ def test_text_keeps_its_letters_however_late_they_come(tmp_path, encoding, task)
             "ends at line 3, and its number comes back",
         ),
         ("step,x,action\n0,1,1\n0,2,2\n", "does not advance at line 3"),
+        ('x,action,task\n1,2,go\n3,4,"go\n5,6,go\n', "after line 2 opens a quote"),
+        ('x,action,task\n1,2,"go\n3,4,go\n5,6,"go\n7,8,go\n', "after line 1 opens a quote"),
+        (lines("x,y,action", "nan,nan,1", "1,1,1", "2,2,2"), "Step 0 is not finite"),
         (HEADER, "no rows"),
         ("", "It is empty"),
         (b"PK\x03\x04....", "workbook"),
@@ -192,6 +195,18 @@ def test_parallel_environments_and_done_at_a_timeout(tmp_path):
     )
     found = {name: (episode[1], episode[3]) for name, episode in read(tmp_path, content).items()}
     assert found == {"0/0": ([1, 3], True), "1/0": ([2], False), "1/1": ([4], False)}
+
+
+@pytest.mark.parametrize("name", ["next.truncated", "TimeLimit.truncated"])
+def test_a_time_limit_under_a_library_name_is_no_termination(tmp_path, name):
+    assert read(tmp_path, lines(f"x,action,done,{name}", "1,5,0,0", "2,6,1,1")) == {
+        "0": ({"x": [1, 2]}, [5, 6], [0, 0], False)
+    }
+
+
+def test_a_quoted_cell_may_have_several_lines(tmp_path):
+    content = 'q,action,task\n"[1, 2,\n 3, 4, 5, 6]",1,"lift it,\nturn 90, then stop"\n'
+    assert read(tmp_path, content)["0"][0] == {"q": [[1, 2, 3, 4, 5, 6]]}
 
 
 def steps_of(tmp_path, content, **settings):
