@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -159,7 +160,8 @@ class RobomimicReader(hdf5.Hdf5Reader):
     def _instruction(self, demo: h5py.Group) -> str | None:
         problem = _json(self._data.attrs, "problem_info")
         instruction = _json(demo.attrs, "ep_meta").get("lang", problem.get("language_instruction"))
-        return None if instruction is None else "".join(instruction).strip('"')
+        # LIBERO puts quotes around it.
+        return None if instruction is None else re.sub(r'^"(.*)"$', r"\1", "".join(instruction))
 
     def _states_before_actions(
         self, arrays: Mapping[str, Column], observed: Mapping[str, str]

@@ -123,6 +123,13 @@ def test_robocasa_gives_its_instruction_and_rate_and_lists_the_rest(tmp_path):
     assert read_source(raw, keep="success").column("success") == [[True] * 3]
 
 
+@pytest.mark.parametrize(("saved", "text"), [('"go"', b"go"), ('press "on"', b'press "on"')])
+def test_an_instruction_loses_only_the_quotes_around_it(tmp_path, saved, text):
+    attributes = {"data/demo_0": {"ep_meta": json.dumps({"lang": saved})}}
+    read = read_source(robomimic(tmp_path / "a.h5", demo(3), {}, attributes))
+    assert read.first.columns["language_instruction"][0] == text
+
+
 def test_isaac_states_are_those_before_each_action(tmp_path):
     episode = {"actions": ROWS[:3], "states/robot/q": ROWS[1:4], "initial_state/robot/q": ROWS[:1]}
     settings = {"sim_args": {"dt": 0.01, "decimation": 5}}
