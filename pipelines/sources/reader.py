@@ -62,7 +62,7 @@ class Frames:
 
     count: int
     read: Callable[[], Iterable[np.ndarray | bytes]]
-    unknown_color_order: bool = False  # makes the user declare it
+    unknown_color_order: bool = False
 
 
 class Numbers:
@@ -137,26 +137,22 @@ class Episode:
         False
     """
 
-    observation: Column | Mapping[str, Column]  # a lone array is named `state`
-    action: Column | Mapping[str, Column] | None = None  # several are concatenated
+    observation: Column | Mapping[str, Column]
+    action: Column | Mapping[str, Column] | None = None
     reward: Column | None = None
-    terminated: bool = False  # as opposed to cut off by a time limit or by the operator
-    has_final_observation: bool = False  # observations have one row more than actions
-    includes_filler: bool = False  # actions and rewards have a meaningless row for it too
+    terminated: bool = False
+    has_final_observation: bool = False
+    includes_filler: bool = False
     discount: Column | None = None
     language_instruction: str | Sequence[str] | None = None
-    extra: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # stored if chosen
-    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # numbers or text
-    # Our name -> the file's, where they differ, so that settings and messages can use either.
+    extra: Mapping[str, Column] = dataclasses.field(default_factory=dict)
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     source_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    fps: float | None = None  # steps in a second, if the source states it
-    timestamps: Column | None = None  # in seconds, one for each observation
-    # Such as a control mode. Episodes that give different values for one name are warned of.
+    fps: float | None = None
+    timestamps: Column | None = None
     conventions: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # A field's name here -> the name of each of its values, such as a robot's joints.
     names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    not_stored: Sequence[str] = ()  # what else the source holds, which no setting can store
-    # About this episode, to show and to keep in the manifest. Reading its frames may add to them.
+    not_stored: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
 
@@ -190,8 +186,8 @@ class Entry:
         Entry(name='demo_0', steps=20, split='train')
     """
 
-    name: str  # unique in its file, and unchanged when the file grows
-    steps: int | None = None  # if cheap to know; it evens out the shards
+    name: str
+    steps: int | None = None
     split: str = "train"
 
 
@@ -254,13 +250,13 @@ class Reader:
         >>> reader.resources.close()
     """
 
-    patterns: ClassVar[tuple[str, ...]] = ()  # names of this format's files
-    markers: ClassVar[tuple[str, ...]] = ()  # or files that make their folder one source
-    field_folders: ClassVar[tuple[str, ...]] = ()  # part of such a folder, whatever they hold
-    generic: ClassVar[bool] = False  # detected only when no other format fits
-    keeps_extra: ClassVar[bool] = False  # store `Episode.extra` without being asked
-    selects_fields: ClassVar[bool] = False  # it follows `request`, and gives only what to store
-    request: Request = Request()  # set once the reader is made, before `entries` or `read`
+    patterns: ClassVar[tuple[str, ...]] = ()
+    markers: ClassVar[tuple[str, ...]] = ()
+    field_folders: ClassVar[tuple[str, ...]] = ()
+    generic: ClassVar[bool] = False
+    keeps_extra: ClassVar[bool] = False
+    selects_fields: ClassVar[bool] = False
+    request: Request = Request()
 
     @dataclass(frozen=True)
     class Options(Config):
