@@ -76,12 +76,12 @@ nav:
           - episodes.md
           - buckets.md
           - feeds.md
-      - Use your own model:
+      - Train your own model:
           - own-loop.md
           - own-model.md
           - layouts.md
           - switching.md
-      - Train:
+      - Train with Trackway:
           - training.md
           - cloning.md
           - pretrained.md
@@ -93,7 +93,7 @@ nav:
           - tracking-parts.md
           - gpus.md
           - extending.md
-      - Deploy:
+      - Run a policy:
           - policies.md
           - evaluating.md
           - recording.md

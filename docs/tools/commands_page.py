@@ -25,10 +25,10 @@ GUIDES = {
     "mix": "mixing.md",
     "train": "training.md",
     "train bc": "cloning.md",
-    "evaluate": "policies.md",
-    "record": "policies.md",
+    "evaluate": "evaluating.md",
+    "record": "recording.md",
     "serve": "serving.md",
-    "where": "converting.md",
+    "where": "tfds-build.md",
 }
 OPENING = """\
 <!-- `make reference` writes this page from the commands' help. Edit that, and not this file. -->
