@@ -1,13 +1,15 @@
 """Intention PPO: `trackway train ppo --config configs/ppo/quadruped.py`.
 
-A body learns to track reference clips in MJX, as in track-mjx. An encoder turns the reference into an
-intention, and a decoder turns that into the action:
+A body learns to track reference clips in MJX, as in track-mjx (Zhang et al., "MIMIC-MJX:
+Neuromechanical Emulation of Animal Behavior"). An encoder turns the reference into an intention, and a
+decoder turns that into the action:
 
     loss = -min(ratio * advantage, clip(ratio) * advantage) + (value - target)^2 / 4
            + kl_weight * KL(intention || N(0, I)) - entropy_cost * entropy
 
-Here, unlike in the reference, the loss reuses the intention's noise from the rollout, so that the ratio
-starts at 1, and a deterministic policy takes the intention's mean.
+Unlike in the reference, the loss reuses the intention's noise from the rollout, so that the ratio
+starts at 1. A deterministic policy takes the intention's mean. configs/ppo/paper.py has the published
+settings, and lists the smaller differences.
 
 `estimate_advantages` holds GAE, `ppo_loss` the loss, `PPO.collect` the rollouts and `PPO._learn` the
 epochs. `steps` counts control steps over all environments. docs/tracking.md has the settings.
@@ -107,10 +109,8 @@ class PPOConfig(TrainConfig):
 
     @property
     def total_updates(self) -> int:
-        iterations = (
-            -(-self.steps // (self.scan_steps * self.steps_per_iteration)) * self.scan_steps
-        )
-        return iterations * self.epochs * self.num_minibatches
+        advances = -(-self.steps // (self.scan_steps * self.steps_per_iteration))
+        return advances * self.scan_steps * self.epochs * self.num_minibatches
 
     @property
     def adam(self) -> OptimizerConfig:
@@ -145,25 +145,25 @@ class Unrolls(NamedTuple):
 
 
 def estimate_advantages(
-    unrolls: Unrolls, values: jax.Array, discount: float, decay: float
+    unrolls: Unrolls, values: jax.Array, discount: float, gae_lambda: float
 ) -> tuple[jax.Array, jax.Array]:
     """GAE's value targets and advantages [T, B], from values [T + 1, B].
 
     A truncated step has no next state to bootstrap from, so it teaches nothing.
     """
-    onward, is_usable = discount * (1.0 - unrolls.terminated), 1.0 - unrolls.truncated
-    errors = is_usable * (unrolls.reward + onward * values[1:] - values[:-1])
+    discounts, mask = discount * (1.0 - unrolls.terminated), 1.0 - unrolls.truncated
+    td_errors = mask * (unrolls.reward + discounts * values[1:] - values[:-1])
 
-    def accumulate(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-        total = step[0] + step[1] * later
-        return total, total
+    def accumulate(next_gae: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+        td_error, weight = step
+        gae = td_error + weight * next_gae
+        return gae, gae
 
-    inputs = errors, decay * onward * is_usable
-    targets = (
-        values[:-1] + jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), inputs, reverse=True)[1]
-    )
-    following = jnp.concatenate([targets[1:], values[-1:]])
-    return targets, is_usable * (unrolls.reward + onward * following - values[:-1])
+    steps = td_errors, gae_lambda * discounts * mask
+    _, gae = jax.lax.scan(accumulate, jnp.zeros_like(td_errors[0]), steps, reverse=True)
+    targets = values[:-1] + gae
+    next_targets = jnp.concatenate([targets[1:], values[-1:]])
+    return targets, mask * (unrolls.reward + discounts * next_targets - values[:-1])
 
 
 def ppo_loss(
@@ -203,7 +203,7 @@ class PPO(Learner):
         if not isinstance(self.network, TrackingNetwork):
             raise TrackwayError(
                 f"PPO cannot train the network '{config.network.kind}', which is no TrackingNetwork. "
-                "Use 'intention', or subclass it as docs/tracking.md shows."
+                "Use 'intention', or subclass it as docs/tracking-parts.md shows."
             )
         self.placement = placement = Placement(config.max_devices_per_host)
         for setting in ("num_envs", "batch_size"):
@@ -309,9 +309,11 @@ class PPO(Learner):
         return episodes, jnp.tanh(sample), (observation, drawn, outcome)
 
     def _unrolls(self, moments: Any, records: Any) -> tuple[Any, Unrolls, Metrics]:
-        config, states = self._config, network_state(moments, records[0])
-        seen, drawn = jax.tree.map(lambda rows: rows[:-1], records[:2])
-        outcome = jax.tree.map(lambda rows: rows[1:], records[2])
+        """Cut `_control`'s records into unrolls. Each record has the outcome of the step before."""
+        observations, drawn, outcome = records
+        config, states = self._config, network_state(moments, observations)
+        seen, drawn = jax.tree.map(lambda rows: rows[:-1], (observations, drawn))
+        outcome = jax.tree.map(lambda rows: rows[1:], outcome)
         length, per_env = config.unroll_length, self._unrolls_per_env
 
         def cut(steps: jax.Array, more: int = 0) -> jax.Array:
@@ -391,9 +393,8 @@ def train(config: PPOConfig, folder: AnyPath) -> State:
     run = WatchedRun(folder, config, config.callbacks)
     # Clips are whole episodes of one field, in its own units.
     is_the_pose = config.data.state == {config.env.pose_field: FieldConfig()}
-    honoured = {"datasets", "weight_by_size", "disk_cache_bytes"} | (
-        {"state"} if is_the_pose else set()
-    )
+    honoured = {"datasets", "weight_by_size", "disk_cache_bytes"}
+    honoured |= {"state"} if is_the_pose else set()
     check_data_settings(run, config, "ppo", honoured, EPISODES | {"val_split", "state"})
     task, evaluator = open_task(config, run)
     run.check_same_data(task.fingerprints)

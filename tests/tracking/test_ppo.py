@@ -33,7 +33,7 @@ def unrolls(rewards, terminated, truncated, **rest):
 def test_gae_by_hand_tells_termination_from_truncation():
     steps = unrolls([1, 2, 3, 4, 5], terminated=[0, 1, 0, 0, 0], truncated=[0, 0, 0, 1, 0])
     values = np.array([10.0, 20, 30, 40, 50, 60])[:, None]
-    targets, advantages = ppo.estimate_advantages(steps, values, discount=0.5, decay=0.5)
+    targets, advantages = ppo.estimate_advantages(steps, values, discount=0.5, gae_lambda=0.5)
     # The errors are 1, -18, -7, 0 (truncated) and -15.
     assert targets.ravel().tolist() == [10 + 1 - 18 / 4, 2, 23, 40, 35]
     assert advantages.ravel().tolist() == [1 + 2 / 2 - 10, -18, -7, 0, -15]
