@@ -55,7 +55,7 @@ def test_two_processes_match_one_and_the_run_outlives_losing_one(tmp_path):
     assert 200 <= latest() < 1500
 
     for name in ("bc", "alone"):
-        train(tmp_path / name, {"d": dataset}, **settings)
+        train(tmp_path / name, {"d": dataset}, **settings | {"save_freq": 0})
     for name in ("loss", "val/d/loss", "val/d/action_rmse"):
         np.testing.assert_allclose(metric(folder, name), metric(tmp_path / "alone", name), 1e-3)
 
