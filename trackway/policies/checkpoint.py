@@ -66,10 +66,8 @@ def load_policy(
 ) -> Policy:
     with checkpoints.open_checkpoint(path) as folder:
         with checkpoints.naming_earlier(path):
-            saved, statistics = (
-                checkpoints.read_saved_spec(folder),
-                checkpoints.read_statistics(folder),
-            )
+            saved = checkpoints.read_saved_spec(folder)
+            statistics = checkpoints.read_statistics(folder)
         spec = as_saved = parse(PolicySpec, saved)
         if execution is not None:
             if getattr(spec.network, "acts_step_by_step", False):
@@ -83,12 +81,13 @@ def load_policy(
         with checkpoints.naming_earlier(path):
             text_encoder = read_text_encoder(folder) if spec.instruction_width else None
             params = read_params(folder, spec)
-            policy = make_policy(as_saved, params, name, statistics[name], text_encoder)
-            policy.processor.warns = False  # Supplied statistics need not cover the probe.
-            replay_probe(folder, policy)
+            # The probe was saved under the run's own `execution`, which the caller's may change.
+            probed = make_policy(as_saved, params, name, statistics[name], text_encoder)
+            probed.processor.warns = False  # Supplied statistics need not cover the probe.
+            replay_probe(folder, probed)
             # Last, because the checks above can say more about a fault that they find.
             checkpoints.verify_checksums(folder, checkpoints.POLICY_PARTS)
-    return Policy(spec, policy.params, name, statistics[name], text_encoder)
+    return Policy(spec, probed.params, name, statistics[name], text_encoder)
 
 
 def make_policy(

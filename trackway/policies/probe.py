@@ -89,8 +89,7 @@ def _inputs(spec: PolicySpec, batch: Batch) -> Batch:
     if spec.goal.is_relabelled:
         columns = list(columns_of(spec.structure.state, spec.structure.goal))
         goal["state"] = observation["state"][:, -1, columns]
-    for key in (
-        observation.keys() & {"image", "depth", "depth_mask"} if spec.has_goal_images else ()
-    ):
-        goal[key] = {name: frames[:, -1] for name, frames in observation[key].items()}
+    if spec.has_goal_images:
+        for key in observation.keys() & {"image", "depth", "depth_mask"}:
+            goal[key] = {name: frames[:, -1] for name, frames in observation[key].items()}
     return inputs | {"goal": goal}

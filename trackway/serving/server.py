@@ -33,11 +33,10 @@ def address_to_bind(host: str, port: int, is_guarded: bool) -> tuple[socket.Addr
     if not 0 <= port < 1 << 16:
         raise TrackwayError(f"There is no port {port}. Give one up to 65535, or 0 for any.")
     try:
-        family, *_, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        candidates = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise TrackwayError(f"'{host}' is no address ({error}). Check --host.") from None
+    family, *_, address = candidates[0]
     if not (is_guarded or ipaddress.ip_address(address[0]).is_loopback):
         raise TrackwayError(
             f"Other machines can reach {host or 'every address'}, and could then use the policy. Set "
@@ -47,20 +46,34 @@ def address_to_bind(host: str, port: int, is_guarded: bool) -> tuple[socket.Addr
 
 
 class PolicyServer:
-    """Serves a policy by openpi's protocol. Making one compiles the policy, and only then listens.
+    """Serves a policy by openpi's websocket protocol, as `trackway serve` does.
+
+    Making one compiles the policy, and only then listens. Each client gets a thread of its own.
 
     Args:
         policy: What `trackway.load_policy` returned.
-        config: How to read requests, and the limits of commands and messages.
-        host: The address to bind. Any but loopback needs `api_key`, or `no_api_key`.
-        port: Its port, or 0 for a free one.
+        config: A `trackway.serving.config.ServeConfig`. It says how to read requests, and limits
+            commands and messages.
+        host: The address to bind. Any but loopback needs `api_key` or `no_api_key`.
+        port: The port to listen on, or 0 for a free one.
         api_key: What clients must send as `Authorization: Api-Key KEY`.
-        no_api_key: Let anyone who reaches `host` use the policy.
+        no_api_key: Lets anyone who can reach `host` use the policy.
 
     Attributes:
-        metadata: What each client is sent first.
+        metadata: What each client is sent when it connects.
         port: The port that it listens on.
         url: Its `ws://` address.
+
+    Examples:
+        >>> import threading, trackway
+        >>> from trackway.serving.server import PolicyServer
+        >>> server = PolicyServer(trackway.load_policy("runs/first"), port=0)
+        >>> threading.Thread(target=server.serve_forever, daemon=True).start()
+        >>> server.url == f"ws://127.0.0.1:{server.port}"
+        True
+        >>> server.metadata["chunk_length"], server.metadata["fps"]
+        (4, 20.0)
+        >>> server.shutdown()
     """
 
     def __init__(
@@ -87,9 +100,8 @@ class PolicyServer:
             self._converse,
             sock=listener,
             process_request=self._admit,
-            origins=[
-                None
-            ],  # A web page may open a websocket to loopback, and says so by its Origin.
+            # A web page may open a websocket to loopback, and says so by its Origin.
+            origins=[None],
             compression=None,
             max_size=self._config.max_message_bytes,
             max_queue=2,
@@ -100,12 +112,12 @@ class PolicyServer:
         self.url = f"ws://{f'[{address}]' if ':' in address else address}:{self.port}"
 
     def serve_forever(self) -> None:
-        """Answer clients until `shutdown`, or until the process is interrupted."""
+        """Answer clients until `shutdown` is called, or until the process is interrupted."""
         with self._server:
             self._server.serve_forever()
 
     def shutdown(self) -> None:
-        """Stop listening, from another thread."""
+        """Stop listening. Call it from another thread than `serve_forever`."""
         self._server.shutdown()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
@@ -145,9 +157,9 @@ class PolicyServer:
             reply, remarks = _reply_to(message, session)
             if isinstance(reply, dict):
                 timing["infer_ms"] = 1000 * (time.perf_counter() - start)
-            connection.send(
-                pack(reply | {"server_timing": timing}) if isinstance(reply, dict) else reply
-            )
+                connection.send(pack(reply | {"server_timing": timing}))
+            else:
+                connection.send(reply)
             timing["prev_total_ms"] = 1000 * (time.perf_counter() - start)
             for kind in remarks.keys() - reported:  # Once each, since a robot repeats itself.
                 reported.add(kind)

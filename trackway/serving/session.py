@@ -64,14 +64,13 @@ class Session:
         self.policy, held = policy, actions.clip(*self._bounds)
         if columns := np.flatnonzero((held != actions).any(axis=0)).tolist():
             warnings["limits"] = f"Commands were clipped to their limits in columns {columns}."
-        return {"actions": held, "policy_timing": timing} | (
-            {"warnings": warnings} if warnings else {}
-        )
+        reply: dict[str, Any] = {"actions": held, "policy_timing": timing}
+        return reply | {"warnings": warnings} if warnings else reply
 
 
 def rehearse(policy: Policy, config: ServeConfig) -> dict[str, Any]:
     """Compile all that requests will need, check the settings, and return the metadata to announce."""
-    RequestReader(policy, config)
+    RequestReader(policy, config)  # It refuses settings that do not suit the policy.
     session = Session(policy, ServeConfig())
     for dtype, is_writable in ((np.float32, False), (np.float64, True)):  # Each compiles apart.
         request: dict[str, Any] = {"prompt": "hold still"}

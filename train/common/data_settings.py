@@ -29,23 +29,9 @@ CAMERAS = frozenset(
 # Of one dataset: those that choose its episodes, and all of them.
 EPISODES = frozenset(
     {
-        "path",
-        "weight",
-        "split",
-        "exclude",
-        "fraction",
-        "min_length",
-        "filter",
-        "transform",
-        "cache_key",
-        "index",
-        "drop_first",
-        "drop_last",
-        "require_language",
-        "fps",
-        "edits",
-        "labels",
-        "exclude_labels",
+        *("path", "weight", "split", "exclude", "fraction", "min_length", "filter", "transform"),
+        *("cache_key", "index", "drop_first", "drop_last", "require_language", "fps"),
+        *("edits", "labels", "exclude_labels"),
     }
 )
 DATASET = EPISODES | {

@@ -165,9 +165,8 @@ def fit(run: Run, learner: Learner, state: Any, evaluator: Any = None) -> Any:
         while step < end and not signal:
             until = next_stop()
             before, latest = step, learner.advance(state, step, until)
-            if (
-                unchecked
-            ):  # The one before, so that the devices always have work, but no pile of it.
+            # Await the advance before, so that the devices always have work, but no pile of it.
+            if unchecked:
                 window.add(_checked_metrics(unchecked[0]), unchecked[1])
             state, step, advances = latest.state, latest.step, advances + 1
             unchecked = latest, max(step - before, 1)

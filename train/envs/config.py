@@ -8,12 +8,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from trackway.config import Config
 from trackway.errors import TrackwayError
 
-# Episodes, the rows of each, and the noise. OGBench publishes those of the behaviours.
+# By behaviour, as OGBench publishes them.
 _DEFAULTS = {
-    None: (2_000, None, 0.5),
-    "navigate": (1_000, 1_001, 0.5),
-    "stitch": (5_000, 201, 0.5),
-    "play": (1_000, 1_001, 0.1),
+    None: {"episodes": 2_000, "noise": 0.5},
+    "navigate": {"episodes": 1_000, "steps": 1_001, "noise": 0.5},
+    "stitch": {"episodes": 5_000, "steps": 201, "noise": 0.5},
+    "play": {"episodes": 1_000, "steps": 1_001, "noise": 0.1},
 }
 _BY_BEHAVIOUR: Any = None
 
@@ -29,9 +29,7 @@ class EnvConfig(Config):
     score_range: tuple[float, float] | None = None  # the returns that score 0 and 100
     # Reward success alone. Returns count 1 for it and 0 otherwise, and online learning sees 0 and -1.
     sparse_reward: bool = False
-    instruction: str | None = (
-        None  # for a policy that reads one, unless the environment observes it
-    )
+    instruction: str | None = None  # for a policy that reads one, if the environment has none
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,7 @@ class RecordConfig(Config):
                 f"The behaviour {self.behaviour} records a tenth as many episodes again for "
                 "validation. Drop `val_fraction`."
             )
-        for name, default in zip(
-            ("episodes", "steps", "noise"), _DEFAULTS[self.behaviour], strict=True
-        ):
+        for name, default in _DEFAULTS[self.behaviour].items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
 

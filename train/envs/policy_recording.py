@@ -70,16 +70,11 @@ def record_policy(run: str | AnyPath, env: EvalConfig, config: RolloutConfig) ->
         if not kept:
             raise TrackwayError(f"{rate}, so there is nothing to keep. Train further, or keep all.")
     print(f"{rate}. {path} holds {kept}.")
-    if kept < config.episodes:
+    if missing := config.episodes - kept:
         log.warning(
             "That is %d fewer than asked for, since the %d attempts ran out. To play on, record another "
             "file with --episodes %d --seed %d and a higher --max-attempts.",
-            *(
-                config.episodes - kept,
-                len(outcomes),
-                config.episodes - kept,
-                config.seed + len(outcomes),
-            ),
+            *(missing, len(outcomes), missing, config.seed + len(outcomes)),
         )
 
 

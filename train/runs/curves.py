@@ -102,10 +102,8 @@ def _draw(panels: Mapping[str, Mapping[str, Curve]], title: str, path: Path) -> 
                 *_thinned(steps, values), style, linewidth=1.2, label=name.replace("$", r"\$")
             )
         values = np.concatenate([values for _, values in curves.values()])
-        if 0 < 30 * values.min() < values.max() and label not in (
-            "learning rate",
-            "samples per second",
-        ):
+        is_always_linear = label in ("learning rate", "samples per second")
+        if 0 < 30 * values.min() < values.max() and not is_always_linear:
             axes.set_yscale("log")
         axes.set(title=label, xlim=(0, 1.03 * end))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

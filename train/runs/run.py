@@ -221,9 +221,8 @@ class Run(Generic[C]):
         folder, config = self.folder, self.config
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(exclusive(folder))
-        if next(iter(self._damaged), self.latest) != next(
-            reversed(saved.list_checkpoints(folder)), None
-        ):
+        newest_at_first = next(iter(self._damaged), self.latest)
+        if newest_at_first != next(reversed(saved.list_checkpoints(folder)), None):
             raise TrackwayError(f"Another process has just saved to {folder}. Repeat the command.")
         for damaged in self._damaged:
             kept = damaged.rename(damaged.with_name(name_when_set_aside(damaged)))

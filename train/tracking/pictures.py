@@ -1,6 +1,5 @@
 """Tracked against reference: a plot of the joints, and a video with the reference as a ghost."""
 
-import contextlib
 import importlib
 import math
 from collections.abc import Iterator, Sequence
@@ -75,11 +74,12 @@ def film(
     ]
     # MuJoCo chose its own backend when it was imported, before any had been tried.
     context = importlib.import_module(f"mujoco.{backend}").GLContext(_WIDTH, _HEIGHT)
-    with contextlib.ExitStack() as stack:
-        stack.callback(context.free)
+    try:
         context.make_current()
         # A fast motion plays slowed down.
         video.write_video(path, _frames(body, pairs), min(30, 1 / (seconds * every)))
+    finally:
+        context.free()
     return True
 
 

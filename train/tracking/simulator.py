@@ -112,10 +112,8 @@ class Rollout:
 
 def restart(env: Environment, clips: Any, episode: Any, outcome: Any, key: jax.Array) -> Any:
     """A fresh episode if this one has ended, with the same randomisation. Otherwise this one."""
-    fresh, has_ended = (
-        env.reset(clips, key, episode.factors),
-        outcome.terminated | outcome.truncated,
-    )
+    fresh = env.reset(clips, key, episode.factors)
+    has_ended = outcome.terminated | outcome.truncated
     return jax.tree.map(functools.partial(jnp.where, has_ended), fresh, episode)
 
 

@@ -60,12 +60,8 @@ class TextEncoder:
             from tokenizers import Tokenizer
         files = hub.fetch(str(model), revision, _FILES, "text_encoder.weights")
         self._config = config = read_json(files[_CONFIG_FILE])
-        form = [config.get(key) for key in ("model_type", "hidden_act")]
-        if [*form, config.get("position_embedding_type", "absolute")] != [
-            "bert",
-            "gelu",
-            "absolute",
-        ]:
+        is_bert = config.get("model_type") == "bert" and config.get("hidden_act") == "gelu"
+        if not is_bert or config.get("position_embedding_type", "absolute") != "absolute":
             raise TrackwayError(
                 f"{model} is no BERT with GELU and absolute positions. "
                 f"Set `text_encoder.weights` to one that is, such as {hub.MINILM}."
