@@ -106,8 +106,8 @@ NAMES = {
     "decode_into": "trackway.data.images.frames:decode_into",
     "resize": "trackway.data.images.frames:resize",
     "crop_and_resize": "trackway.data.images.resample:crop_and_resize",
-    "FRAME_INDEX": "trackway.data.sampling.episodes:FRAME_INDEX",
-    "METADATA": "trackway.data.sampling.episodes:METADATA",
+    "FRAME_INDEX": "trackway.data.sampling.functions:FRAME_INDEX",
+    "METADATA": "trackway.data.sampling.functions:METADATA",
     "Mixture": "trackway.data.sampling.mixture:Mixture",
     "examples": "trackway.data.storage.examples",
     "MalformedRecord": "trackway.data.storage.examples:MalformedRecord",
@@ -163,7 +163,9 @@ NAMES = {
     "actor_columns": "trackway.policies.networks.planner:actor_columns",
     "PolicySpec": "trackway.policies.spec:PolicySpec",
     "HEADS": "trackway.registry:HEADS",
+    "flatten": "trackway.trees:flatten",
     "nest": "trackway.trees:nest",
+    "Table": "trackway.data.storage.table:Table",
     "convert": "pipelines.conversion.run:convert",
     "planning": "pipelines.conversion.planning",
     "check_same_settings": "pipelines.conversion.resuming:check_same_settings",
@@ -226,7 +228,10 @@ OFFERED_BY = {
     ),
     "trackway.data.observations": "images PolicySpec Inputs",
     "trackway.data.sampling.direct": "Slot",
-    "trackway.data.sampling.episodes": "behaviour_fingerprint read_json write_json read_manifest",
+    "trackway.data.sampling.episodes": (
+        "behaviour_fingerprint read_json write_json read_manifest METADATA Table cache_folder "
+        "flatten nest"
+    ),
     "trackway.data.sampling.function_hash": "behaviour_fingerprint",
     "trackway.data.sampling.measure": (
         "plain Drawn Slot Structure cache_folder fingerprint read_json write_json"

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from pipelines.stream.arrays import tf
-from trackway.data.sampling.episodes import FRAME_INDEX, METADATA
+from trackway.data.sampling.functions import FRAME_INDEX, METADATA
 from trackway.data.sampling.rows import SampleRows, in_one_episode
 from trackway.data.stride import ONE_TO_ONE, Stride
 from trackway.trees import flatten

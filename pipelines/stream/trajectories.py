@@ -17,8 +17,9 @@ from trackway.data.config import DatasetConfig
 from trackway.data.opening import steps_left
 from trackway.data.pins import Pin, ShardPin
 from trackway.data.sampling.edited import Curation
-from trackway.data.sampling.episodes import FRAME_INDEX, METADATA, excluded_ids
+from trackway.data.sampling.episodes import excluded_ids
 from trackway.data.sampling.function_hash import function_hash
+from trackway.data.sampling.functions import FRAME_INDEX, METADATA
 from trackway.data.sampling.labelled import required_instruction
 from trackway.data.splits import Selection, ShardPart
 from trackway.data.storage import examples

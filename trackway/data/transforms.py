@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trackway.data.sampling.episodes import METADATA
+from trackway.data.sampling.functions import METADATA
 from trackway.data.sampling.longest_episode import RETURN_TO_GO as RETURN_TO_GO
 from trackway.data.sampling.longest_episode import longest_episode
 from trackway.errors import TrackwayError

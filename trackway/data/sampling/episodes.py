@@ -3,35 +3,29 @@
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trackway.cache import cached, entry_path
 from trackway.data import windows
 from trackway.data.config import DatasetConfig
 from trackway.data.fields.derivation import derivations
 from trackway.data.fields.instructions import Instruction, decode_codes, find_instruction
 from trackway.data.sampling.derived import DerivedColumn
 from trackway.data.sampling.edited import Curation, EditedSplit
+from trackway.data.sampling.functions import FRAME_INDEX, UserFunctions, noted_longest
 from trackway.data.sampling.labelled import labelled
-from trackway.data.sampling.longest_episode import LONGEST_EPISODE, RETURN_TO_GO, WithLongestEpisode
 from trackway.data.storage.edits import Edits
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import Field, Schema, read_splits
 from trackway.data.storage.shards import StoredSplit, Windows
-from trackway.data.storage.table import Table
 from trackway.errors import TrackwayError
-from trackway.files import AnyPath, cache_folder, fingerprint
+from trackway.files import AnyPath, fingerprint
 from trackway.text import counted
-from trackway.trees import flatten, nest
 
 log = logging.getLogger(__name__)
-
-FRAME_INDEX = "_frame_index"
-METADATA = "traj_metadata"
 
 
 class Episodes:
@@ -63,8 +57,9 @@ class Episodes:
         self._rows = np.flatnonzero(is_kept) if sliced is None else sliced[is_kept[sliced]]
         if config.require_language:
             self._rows = self._rows[labelled(stored, edited, self._rows, config, sliced)]
+        functions = UserFunctions(stored, edited, config)
         if config.filter:
-            self._rows = self._filtered(config.filter)
+            self._rows = functions.filtered(config.filter, self._rows)
         is_all = len(self._rows) == len(is_kept) and (self._rows[1:] > self._rows[:-1]).all()
         rows = slice(None) if is_all else self._rows  # A slice copies none.
         self.ids, self.lengths = stored.episode_ids[rows], edited.lengths[rows]
@@ -82,11 +77,8 @@ class Episodes:
         self._table, self._keeps_end = None, np.ones(len(self._rows), bool)
         self.longest: int | None = None  # if the transform did ask
         if config.transform and len(self._rows):
-            self._table = table = self._transformed(WithLongestEpisode(config.transform, longest))
-            self.longest = _noted_longest(table)
-            self.lengths = table.lengths
-            for row in self._rows[table.lengths <= dropped][:1]:
-                raise self._left_empty(row)
+            self._table = table = functions.transformed(config.transform, self._rows, longest)
+            self.longest, self.lengths = noted_longest(table), table.lengths
             cameras = {key: field for key, field in stored.schema.steps.items() if field.is_image}
             self.schema = Schema(table.fields | cameras, stored.schema.episode)
             if not edited.reworded_key:
@@ -261,95 +253,6 @@ class Episodes:
         for row in self._rows[self.ids == episode_id][:1]:
             return self.stored.describe(row) | {"episode_id": episode_id}
         return None
-
-    def _entry_key(self) -> list[Any] | None:
-        """Nothing can tell whether Python code has changed, so only the user's word is a key."""
-        if self._config.cache_key is None:
-            return None
-        return [self._config.cache_key, self._edited.fingerprint, self._rows.tolist()]
-
-    def _filtered(self, keep: Callable) -> np.ndarray:
-        flags = cached(
-            "filters", self._entry_key(), lambda: [bool(kept) for _, kept in self._apply(keep)]
-        )
-        return self._rows[np.array(flags, bool)]
-
-    def _transformed(self, transform: WithLongestEpisode) -> Table:
-        def results() -> Iterator[dict[str, np.ndarray]]:
-            for result in self._apply(transform):
-                columns = self._checked(*result)
-                if transform.was_asked:
-                    columns[LONGEST_EPISODE] = np.full(
-                        len(columns[FRAME_INDEX]), transform.length, np.int32
-                    )
-                yield columns
-
-        if (key := self._entry_key()) is None:
-            return Table.temporary(cache_folder() / "transforms", results())
-        table = Table.kept(entry_path("transforms", key), results())
-        # The user's key does not cover the length, and a return to go may be older than any note of it.
-        depends = table.fields.keys() & {LONGEST_EPISODE, f"observation/{RETURN_TO_GO}"}
-        if depends and _noted_longest(table) != transform.length:
-            return Table.kept(entry_path("transforms", [*key, transform.length]), results())
-        return table
-
-    def _apply(self, function: Callable) -> Iterator[tuple[int, Any]]:
-        fields = self.stored.schema.fields.items()
-        keys = [key for key, field in fields if field.is_numeric or field.encoding == "text"]
-        for row in self.stored.in_order(keys, self._rows):
-            try:
-                yield row, function(self._trajectory(row))
-            except Exception as error:
-                error.add_note(f"In {self._where(row)}")
-                raise
-
-    def _trajectory(self, row: int) -> dict[str, Any]:
-        """One episode in dlimp's layout, without its images."""
-        length, (of_steps, of_episode) = int(self._edited.lengths[row]), self._edited.columns(row)
-        flat = {
-            "_len": np.full(length, length),
-            "_traj_index": np.full(length, self.stored.episode_ids[row]),
-            FRAME_INDEX: np.arange(length),
-            **of_steps,
-        }
-        for key, value in of_episode.items():
-            flat[f"{METADATA}/{key}"] = np.repeat(value, length, axis=0)
-        return nest(flat)
-
-    def _checked(self, row: int, trajectory: Any) -> dict[str, np.ndarray]:
-        where = self._where(row)
-        if not isinstance(trajectory, Mapping):
-            raise TrackwayError(f"The transform gave no dict for {where}. Return the trajectory.")
-        columns = {
-            key: np.atleast_1d(value)
-            for key, value in flatten(trajectory).items()
-            if key not in ("_len", "_traj_index") and not key.startswith(f"{METADATA}/")
-        }
-        frames = columns.setdefault(FRAME_INDEX, np.arange(self._edited.lengths[row]))
-        for key, column in columns.items():
-            if len(column) != len(frames):
-                raise TrackwayError(
-                    f"After the transform, {where} has {len(column)} rows of '{key}' and "
-                    f"{len(frames)} of '{FRAME_INDEX}'. Slice every entry alike."
-                )
-        if not len(frames) or frames.min() < 0 or frames.max() >= self._edited.lengths[row]:
-            raise self._left_empty(row)
-        return columns
-
-    def _left_empty(self, row: int) -> TrackwayError:
-        return TrackwayError(
-            f"The transform left {self._where(row)} empty, or with a '{FRAME_INDEX}' outside it. "
-            "Drop whole episodes with `filter` or `min_length`."
-        )
-
-    def _where(self, row: int) -> str:
-        return f"episode {self.stored.episode_ids[row]} of {self.stored.folder}"
-
-
-def _noted_longest(table: Table) -> int | None:
-    if LONGEST_EPISODE not in table.fields:
-        return None
-    return int(table.read(LONGEST_EPISODE, np.zeros(1, int), np.zeros((1, 1), int)).item())
 
 
 def warn_of_lost_terminals(name: str, count: int) -> None:
