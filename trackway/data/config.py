@@ -73,9 +73,7 @@ class Source(Config):
     gripper: tuple[float, float] | None = None  # stored (open, closed), which become 0 and 1
     join: tuple[AnySource, ...] = ()  # in place of `key`: these, side by side
     constant: float | None = None  # in place of `key`: one column of this
-    ops: tuple[
-        Op, ...
-    ] = ()  # applied in order. `kind`, `degrees` and `gripper` describe the result.
+    ops: tuple[Op, ...] = ()  # in order. `kind`, `degrees` and `gripper` describe their result.
     increment: bool | None = None  # of an action: it is the change over its one step
 
     @property

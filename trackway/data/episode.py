@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trackway.data.images.stored_frames import Frames
-from trackway.data.storage.examples import Column
+from trackway.data.storage.examples import Column, as_array
 from trackway.data.storage.schema import Field, Schema
 from trackway.errors import TrackwayError
 
@@ -119,9 +119,7 @@ class _Values:
                 "a tensor of fixed shape. Read it with TFDS."
             )
         if name not in self._columns:
-            values = self.source.whole_list(name)
-            if not isinstance(values, np.ndarray):
-                values = np.array([text.decode(errors="replace") for text in values], object)
+            values = as_array(self.source.whole_list(name))
             self._columns[name] = np.require(values, requirements="W")
         return self._columns[name]
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import operator
 import os
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ from trackway.data.storage.stores import OpenStore
 from trackway.errors import TrackwayError
 from trackway.threads import DaemonPool
 from trackway.trees import map_leaves
+
+log = logging.getLogger(__name__)
 
 
 class IndexedData(SavesProcessor):

@@ -189,7 +189,6 @@ def _runs(footprint: Footprint, firsts: Any, length: int) -> object:
 def _goals(
     footprint: Footprint, numbers: np.ndarray, keys: np.ndarray, earlier: list[Future]
 ) -> object:
-    futures.wait(
-        earlier
-    )  # Most goals lie in them. They were started first, so this cannot deadlock.
+    # Most goals lie in the earlier reads. Those were started first, so this cannot deadlock.
+    futures.wait(earlier)
     return footprint.index.source.hold(footprint.of_goals(numbers, keys), only_missing=True)

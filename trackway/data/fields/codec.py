@@ -125,10 +125,10 @@ class Codec:
     def delta(self, read: Read, steps: Any, now: Any, xp: Any = np) -> Any:
         """[B, K, S] from `now` [B, 1] to `steps` [B, K], one for each scale."""
 
-        def values(name: str) -> Any:
+        def changes(name: str) -> Any:
             return delta_values(self.layout.state[name], read, steps, now, xp)
 
-        return _pack(self.structure.delta, self.delta_normalizers, values, steps, xp)
+        return _pack(self.structure.delta, self.delta_normalizers, changes, steps, xp)
 
     def commands(self, actions: np.ndarray, read: Read, now: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `action`: each declared field's columns, in the stored units."""

@@ -16,7 +16,7 @@ def as_stored(specs: Mapping[str, FieldSpec], commands: Mapping[str, np.ndarray]
 
     The result is the stored action if they cover its every column, and else has the declared names.
     """
-    pieces = {name: _origin(spec).undo(commands[name]) for name, spec in specs.items()}
+    pieces = {name: _derivation(spec).undo(commands[name]) for name, spec in specs.items()}
     if (stored := _placed([piece for some in pieces.values() for piece in some])) is None:
         return {name: np.hstack([p.values for p in some]) for name, some in pieces.items()}
     if len(stored) == 1 and not next(iter(stored)).startswith("action/"):
@@ -26,7 +26,7 @@ def as_stored(specs: Mapping[str, FieldSpec], commands: Mapping[str, np.ndarray]
 
 def conventions(specs: Mapping[str, FieldSpec]) -> dict[str, str]:
     """For each field that cannot be undone exactly, what its commands mean."""
-    said = {name: " ".join(_origin(spec).conventions()) for name, spec in specs.items()}
+    said = {name: " ".join(_derivation(spec).conventions()) for name, spec in specs.items()}
     return {name: text for name, text in said.items() if text}
 
 
@@ -35,7 +35,7 @@ def whole_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _origin(spec: FieldSpec) -> Derivation:
+def _derivation(spec: FieldSpec) -> Derivation:
     return spec.derivation or Derivation(spec.key, spec.stored, spec.columns)
 
 

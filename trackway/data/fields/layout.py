@@ -15,10 +15,7 @@ from trackway.data.fields.lookup import find_key
 from trackway.data.fields.names import in_order_of, is_misplaced
 from trackway.data.fields.structure import Layout
 from trackway.data.storage.description import Description
-from trackway.data.storage.schema import (
-    TEXT,
-    Schema,
-)
+from trackway.data.storage.schema import TEXT, Schema
 from trackway.errors import TrackwayError
 
 log = logging.getLogger(__name__)
@@ -114,7 +111,7 @@ def anchored(
     state: Mapping[str, FieldSpec],
 ) -> dict[str, FieldSpec]:
     """Give each field the state fields that it is seen from."""
-    anchored = {}
+    result = {}
     for name, spec in specs.items():
         field = declared.get(name, FieldConfig())
         origin, heading = state.get(field.relative_to or ""), state.get(field.heading or "")
@@ -141,8 +138,8 @@ def anchored(
                 f"'{name}' cannot take the heading '{field.heading}'. "
                 "It must be an (x, y), and the heading one state value of the kind 'angle'."
             )
-        anchored[name] = dataclasses.replace(spec, origin=origin, heading=heading)
-    return anchored
+        result[name] = dataclasses.replace(spec, origin=origin, heading=heading)
+    return result
 
 
 def _action_flag(dataset: DatasetConfig, schema: Schema) -> str | None:
@@ -198,15 +195,15 @@ def _field_spec(
     schema: Schema,
     description: Description,
 ) -> FieldSpec:
-    origin = derive(source, group, schema)
+    derived = derive(source, group, schema)
     meaning = source.kind, source.degrees, source.gripper, declared.encoding
-    if origin.key and origin.stored and not source.is_derived:
-        spec = FieldSpec(origin.key, origin.stored, origin.columns, *meaning)
+    if derived.key and derived.stored and not source.is_derived:
+        spec = FieldSpec(derived.key, derived.stored, derived.columns, *meaning)
     else:
-        spec = FieldSpec(origin.name, origin.field, None, *meaning, derivation=origin)
+        spec = FieldSpec(derived.name, derived.field, None, *meaning, derivation=derived)
     if spec.is_rotation and spec.stored_width != rotations.WIDTHS[spec.kind]:
         raise TrackwayError(
-            f"'{source.key or origin.name}' has {spec.stored_width} values and a {spec.kind} has "
+            f"'{source.key or derived.name}' has {spec.stored_width} values and a {spec.kind} has "
             f"{rotations.WIDTHS[spec.kind]}. Select the rotation's columns."
         )
     if spec.encoding and not (
@@ -216,8 +213,8 @@ def _field_spec(
             f"'{name}' is of kind '{spec.kind}', which cannot be encoded as {spec.encoding}. "
             "Give its `kind` in the dataset's own `state` or `action`."
         )
-    columns = origin.column_names(description.names)
-    return dataclasses.replace(spec, increment=source.is_increment, names=columns)
+    names = derived.column_names(description.names)
+    return dataclasses.replace(spec, increment=source.is_increment, names=names)
 
 
 def _mode(config: DataConfig, keys: Iterable[str], fallback: Mode | None = None) -> Mode:

@@ -10,7 +10,7 @@ from trackway.data.config import DatasetConfig
 from trackway.data.fields.derivation import derive
 from trackway.data.fields.instructions import find_instruction
 from trackway.data.open_x.datasets import DATASETS
-from trackway.data.stats.saved import OTHER_NAMES
+from trackway.data.stats.saved import spellings
 from trackway.data.storage.schema import OBSERVATION, Schema, find_splits, read_schema
 from trackway.data.storage.stores import locate_folder
 from trackway.errors import TrackwayError
@@ -30,8 +30,8 @@ def find_folder(root: str, name: str) -> Folder:
     row = DATASETS[name]
     download = row.download.format(name=name, version=row.version)
     remedy = f"Get {f'version {row.version}' if row.version else 'it'} from {download}."
-    spellings = [name, *(other for other, usual in OTHER_NAMES.items() if usual == name)]
-    places = (f"{root}/{n}/{version}" for version in (row.version, "") for n in spellings)
+    names = spellings(name)
+    places = (f"{root}/{n}/{version}" for version in (row.version, "") for n in names)
     folder = next((place for place in map(locate_folder, places) if place.exists()), None)
     if folder is None:
         raise TrackwayError(f"'{name}' is not in {root}. {remedy}")
@@ -40,7 +40,7 @@ def find_folder(root: str, name: str) -> Folder:
         _check_schema(name, read_schema(folder))
     except TrackwayError as error:
         raise TrackwayError(f"'{name}' is not as it was published: {error} {remedy}") from None
-    if row.version and folder.name not in (row.version, *spellings):
+    if row.version and folder.name not in (row.version, *names):
         log.warning(
             "%s has the fields of '%s' %s, but may hold other values. Only that version is known.",
             *(folder, name, row.version),

@@ -80,7 +80,7 @@ def _parts(value: Any) -> list[Any]:
         )
     if _is_own_class(type(value)) and hasattr(value, "__dict__"):
         return [type(value), vars(value)]
-    # A default repr holds an address, which makes every process recompute: slow, but never wrong.
+    # A default repr holds an address, so such a value hashes differently in each process.
     return [repr(value), getattr(value, "__wrapped__", None)]
 
 

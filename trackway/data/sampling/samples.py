@@ -40,8 +40,8 @@ def sample_counts(
 ) -> Any:
     """How many of an episode's first steps are samples. The flags are integers.
 
-    A filler is none where the dataset has a field named as an action. Elsewhere it is an observation
-    like any other, with an empty chunk. A transition that lacks its next observation is none either.
+    A filler is not one, unless the dataset stores no action: its chunk is then wholly masked.
+    Neither is a transition that was cut off before its next observation.
     """
     count = length - has_filler if schema.has_actions else length
     if config.transitions:

@@ -59,9 +59,14 @@ def read_saved(place: str) -> Saved:
 def entry_named_for(saved: Saved, dataset: str, path: str) -> str | None:
     """The entry that has the dataset's name, its folder's, or another name for either."""
     names = [dataset, _VERSION_FOLDER.sub("", path.rstrip("/")).rpartition("/")[2]]
-    usual = [OTHER_NAMES.get(name, name) for name in names]
-    others = [other for other, name in OTHER_NAMES.items() if name in usual]
-    return next((name for name in (*names, *usual, *others) if name and name in saved), None)
+    others = [other for name in names for other in spellings(name)]
+    return next((name for name in (*names, *others) if name and name in saved), None)
+
+
+def spellings(name: str) -> list[str]:
+    """Every name of a dataset, the usual one first."""
+    usual = OTHER_NAMES.get(name, name)
+    return [usual, *(other for other in OTHER_NAMES if OTHER_NAMES[other] == usual)]
 
 
 def _read_file(path: AnyPath) -> Saved:

@@ -163,6 +163,13 @@ def decode_column(record: Record, span: Span, field: Field) -> Column:
         raise MalformedRecord(f"a list does not hold values of {field} ({error})") from None
 
 
+def as_array(column: Column) -> np.ndarray:
+    """A decoded list of numbers as it is, and one of texts as an array of `str`."""
+    if isinstance(column, np.ndarray):
+        return column
+    return np.array([text.decode(errors="replace") for text in column], object)
+
+
 def decode_tensors(strings: Sequence[bytes], field: Field) -> np.ndarray:
     """Decode tensors in TFDS's `bytes` or `zlib` encoding."""
     size = field.size * np.dtype(field.dtype).itemsize

@@ -56,10 +56,8 @@ class MappedRecords(Records):
             read_ahead(addresses, ranges.stops - ranges.starts)
         blocks = blocks_under(self._index, ranges)
         # Records that share a page differ in their episode, so each block has a place of its own.
-        places = ((blocks.starts & OFFSET_MASK) >> self._index.block_bits) + ranges.episodes[
-            blocks.rows
-        ]
-        places += self._first_pages[blocks.starts >> SHARD_BITS]
+        places = (blocks.starts & OFFSET_MASK) >> self._index.block_bits
+        places += self._first_pages[blocks.starts >> SHARD_BITS] + ranges.episodes[blocks.rows]
         if len(rows := _unchecked(self._checked, places)):
             places, firsts = np.unique(places[rows], return_index=True)
             blocks = blocks.take(rows[firsts])

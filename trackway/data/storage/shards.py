@@ -109,7 +109,7 @@ class StoredSplit:
 
     def column(self, key: str, episode: int) -> np.ndarray:
         """A whole numeric or text field of one episode, [T, ...] or [1, ...]."""
-        return self._decoded(self._name(key), episode)
+        return examples.as_array(self.whole_list(self._name(key), episode))
 
     def whole_list(self, name: str, episode: int) -> examples.Column:
         """As `examples.decode_column`. A step field's name starts with `steps/`."""
@@ -119,7 +119,7 @@ class StoredSplit:
     def episode_fields(self, episode: int) -> dict[str, np.ndarray]:
         """An episode's own numeric and text fields, each [1, ...]."""
         return {
-            name: self._decoded(name, episode)
+            name: examples.as_array(self.whole_list(name, episode))
             for name, field in self._lists.items()
             if name in self.schema.episode and (field.is_numeric or field == TEXT)
         }
@@ -218,12 +218,6 @@ class StoredSplit:
         gather.gather_varints(addresses, sizes, seeks, skipped, out)
         self.records.confirm(episodes)
         return out.view(np.int64)
-
-    def _decoded(self, name: str, episode: int) -> np.ndarray:
-        values = self.whole_list(name, episode)
-        if isinstance(values, np.ndarray):
-            return values
-        return np.array([value.decode(errors="replace") for value in values], object)
 
     def _whole_lists(self, name: str, episodes: np.ndarray) -> list[tuple[bytes, Span]]:
         field: Field = self._lists[name]

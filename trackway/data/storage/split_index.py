@@ -69,8 +69,8 @@ class SplitIndex:
         """Of these shards' records. Unlike `fingerprint`, it is quick to find for the first few."""
         return fingerprint([self.lists, self.digests])
 
-    def first_shards(self, count: int, content: str | None = None) -> "SplitIndex":
-        """The index as it was with only so many shards. `content` is its fingerprint, if known."""
+    def first_shards(self, count: int) -> "SplitIndex":
+        """The index as it was with only so many shards."""
         if count >= len(self.shards):
             return self
         earlier = copy.copy(self)
@@ -81,8 +81,6 @@ class SplitIndex:
             if (array := getattr(self, name)) is not None:
                 setattr(earlier, name, array[:episodes])
         vars(earlier).pop("fingerprint", None)
-        if content:
-            earlier.fingerprint = content
         return earlier
 
     def measure_fingerprint(self) -> str:
