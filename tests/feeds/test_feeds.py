@@ -168,6 +168,19 @@ def test_the_device_feed_gives_the_same_batches_inside_one_scan(config, names):
 
 
 @pytest.mark.parametrize(
+    "choice",
+    [{"fraction": 0.5}, {"min_length": 5}, {"filter": lambda episode: episode["_len"][0] > 4}],
+    ids=lambda choice: next(iter(choice)),
+)
+def test_the_device_feed_draws_only_from_the_chosen_episodes(tmp_path, choice):
+    folder = make_dataset(tmp_path / "d", [demo(steps, steps) for steps in (3, 4, 5, 6)])
+    data = trackway.load({"datasets": {"d": {"path": folder, **choice}}, "batch_size": 36})
+    batch = jax.device_get(DeviceFeed(data).batch(0))
+    assert len(set(batch["episode_id"].tolist())) == 2
+    assert_same(batch, data.batch(0), 1e-4)
+
+
+@pytest.mark.parametrize(
     ("size", "augment", "tolerance"),
     [
         ([36, 48], {"scale_range": [0.75, 0.75]}, 0),
