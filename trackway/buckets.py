@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trackway.errors import TrackwayError
 from trackway.extras import require
-from trackway.files import AnyPath, atomic_path, make_folder, remove_file, rename_file
+from trackway.files import AnyPath, atomic_path, make_folder, remove_file
 from trackway.transfers import retried
 
 if TYPE_CHECKING:
@@ -141,14 +141,6 @@ def remove(folder: AnyPath, first: str) -> None:
     """The reverse of `upload`."""
     for name in sorted(files_under(folder), key=lambda name: name != first):
         remove_file(folder / name)
-    _remove_empty(folder)
-
-
-def move(folder: AnyPath, to: AnyPath, first: str) -> None:
-    """As `remove`, but the files are kept under `to`."""
-    for name in sorted(files_under(folder), key=lambda name: name != first):
-        make_folder((to / name).parent)
-        rename_file(folder / name, to / name)
     _remove_empty(folder)
 
 
