@@ -335,7 +335,7 @@ def _checked_numbers(
     if values.shape[:1] != (count,) or values[0].size != np.prod(shape):
         raise TrackwayError(
             f"{label} has shape {list(values.shape[1:])}, and the policy was trained on {shape}. "
-            "Give one observation of that shape, and `act_batch` one for each seed."
+            "Give one observation of that shape" + (" for each seed." if count > 1 else ".")
         )
     if not np.isfinite(values).all():
         raise TrackwayError(f"{label} is not finite: {values.squeeze()}. Check its source.")

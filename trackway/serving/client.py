@@ -224,7 +224,8 @@ class RealTimeClient:
             self.stalls += bool(self._step)
             if self.stalls == 1 and self._step:
                 log.warning(
-                    "A chunk ran out before the next came. It must cover both `steps` and the delay."
+                    "A chunk ran out before the next came. It must cover both `steps` and the "
+                    "delay, so lower `steps`, or train with a larger `data.n_action`."
                 )
             self._switch(self._pending)
 
