@@ -105,7 +105,13 @@ class UserFunctions:
                 )
         if not len(frames) or frames.min() < 0 or frames.max() >= self._edited.lengths[row]:
             raise self._left_empty(row)
-        return columns
+        # A text field has one text for each step. With several it is left out, like a stored one.
+        texts = {key: column for key, column in columns.items() if column.dtype.kind in "OSU"}
+        return {
+            key: column.ravel() if key in texts else column
+            for key, column in columns.items()
+            if key not in texts or column.size == len(column)
+        }
 
     def _left_empty(self, row: int) -> TrackwayError:
         return TrackwayError(
