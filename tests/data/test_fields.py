@@ -359,3 +359,26 @@ def test_a_fingerprint_follows_a_users_own_package(tmp_path, code):
         (tmp_path / "helpers/units.py").write_text(f"def fix(t): return t * {gain}")
         found.append(run("python", "-c", script, cwd=tmp_path).stdout)
     assert found[0] == found[1] != found[2]
+
+
+def test_a_shared_field_that_normalize_gives_two_modes_gets_a_warning(tmp_path, caplog):
+    both = make_dataset(tmp_path / "a", [demo(9, grip=np.arange(9.0))])
+    datasets = {"a": {"path": both}, "b": {"path": both, "state": {"grip": "grip"}}}
+    trackway.load({"datasets": datasets, "normalize": {"observation": "bounds"}})
+    assert "normalise" not in caplog.text
+    trackway.load({"datasets": datasets, "normalize": {"state": "bounds"}})
+    assert "normalise state field 'grip' as bounds and gaussian" in caplog.text
+
+
+def test_a_transforms_column_of_one_text_for_each_step_stays_text(tmp_path):
+    def worded(count):
+        def transform(episode):
+            return episode | {"said": np.full((len(episode["action"]), count), "wave")}
+
+        dataset = {"path": folder, "transform": transform, "language": "said"}
+        return trackway.load({"datasets": {"d": dataset}, "language": True}).batch(0)
+
+    folder = make_dataset(tmp_path / "d", [demo(9)])
+    assert set(worded(1)["language_instruction"]) == {"wave"}
+    with pytest.raises(TrackwayError, match="said"):
+        worded(2)

@@ -329,3 +329,17 @@ def test_operations_keep_the_precision_of_a_transforms_float64(tmp_path, feed):
     dataset = {"state": {"x": ["state", 0]}, "transform": dict}
     batch = rows(load(path, dataset, feed, normalize="bounds"))
     np.testing.assert_allclose(batch["observation"]["state"][:, 0, 0], np.linspace(-1, 1, 20), 1e-4)
+
+
+def test_cached_statistics_of_operations_are_measured_again_when_operations_change(
+    path, cache, monkeypatch, caplog
+):
+    def measures():
+        caplog.clear()
+        with caplog.at_level("INFO"):
+            load(path, {"action": {"moved": op("state", "reached")}}, normalize="gaussian")
+        return "Measuring" in caplog.text
+
+    assert measures() and not measures()
+    monkeypatch.setattr("trackway.data.sampling.measure._OPERATIONS_VERSION", -1)
+    assert measures()

@@ -135,6 +135,13 @@ def _widths(
                 f"The datasets give {group} field '{name}' as {' and '.join(sorted(forms))}. "
                 "Give each its `kind`, and declare one `encoding`."
             )
+        if len(modes := {spec.mode for spec in variants}) > 1:
+            log.warning(
+                "The datasets normalise %s field '%s' as %s, because `state` in `normalize` means "
+                "every state field only where none has that name. Write `observation` for all of "
+                "them, or `observation/state` for that one.",
+                *(group, name, " and ".join(sorted(modes))),
+            )
         widths[name] = max(spec.width for spec in variants)
     return widths
 

@@ -33,6 +33,8 @@ from trackway.errors import TrackwayError
 log = logging.getLogger(__name__)
 
 FLOAT32_TOLERANCE = 0.005  # of a value's standard deviation
+# Raise it when an operation's values change, so that their cached statistics are measured again.
+_OPERATIONS_VERSION = 2
 
 # Every step of the training split, some at a time, each with its episode id.
 Blocks = Callable[[], Iterable[tuple[SampleRows, np.ndarray]]]
@@ -66,10 +68,10 @@ def find_statistics(
             log.info("Measuring %s of dataset '%s'.", ", ".join(missing), dataset)
             return _measure(missing, dataset, blocks)
 
-        entry_key = (
-            None if content is None else [content, to_json_data(missing), STATISTICS_VERSION]
-        )
-        statistics |= cached("statistics", entry_key, measure)
+        entry_key = [content, to_json_data(missing), STATISTICS_VERSION]
+        if any(need.spec.derivation for need in missing.values()):
+            entry_key.append(_OPERATIONS_VERSION)
+        statistics |= cached("statistics", None if content is None else entry_key, measure)
     statistics = dict(sorted(statistics.items()))
     _report_degenerate(dataset, statistics, needs)
     return statistics
