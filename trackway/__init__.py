@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         register_network,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "BucketStore",
