@@ -151,6 +151,6 @@ def _uneven_hold_out(splits: Mapping[str, Any], fraction: float) -> list[str]:
     if not (held and fraction) or abs(held - expected) <= max(1, expected / 2):
         return []
     return [
-        f"--val-fraction {fraction:g} held out {held:,} of {train + held:,} episodes. It is each "
-        "episode's own chance, so that appending moves none, and a small dataset can miss it."
+        f"--val-fraction {fraction:g} held out {held:,} of {train + held:,} episodes. The share "
+        "varies in a small dataset: each episode is drawn separately, so that appending moves none."
     ]
