@@ -15,7 +15,15 @@ import numpy as np
 from pipelines.sources import BadSource, Entry, Episode, hdf5
 from pipelines.sources.columns import Rows, comparable, differ
 from pipelines.sources.flat import group
-from pipelines.sources.notes import Notes, annotate, is_named, is_requested, stated_rate, unread
+from pipelines.sources.notes import (
+    Notes,
+    annotate,
+    is_clock,
+    is_named,
+    is_requested,
+    stated_rate,
+    unread,
+)
 from pipelines.sources.reader import Column
 from trackway.config import Config
 from trackway.text import counted
@@ -130,7 +138,9 @@ class RobomimicReader(hdf5.Hdf5Reader):
         extra = {key: array for key, array in extra.items() if key not in names.values()}
         if is_shifted:
             action, reward = (a if a is None else Rows(a, 1, len(a)) for a in (action, reward))
-            extra = {key: Rows(array, 1, len(array)) for key, array in extra.items()}
+            # A row's time is its observation's, so a clock stays where it is.
+            clocks = () if self.request.earlier_fields else set(filter(is_clock, extra))
+            extra |= {k: Rows(a, 1, len(a)) for k, a in extra.items() if k not in clocks}
         is_done = dones is not None and len(dones) > 0 and bool(dones[-1].any())
         settings = self._env_args
         episode = Episode(

@@ -264,10 +264,16 @@ def _names(
     return None
 
 
+def is_clock(path: str) -> bool:
+    """Whether an array is named as one, such as `time` or `t_ms`."""
+    name, _, unit = posixpath.basename(path).lower().partition("_")
+    return name in _CLOCKS and unit in ("", *_SECONDS_IN)
+
+
 def _seconds(path: str, column: Column, stated: str | None) -> Mapped | None:
     """A clock in seconds, if the array is one and its unit can be told."""
     name, _, unit = posixpath.basename(path).lower().partition("_")
-    if name not in _CLOCKS or unit not in ("", *_SECONDS_IN) or not _is_one_number(column):
+    if not (is_clock(path) and _is_one_number(column)):
         return None
     if path.startswith("obs") and not name.startswith("timestamp"):
         return None  # An environment's `time` is often the share of the episode that has passed.

@@ -157,6 +157,15 @@ def test_libero_warns_until_its_option_is_set(tmp_path):
     assert not read_source(raw, options={"observed_after_action": False}).warnings
 
 
+def test_robomimic_times_stay_with_their_observations_when_actions_move(tmp_path):
+    episode = demo(4) | {"time": np.array([0, 0.1, 0.25, 0.35])}
+    raw = robomimic(tmp_path / "a.h5", episode, {})
+    convert(raw, tmp_path / "out", options={"observed_after_action": True})
+    [stored] = read_episodes(tmp_path / "out")
+    assert stored["timestamp"].tolist() == [0, 0.1, 0.25, 0.35]
+    assert (stored["action"][:3] == episode["actions"][1:]).all()
+
+
 def test_robomimic_next_obs_that_do_not_follow_warn(tmp_path):
     episode = demo(4, final=True)
     assert not read_source(robomimic(tmp_path / "a.h5", episode, {})).warnings
