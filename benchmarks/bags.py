@@ -3,12 +3,12 @@
 Arguments choose among the containers: ros1, sqlite3 and mcap.
 """
 
+import argparse
 import logging
 import multiprocessing
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -203,4 +203,6 @@ def main(containers: Sequence[str] = ()) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("containers", nargs="*", help=f"of {', '.join(CONTAINERS)}; by default all")
+    main(parser.parse_args().containers)

@@ -1,5 +1,6 @@
 """Conversion beside a stock TFDS builder and bare JPEG encoding: `python -m benchmarks.conversion`."""
 
+import argparse
 import os
 import shutil
 import statistics
@@ -69,6 +70,7 @@ def median(runs: list[Measured]) -> Measured:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

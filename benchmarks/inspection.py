@@ -1,8 +1,8 @@
 """How soon `trackway inspect` prints, and finishes: `python -m benchmarks.inspection DATASET...`."""
 
+import argparse
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -40,7 +40,10 @@ def measure(dataset: str) -> list[str]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="+", metavar="DATASET")
+    datasets = parser.parse_args().datasets
     print_machine()
     print_table(
-        ("Dataset", "Episodes", "Size", "First line", "Done", "Page"), map(measure, sys.argv[1:])
+        ("Dataset", "Episodes", "Size", "First line", "Done", "Page"), map(measure, datasets)
     )

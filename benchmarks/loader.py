@@ -1,5 +1,6 @@
 """The loader beside the conventional tf.data recipe: `python -m benchmarks.loader`."""
 
+import argparse
 import itertools
 import os
 import statistics
@@ -210,6 +211,7 @@ def prepare(folder: Path) -> tuple[Path, Path, Path]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         states, images, more_images = isolated(prepare, Path(name)).value

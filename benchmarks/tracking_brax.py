@@ -13,6 +13,7 @@ import functools
 import importlib.util
 import json
 import math
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -185,7 +186,8 @@ def _cells(result: Sequence[float]) -> list[str]:
 TRAINERS = {"Trackway": with_trackway, "Brax": with_brax}
 
 
-def main() -> None:
+def parse_arguments(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """This script's own options, and the flags that are left for `trackway train ppo`."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
@@ -194,7 +196,11 @@ def main() -> None:
     parser.add_argument(
         "--brax", type=json.loads, default={}, help="arguments of Brax's `train`, as JSON"
     )
-    options, flags = parser.parse_known_args()
+    return parser.parse_known_args(words)
+
+
+def main() -> None:
+    options, flags = parse_arguments(sys.argv[1:])
     if "Brax" in options.trainers and not importlib.util.find_spec("brax"):
         raise SystemExit("Brax is not installed. --help says how, or give --trainers Trackway.")
     results: dict[str, list[Result]] = {name: [] for name in options.trainers}

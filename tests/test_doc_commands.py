@@ -14,6 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import trackway
+from benchmarks import tracking_brax
 from pipelines import cli
 from tests.support import ROOT, run
 from tests.support.pages import PAGES, blocks, words_of
@@ -64,8 +65,10 @@ def check_python(words):
         check_script(words)
     elif (name := words[1].removeprefix("train.")) in CONFIG_CLASSES:
         check_trackway(["train", name, *words[2:]])
-    elif words[1] in ("benchmarks.tracking", "benchmarks.tracking_brax"):
+    elif words[1] == "benchmarks.tracking":
         check_trackway(["train", "ppo", *words[2:]])
+    elif words[1] == "benchmarks.tracking_brax":
+        check_trackway(["train", "ppo", *tracking_brax.parse_arguments(words[2:])[1]])
     else:
         spec = importlib.util.find_spec(words[1])
         if spec.submodule_search_locations:
@@ -163,6 +166,15 @@ def test_every_command_is_accepted_by_its_program(page, tmp_path, monkeypatch):
             print(command)
             # As local paths: opening a bucket's would look for credentials.
             check(words_of(re.sub(r"\b(gs|s3)://", "", command)))
+
+
+def test_the_makefiles_commands_are_accepted_by_their_programs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    makefile = (ROOT / "Makefile").read_text()
+    recipes = re.findall(r"^\t\$\(BIN\)/(trackway .*|python -m benchmarks.*)", makefile, re.M)
+    assert any("--name demo" in recipe for recipe in recipes)
+    for recipe in recipes:
+        check(words_of(recipe))
 
 
 @pytest.mark.parametrize("page", PAGES)
