@@ -404,13 +404,8 @@ class DataConfig(Config):
 
     Examples:
         >>> import trackway
-        >>> config = trackway.load({
-        ...     "datasets": {
-        ...         "demos": {"path": "data/demos"},
-        ...         "arm": {"path": "data/arm", "weight": 0},
-        ...     },
-        ...     "n_action": 16,
-        ... }).config
+        >>> datasets = {"demos": {"path": "data/demos"}, "arm": {"path": "data/arm", "weight": 0}}
+        >>> config = trackway.load({"datasets": datasets, "n_action": 16}).config
         >>> isinstance(config, trackway.DataConfig), config.n_obs, config.n_action
         (True, 1, 16)
         >>> list(config.active_datasets()), config.dataset_id("demos")
