@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from trackway import flags
 from trackway.config import as_list
-from trackway.data.flags import dataset_name
+from trackway.data.flags import dataset_flag, dataset_name
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath, atomic_file
 from trackway.inspection.findings import KINDS, exclusion_list, is_named
@@ -117,7 +116,7 @@ def _write_exclusions(path: Path, ids: list[int], total: int, dataset: str) -> N
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as file:
         file.write(f"{json.dumps(ids)}\n".encode())
-    flag = f"--config.data.datasets.{dataset_name(dataset)}.exclude={path}"
+    flag = dataset_flag(dataset_name(dataset), "exclude", path)
     usage = f" To leave them out, train with {flag}" if ids else ""
     print(f"{path} lists {len(ids):,} of {counted(total, 'episode')}.{usage}", file=sys.stderr)
 
@@ -151,5 +150,5 @@ def _write_edits(file: EditsFile, source: str | None, report: Report, dataset: s
         file.save(edits)
     print(*text.describe_written(file.path, before, edits, report), sep="\n", file=sys.stderr)
     if edits.episodes:
-        flag = shlex.quote(f"--config.data.datasets.{dataset_name(dataset)}.edits={file.path}")
+        flag = dataset_flag(dataset_name(dataset), "edits", file.path)
         print(f"To apply it, train with {flag}", file=sys.stderr)

@@ -11,6 +11,7 @@ import trackway
 from tests.support import convert, demo, make_dataset, run, solid
 from tests.support.commands import inspect, trackway_prints
 from tests.support.foreign import varied_rlds, write_rlds
+from tests.viewer import rlds
 from trackway import TrackwayError
 
 
@@ -227,3 +228,16 @@ def test_the_pendulum_experts_are_sound_but_for_lost_boundaries(public_data, tmp
     convert(tmp_path / "joined.npz", tmp_path / "d", val_fraction=0)
     [jump] = inspect(tmp_path / "d")["findings"]
     assert {case["step"] for case in jump["cases"]} == {200} and len(jump["cases"]) >= 8
+
+
+def test_nan_in_every_filler_does_not_hide_the_episode_with_a_real_one(tmp_path):
+    episodes = []
+    for number in range(3):
+        values = np.float32([number, 1, 2, np.nan])
+        keys = ("action", "reward", "discount")
+        episodes.append({key: values.copy() for key in keys} | {"is_last": np.isnan(values)})
+    episodes[1]["action"][2] = np.nan
+    found = by_kind(inspect(rlds.write(tmp_path / "d", {"train": episodes}, indexed=False)))
+    assert [key for key in found if key[0] == "non_finite"] == [("non_finite", "action")]
+    assert found["non_finite", "action"]["episodes"] == [1]
+    assert found["non_finite", "action"]["excludes"]

@@ -216,3 +216,17 @@ def test_our_own_episodes_keep_their_ids(view, tmp_path, edits, version, indexed
     client.edit(1, exclude=True)
     assert list(json.loads(edits.read_text())["episodes"]) == [str(ids[1])]
     assert client.scan().ids() == sorted(ids)
+
+
+def test_a_finding_is_dataset_wide_in_the_viewer_as_it_is_in_inspect(view, tmp_path):
+    """Four clocks in five skip, no `is_last` is set, and a sixth episode is damaged."""
+    steps = np.arange(30.0)
+    episodes = [
+        {"action": steps + n, "time": steps + 9 * (steps > 15) * (n > 0), "is_last": steps < 0}
+        for n in range(6)
+    ]
+    folder = rlds.write(tmp_path / "d", {"train": episodes}, per_shard=5, indexed=False)
+    flip_a_byte(max(folder.glob("*.tfrecord-*")), 100)
+    client = view(folder).scan()
+    assert client.ids(finding="timestamp_gap") == [1, 2, 3, 4]
+    assert client.ids(finding="any") == [5]

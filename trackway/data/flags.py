@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,11 @@ def dataset_name(path: str) -> str:
     """A dataset's default name: its folder's, skipping a version folder."""
     *parents, name = (path if is_remote(path) else os.path.abspath(path)).rstrip("/").split("/")
     return parents[-1] if parents and re.fullmatch(r"\d+\.\d+\.\d+", name) else name
+
+
+def dataset_flag(name: str, setting: str, value: object) -> str:
+    """The flag that gives a trainer's dataset a setting, ready to paste into a shell."""
+    return shlex.quote(f"--config.data.datasets.{name}.{setting}={value}")
 
 
 def _datasets(paths: Sequence[str], preset: dict[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,11 @@ from trackway.inspection import cameras, motion
 from trackway.inspection.clocks import timestamp_gaps
 from trackway.inspection.dynamics import Dynamics
 from trackway.inspection.findings import KINDS, Case, Finding, Sighting, as_ranges
-from trackway.inspection.reading import Episode, Unread, language_key
+from trackway.inspection.reading import Episode, Unread, language_key, tidy
 from trackway.inspection.signals import Signals, Usual, clock_keys
 from trackway.text import counted
 
 _SHORT_SHARE = 0.1
-# These come from how a dataset was recorded, and some of its episodes move too little to show it.
-_SYSTEMATIC, _SYSTEMATIC_SHARE = ("timestamp_gap", "action_equals_state", "lag"), 0.8
 
 
 def content_digest(schema: Schema, episode: Episode) -> bytes | None:
@@ -89,7 +87,7 @@ class Checks:
         return seen
 
     def add_unread(self, unread: Unread) -> None:
-        finding = self._finding("damaged" if unread.is_damaged else "unreadable", None)
+        finding = self._finding(unread.kind, None)
         finding.cases += [Case(number, unread.split, "", None, "") for number in unread.ids]
         if unread.reason not in (reasons := finding.summary.splitlines()):
             finding.summary = "\n".join([*reasons, unread.reason])
@@ -98,10 +96,8 @@ class Checks:
         """`statistics` are those of `split`."""
         total = sum(map(len, self._examined.values()))
         for finding in self._findings.values():
-            least = total * (_SYSTEMATIC_SHARE if finding.kind in _SYSTEMATIC else 1)
-            finding.is_universal = (
-                finding.kind not in ("unreadable", "damaged") and len(finding.episodes) >= least > 1
-            )
+            if share := KINDS[finding.kind].universal_share:
+                finding.is_universal = len(finding.episodes) >= share * total > 1
             notes = {case.note for case in finding.cases}
             if finding.kind == "flags" and len(notes) == 1:
                 finding.summary = f"{finding.field} {notes.pop()}."
@@ -143,7 +139,7 @@ class Checks:
         for key, frames in episode.frames.items():
             field = self._schema.steps[key]
             yield from cameras.check_camera(key, field, frames, self._dynamics.motion(parts))
-        if self._language and not "".join(episode.texts[self._language]).replace("\0", "").strip():
+        if self._language and not tidy("".join(episode.texts[self._language])):
             yield Sighting("blank_instruction", self._language, None, "")
         yield from _misplaced_flags(episode)
 

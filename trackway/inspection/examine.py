@@ -66,13 +66,8 @@ class Report:
         """What the edits did. None if there were none."""
         if not self.edits.episodes:
             return None
-        kept = [edit for edit in self.edits.episodes.values() if not edit.exclude]
-        return {
-            "excluded": len(self.edits.episodes) - len(kept),
-            "trimmed": sum(edit.keep is not None for edit in kept),
-            "trimmed_steps": self.trimmed_steps,
-            "reworded": sum(edit.instruction is not None for edit in kept),
-        }
+        counts = self.edits.counts() | {"trimmed_steps": self.trimmed_steps}
+        return {name: counts[name] for name in ("excluded", "trimmed", "trimmed_steps", "reworded")}
 
     def as_json(self) -> dict[str, Any]:
         return {

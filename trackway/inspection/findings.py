@@ -13,15 +13,24 @@ class Kind(NamedTuple):
     remedy: str
     excludes: bool = True  # whether leaving episodes out cures it
     trims: bool = False  # whether cutting their ends does
+    # The share of the readable episodes from which a finding is universal, or None if it never is.
+    universal_share: float | None = 1
 
+
+# These come from how a dataset was recorded, and some of its episodes move too little to show it.
+_SYSTEMATIC = 0.8
 
 KINDS = {
     "damaged": Kind(
-        "Damaged files", "Until they are replaced, the rest of this report is partial.", False
+        "Damaged files",
+        "Until they are replaced, the rest of this report is partial.",
+        excludes=False,
+        universal_share=None,
     ),
     "unreadable": Kind(
         "Records that are not laid out as TFDS writes them",
         "They were not examined. Only the loader's `stream` feed can try to read them.",
+        universal_share=None,
     ),
     "non_finite": Kind("Values that are not finite", "Exclude these episodes, or the field."),
     "bad_frame": Kind("Frames that are not images", "Exclude these episodes."),
@@ -39,16 +48,19 @@ KINDS = {
     "timestamp_gap": Kind(
         "Timestamps that skip, repeat or run backwards",
         "Windows count steps, and so reach across these. Trim or exclude the episodes.",
+        universal_share=_SYSTEMATIC,
     ),
     "action_equals_state": Kind(
         "Actions that equal the state",
         "A policy would learn to stay where it is. Convert again with the commands, or with the "
         "next state as the action.",
+        universal_share=_SYSTEMATIC,
     ),
     "stuck": Kind("A stream that sticks while the rest go on", "Trim or exclude these episodes."),
     "lag": Kind(
         "An odd lag between command and state",
         "The streams are out of step. Exclude these episodes, or align them and convert again.",
+        universal_share=_SYSTEMATIC,
     ),
     "black_camera": Kind("Black frames", "Exclude these episodes, or leave the camera out."),
     "frozen_camera": Kind("A frozen camera", "Exclude these episodes, or leave the camera out."),
@@ -68,12 +80,12 @@ KINDS = {
         "Flags that break RLDS's rules",
         "Trackway ends an episode with its record, but other tools may not. Without `is_last` the "
         "last action counts as real; set the dataset's `last_action` to `filler` if it is not.",
-        False,
+        excludes=False,
     ),
     "constant": Kind(
         "Dimensions that hardly vary",
         "Normalising magnifies their noise. Leave them out with the loader's `state` or `action`.",
-        False,
+        excludes=False,
     ),
 }
 

@@ -59,7 +59,7 @@ class Fit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lag:
-    """Of a dataset."""
+    """How long a dataset's state usually takes to follow its commands."""
 
     links: Sequence[Link]
     through: Filter

@@ -17,7 +17,8 @@ _OUTLIER_OF_A_CONSTANT = 1000  # times its size: a rarely used gripper stays wel
 
 
 def non_finite(schema: Schema, episode: Episode) -> Iterator[Sighting]:
-    for key, values in episode.numbers.items():
+    for key in episode.numbers:
+        values = episode.real(key)  # RLDS lets a filler be anything.
         if key == TIMESTAMP and schema.is_converted:
             values = np.where(np.isnan(values), 0, values)  # NaN is how a step has no time.
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():

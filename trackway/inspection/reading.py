@@ -12,7 +12,13 @@ from trackway.data.storage import records
 from trackway.data.storage.examples import MalformedRecord
 from trackway.data.storage.index import index_name, open_index_file
 from trackway.data.storage.scan import miscounted_shard, missing_shard
-from trackway.data.storage.schema import LANGUAGE_KEYS, TEXT, Schema, first_episode_ids
+from trackway.data.storage.schema import (
+    FILLER_GROUPS,
+    LANGUAGE_KEYS,
+    TEXT,
+    Schema,
+    first_episode_ids,
+)
 from trackway.data.storage.whole_records import RecordParser, WholeRecord
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
@@ -42,7 +48,7 @@ class Episode:
 
     def real(self, key: str) -> np.ndarray:
         """A field without the filler that follows the last action."""
-        has_filler = self.has_filler and key.split("/")[0] in ("action", "reward")
+        has_filler = self.has_filler and key.split("/")[0] in FILLER_GROUPS
         return self.numbers[key][: self.length - has_filler]
 
 
@@ -51,6 +57,16 @@ class Unread(NamedTuple):
     ids: list[int]  # empty where only the lost records knew them
     reason: str
     is_damaged: bool  # or else sound, but laid out in a way that only TensorFlow reads
+
+    @property
+    def kind(self) -> str:
+        """Of its finding."""
+        return "damaged" if self.is_damaged else "unreadable"
+
+
+def tidy(text: str) -> str:
+    """Some datasets pad their instructions."""
+    return text.replace("\0", "").strip()
 
 
 def source_of(texts: Mapping[str, Sequence[str]]) -> str:

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 from trackway import __version__, cache, inspection
 from trackway.files import fingerprint
-from trackway.inspection.findings import Sighting
+from trackway.inspection.findings import KINDS, Sighting
 from trackway.viewer.dataset import Dataset
 from trackway.viewer.summaries import Summary
 
-_TABLES = """
+_UNIVERSAL_SHARES = " ".join(
+    f"WHEN '{name}' THEN {kind.universal_share or 'NULL'}" for name, kind in KINDS.items()
+)
+_TABLES = f"""
 CREATE TABLE IF NOT EXISTS episodes (
     row INTEGER PRIMARY KEY, split TEXT, id INTEGER, length INTEGER,
     instruction TEXT, source TEXT,  -- NULL until they are read
@@ -25,12 +28,14 @@ CREATE INDEX IF NOT EXISTS by_digest ON episodes (digest) WHERE digest NOT NULL;
 CREATE TABLE IF NOT EXISTS findings (row INTEGER, kind TEXT, field TEXT, step INTEGER, note TEXT);
 CREATE INDEX IF NOT EXISTS by_row ON findings (row);
 CREATE INDEX IF NOT EXISTS by_kind ON findings (kind, row);
--- How many episodes have each finding. The kind '' counts all that were examined.
+-- How many episodes have each finding. The kind '' counts all that were examined and could be read.
 CREATE TABLE IF NOT EXISTS tallies (kind TEXT, field TEXT, n INTEGER, PRIMARY KEY (kind, field));
--- A finding that every episode has describes the dataset, and singles none out.
+-- A universal finding describes the dataset, and singles no episode out.
 CREATE VIEW IF NOT EXISTS judged AS SELECT rowid AS number, *, (kind, coalesce(field, '')) IN (
-    SELECT kind, field FROM tallies WHERE kind NOT IN ('damaged', 'unreadable')
-    AND n > 1 AND n = (SELECT n FROM tallies WHERE kind = '')
+    SELECT kind, field FROM (
+        SELECT *, (SELECT n FROM tallies WHERE kind = '') * CASE kind {_UNIVERSAL_SHARES} END AS least
+        FROM tallies
+    ) WHERE n >= least AND least > 1
 ) AS is_universal FROM findings;
 PRAGMA user_version = 1;  -- a write, which fails at once if the file is read-only
 """
@@ -73,7 +78,8 @@ class Catalogue:
     def findings(self, row: int) -> list[dict[str, Any]] | None:
         """The episode's sightings, each with `is_universal`. None if it has not been examined."""
         names = "kind", "field", "step", "note", "is_universal"
-        query = f"SELECT {', '.join(names)} FROM judged WHERE row = ? ORDER BY 5, step, number"
+        order = "is_universal, step, number"
+        query = f"SELECT {', '.join(names)} FROM judged WHERE row = ? ORDER BY {order}"
         with self.transaction() as database:
             if self.first_without("is_examined", range(row, row + 1)) is not None:
                 return None
@@ -118,26 +124,28 @@ class Catalogue:
         rows = list(enumerate(episodes, first_row))
         self.add_summaries((row, episode.summary) for row, episode in rows)
         with self.transaction() as database:
-            for row, (_, sightings, digest, active) in rows:
+            for row, (summary, sightings, digest, active) in rows:
                 is_new = database.execute(
                     """UPDATE episodes SET is_examined = 1, digest = ?, active_start = ?, active_stop = ?
                     WHERE row = ? AND is_examined IS NULL""",
                     [digest and bytes.fromhex(digest), *(active or (None, None)), row],
                 ).rowcount
                 if is_new:
-                    _add_sightings(database, row, sightings)
+                    _add_sightings(database, row, sightings, is_read=summary.length is not None)
                 if is_new and digest:
                     _mark_copy(database, row, bytes.fromhex(digest))
 
 
-def _add_sightings(database: sqlite3.Connection, row: int, sightings: list[Sighting]) -> None:
+def _add_sightings(
+    database: sqlite3.Connection, row: int, sightings: list[Sighting], is_read: bool
+) -> None:
     database.executemany(
         "INSERT INTO findings VALUES (?, ?, ?, ?, ?)",
         [(row, seen.kind, seen.field, seen.step, seen.note) for seen in sightings],
     )
     database.executemany(
         "INSERT INTO tallies VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET n = n + 1",
-        {("", ""), *((seen.kind, seen.field or "") for seen in sightings)},
+        {("", ""), *((seen.kind, seen.field or "") for seen in sightings)} if is_read else (),
     )
 
 

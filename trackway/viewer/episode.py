@@ -10,8 +10,8 @@ import numpy as np
 from trackway.data.episode import EpisodeBytes
 from trackway.data.storage.schema import OWN_METADATA, TEXT, Schema
 from trackway.data.storage.shards import StoredSplit
-from trackway.inspection.reading import SOURCE_KEYS, language_key
-from trackway.viewer.summaries import Summary, summary_keys, tidy
+from trackway.inspection.reading import SOURCE_KEYS, language_key, tidy
+from trackway.viewer.summaries import Summary, summary_keys
 
 NARROW = 64  # A field of at most so many dimensions is read when its episode is opened.
 _WIDEST_METADATA = 16

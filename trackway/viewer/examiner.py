@@ -107,9 +107,8 @@ class ExaminerProcess:
 
 
 def _lost(unread: Unread, offset: int) -> Examined:
-    kind = "damaged" if unread.is_damaged else "unreadable"
     number = unread.ids[offset] if offset < len(unread.ids) else None
-    return Examined(Summary(number, None), [Sighting(kind, None, None, unread.reason)])
+    return Examined(Summary(number, None), [Sighting(unread.kind, None, None, unread.reason)])
 
 
 def _answer_requests(path: str) -> None:

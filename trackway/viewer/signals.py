@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trackway.data.storage.description import Description
-from trackway.data.storage.schema import TIMESTAMP, Schema
+from trackway.data.storage.schema import FLAGS, TIMESTAMP, Schema
 from trackway.errors import TrackwayError
 from trackway.viewer.cameras import camera_keys
 from trackway.viewer.episode import NARROW, ViewedEpisode
@@ -14,7 +14,6 @@ from trackway.viewer.episode import NARROW, ViewedEpisode
 MOST_POINTS = 2048  # of one line. Longer stretches are thinned, keeping their peaks.
 MOST_LINES = 12  # of one plot
 
-_FLAGS = ("is_first", "is_last", "is_terminal")
 _DERIVED = ("action_chunk", "action_chunk_mask", "delta", "delta_mask")
 # Another tool's timestamps have no declared unit, so only these intervals are taken for seconds.
 _LIKELY_SECONDS = 1e-4, 5
@@ -48,7 +47,7 @@ def read_lines(episode: ViewedEpisode, key: str, columns: range, steps: range) -
             f"'{key}' has no columns {columns.start} to {columns.stop - 1} to plot."
         )
     # At the last step, RLDS gives a meaning only to the observation and the flags.
-    is_observed = key.startswith("observation") or key in (TIMESTAMP, *_FLAGS)
+    is_observed = key.startswith("observation") or key in (TIMESTAMP, *FLAGS)
     stop = min(steps.stop, episode.length - (episode.has_filler and not is_observed))
     values = episode.numbers(key)[steps.start : stop, columns.start : columns.stop]
     lines = []

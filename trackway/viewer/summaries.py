@@ -8,7 +8,7 @@ import numpy as np
 from trackway.data.storage.schema import TEXT, Schema
 from trackway.data.storage.shards import StoredSplit
 from trackway.errors import TrackwayError
-from trackway.inspection.reading import SOURCE_KEYS, language_key, source_of
+from trackway.inspection.reading import SOURCE_KEYS, language_key, source_of, tidy
 
 _LONGEST_TEXT, _STEPS_HELD = 2000, 500
 
@@ -26,11 +26,6 @@ class Summary(NamedTuple):
         """`texts` has the fields of `summary_keys`, and `language` is the instruction's."""
         said = dict.fromkeys(tidy(text) for text in dict.fromkeys(texts.get(language or "", ())))
         return cls(number, length, " → ".join(filter(None, said))[:_LONGEST_TEXT], source_of(texts))
-
-
-def tidy(text: str) -> str:
-    """Some datasets pad their instructions."""
-    return text.replace("\0", "").strip()
 
 
 def summary_keys(schema: Schema) -> list[str]:

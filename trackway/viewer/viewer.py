@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import shlex
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from trackway.buckets import is_remote
 from trackway.config import parse, to_json_data
+from trackway.data.flags import dataset_flag
 from trackway.data.storage.edits import Edit, EditsFile, check_kept
 from trackway.errors import TrackwayError
 from trackway.files import fingerprint
@@ -58,7 +58,7 @@ class Viewer:
 
     @property
     def training_flag(self) -> str:
-        return shlex.quote(f"--config.data.datasets.{self.dataset.name}.edits={self.editor.path}")
+        return dataset_flag(self.dataset.name, "edits", self.editor.path)
 
     def warm_up(self) -> None:
         """Load the compiled code that reads episodes, so that the first request need not."""

@@ -129,16 +129,19 @@ class Edits(Config):
                 f"The edits have: {', '.join(sorted(known)) or 'no labels'}."
             )
 
-    def summary(self) -> str:
-        """Such as `2 excluded, 1 trimmed`. It counts episodes."""
+    def counts(self) -> dict[str, int]:
+        """How many episodes are `excluded`, and of the rest `trimmed`, `reworded` and `labelled`."""
         kept = [edit for edit in self.episodes.values() if not edit.exclude]
-        counts = {
+        return {
             "excluded": len(self.episodes) - len(kept),
             "trimmed": sum(bool(edit.keep) for edit in kept),
             "reworded": sum(edit.instruction is not None for edit in kept),
             "labelled": sum(bool(edit.labels) for edit in kept),
         }
-        return ", ".join(f"{n:,} {how}" for how, n in counts.items() if n) or "none changed"
+
+    def summary(self) -> str:
+        """Such as `2 excluded, 1 trimmed`."""
+        return ", ".join(f"{n:,} {how}" for how, n in self.counts().items() if n) or "none changed"
 
     def as_text(self) -> str:
         """JSON with a line for each episode, so that it can be read, edited and compared."""

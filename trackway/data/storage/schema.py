@@ -26,6 +26,8 @@ EPISODE_ID = "episode_metadata/episode_id"
 HAS_FILLER = "episode_metadata/has_filler"
 SEQUENCE_VALUES = "/ragged_flat_values"  # ends the name of the list of a step's `Sequence`
 
+FLAGS = ("is_first", "is_last", "is_terminal")
+FILLER_GROUPS = ("action", "reward", "discount")  # what has no meaning at a filler's step
 LANGUAGE_KEYS = (
     "language_instruction",
     "observation/natural_language_instruction",

@@ -101,7 +101,7 @@ export class EpisodeView {
         element("b", {}, dataset.kinds[kind].title),
         step !== null && button(`step ${number(step)}`, () => this.player?.seek(step), "chip finding"),
         ` ${[!note.includes(field) && field, note].filter(Boolean).join(": ")}`,
-        isUniversal && " (as in every episode examined)",
+        isUniversal && " (dataset-wide, among the episodes examined)",
       ),
     );
     const none = findings ? "No findings." : this.#isExamining ? "Examining…" : "Not examined.";
