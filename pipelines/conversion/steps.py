@@ -20,6 +20,7 @@ from pipelines.sources.reader import BadSource, Episode, Numbers
 from trackway.data import windows
 from trackway.data.storage.examples import Column
 from trackway.data.storage.schema import (
+    FLAGS,
     OBSERVATION,
     OWN_METADATA,
     TEXT,
@@ -268,7 +269,7 @@ class Steps(Columns):
                     raise BadSource("It must hold one number for each step", selected.source_name)
             self._add(key, values.ravel().astype("f8" if values.dtype == np.float64 else "f4"))
         last = position == self.length - 1
-        self.fields |= dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)
+        self.fields |= dict.fromkeys(FLAGS, _FLAG)
         self.columns |= {
             "is_first": position == 0,
             "is_last": last,

@@ -15,6 +15,7 @@ from trackway.data.fields.lookup import find_key
 from trackway.data.storage.edits import Edits
 from trackway.data.storage.manifest import Manifest
 from trackway.data.storage.schema import (
+    FLAGS,
     LANGUAGE_KEYS,
     OWN_METADATA,
     TEXT,
@@ -26,7 +27,6 @@ from trackway.data.storage.schema import (
 from trackway.errors import TrackwayError
 from trackway.files import AnyPath
 
-FLAGS = ("is_first", "is_last", "is_terminal")
 LABELS, NOTE = "episode_metadata/labels", "episode_metadata/note"
 CHUNK_KEYS, DELTA_KEYS = ("action_chunk", "action_chunk_mask"), ("delta", "delta_mask")
 _ABOUT_LANGUAGE = re.compile(r"language|instruction")
@@ -76,8 +76,8 @@ def is_under(group: str, key: str) -> bool:
 def matching(patterns: Iterable[str], keys: Collection[str], flag: str) -> list[str]:
     """In the order of the patterns. One may be a glob or a group, and leave out the first folder."""
     matches: list[str] = []
+    spellings = {key: (key, key.partition("/")[2] or key) for key in keys}
     for pattern in patterns:
-        spellings = {key: (key, key.partition("/")[2] or key) for key in keys}
         members = [
             key
             for key, names in spellings.items()
@@ -142,7 +142,7 @@ def choose_contents(folder: AnyPath, settings: ExportSettings, edits: Edits) -> 
         settings.fps or manifest.get("fps"),
         manifest.get("fps"),
         {key: names for key, names in manifest.get("names", {}).items() if key in steps},
-        manifest.get("action_fields", actions) if actions else {},
+        manifest.get("action_fields", actions) if "action" in actions else actions,
         converted_with.get("chunk") if has_chunks else None,
         converted_with.get("scales", []) if has_deltas else [],
         delta_fields if has_deltas else [],

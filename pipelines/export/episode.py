@@ -8,18 +8,23 @@ from typing import Any
 import numpy as np
 
 from pipelines.conversion.settings import LANGUAGE
-from pipelines.export.contents import FLAGS, LABELS, NOTE, Contents, is_under
+from pipelines.export.contents import LABELS, NOTE, Contents, is_under
 from pipelines.indexing.measuring import MAX_WIDTH
 from trackway.data import windows
 from trackway.data.fields.instructions import decode_codes
 from trackway.data.sampling.edited import at_boundaries
 from trackway.data.storage.edits import Edits
 from trackway.data.storage.examples import Column
-from trackway.data.storage.schema import EPISODE_ID, HAS_FILLER, OBSERVATION, TEXT
+from trackway.data.storage.schema import (
+    EPISODE_ID,
+    FILLER_GROUPS,
+    FLAGS,
+    HAS_FILLER,
+    OBSERVATION,
+    TEXT,
+)
 from trackway.data.storage.whole_records import WholeRecord
 from trackway.errors import TrackwayError
-
-_OUTCOMES = ("action", "reward", "discount")  # what a filler holds
 
 
 class EditedEpisode:
@@ -147,7 +152,7 @@ class EditedEpisode:
             values = at_boundaries(key, values, place == 0, is_end, self._is_truncated)
             if key == "is_last":  # Some tools never set it.
                 values[-1] = True
-        if self.has_filler and key.partition("/")[0] in _OUTCOMES and values.dtype.kind == "f":
+        if self.has_filler and key.partition("/")[0] in FILLER_GROUPS and values.dtype.kind == "f":
             # RLDS lets a filler be anything, and a conversion would refuse NaN.
             values = np.concatenate([values[:-1], np.nan_to_num(values[-1:], posinf=0, neginf=0)])
         return {key: values}

@@ -88,7 +88,7 @@ def has_output(seen: Snapshot) -> bool:
 
 
 class Work(Receipts):
-    """An export's."""
+    """The plan and the receipts of the export in OUT."""
 
     command, plan_name = "export", "export.json"
 

@@ -26,6 +26,7 @@ from tests.export.exporting import (
 )
 from tests.support import convert, demo, make_dataset, read_episodes, smooth_frames
 from tests.support.foreign import envlogger_rlds, sequences_rlds, write_rlds
+from tests.viewer import rlds
 from trackway import TrackwayError
 
 
@@ -333,3 +334,15 @@ def test_irregular_time_another_rate_depth_and_splits_are_warned_of(arm, tmp_pat
     export(tmp_path / "log", tmp_path / "out", "lerobot")
     assert "Episode 0: The timestamps are irregular" in caplog.text
     assert table(tmp_path / "out")["source.timestamp"] == times
+
+
+def test_a_terminal_that_is_set_only_at_the_last_real_action_is_warned_of(tmp_path, caplog):
+    steps = np.arange(4)
+    episodes = [
+        {"action": np.float32(steps < 3), "is_last": steps == 3, "is_terminal": is_terminal}
+        for is_terminal in (steps == 2, steps >= 2)
+    ]
+    folder = rlds.write(tmp_path / "d", {"train": episodes}, indexed=False)
+    export(folder, tmp_path / "out", "lerobot", fps=1, task="go")
+    assert table(tmp_path / "out")["next.done"] == [False] * 5 + [True]
+    assert "Episode 0: `is_terminal` is set before the end" in caplog.text

@@ -17,6 +17,7 @@ from tests.export.exporting import (
 )
 from tests.support import ROOT, assert_same, convert, demo, make_dataset, read_episodes
 from tests.support.foreign import envlogger_rlds, sequences_rlds
+from tests.viewer import rlds
 from trackway import TrackwayError
 from trackway.trees import flatten
 
@@ -185,3 +186,11 @@ def test_datasets_of_every_earlier_version_are_exported(tmp_path, format):
         convert(tmp_path / f"out{number}", tmp_path / f"back{number}")
         steps = (stored_steps(path, "train") for path in (tmp_path / f"back{number}", copy))
         assert_identical(*steps, ("action_chunk", "action_chunk_mask", "delta", "delta_mask"))
+
+
+def test_an_excluded_part_of_an_action_leaves_the_manifest_of_a_second_export(tmp_path):
+    episode = {"action/arm": np.ones((3, 2)), "action/hand": np.ones(3)}
+    export(rlds.write(tmp_path / "d", {"train": [episode]}), tmp_path / "first", "rlds")
+    export(tmp_path / "first", tmp_path / "second", "rlds", exclude="hand")
+    manifest = json.loads((tmp_path / "second/manifest.json").read_text())
+    assert manifest["action_fields"] == {"action/arm": 2}

@@ -50,10 +50,8 @@ class Camera:
         pixels = self.pixels(episode, step, frame)
         if pixels.dtype == np.uint16:
             return data
-        file, image = (
-            io.BytesIO(),
-            Image.fromarray(pixels[..., 0] if self._shape[2] == 1 else pixels),
-        )
+        file = io.BytesIO()
+        image = Image.fromarray(pixels[..., 0] if self._shape[2] == 1 else pixels)
         if pixels.dtype == np.float32:  # TFDS keeps each float's four bytes as an RGBA pixel.
             image.save(file, "TIFF", compression="tiff_adobe_deflate")
         else:

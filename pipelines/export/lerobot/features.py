@@ -15,11 +15,11 @@ import numpy as np
 from pipelines.conversion import naming
 from pipelines.conversion.columns import DERIVED_KEYS
 from pipelines.conversion.settings import LANGUAGE
-from pipelines.export.contents import FLAGS, is_under, matching
+from pipelines.export.contents import is_under, matching
 from pipelines.export.work import Plan
 from pipelines.sources.exported import DONE, TRUNCATED, Layout, Placed
 from trackway.data.fields.default_state import is_doubtful, unfit_as
-from trackway.data.storage.schema import HAS_FILLER, OBSERVATION, TEXT, Field
+from trackway.data.storage.schema import FLAGS, HAS_FILLER, OBSERVATION, TEXT, Field
 
 STATE, ENVIRONMENT_STATE, ACTION = "observation.state", "observation.environment_state", "action"
 REWARD, DISCOUNT, CAMERA = "next.reward", "next.discount", "observation.images."

@@ -76,7 +76,8 @@ class LeRobotWriter:
                     "The timestamps are irregular, and LeRobot's count frames evenly. The recorded "
                     f"ones are in {self._features.layout.steps[TIMESTAMP].feature}"
                 )
-        if episode.numbers("is_terminal")[: episode.taken - 1].any():
+        # Some tools set it at the last real action as well as at the filler, which loses nothing.
+        if episode.numbers("is_terminal")[: episode.taken - episode.terminated].any():
             yield "`is_terminal` is set before the end, and only its last value is exported"
         if episode.taken > self.most_rows:
             yield (
