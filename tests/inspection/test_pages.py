@@ -203,3 +203,13 @@ def test_a_trimmed_episode_is_shown_at_its_stored_steps(browser, planted, tmp_pa
     assert texts(browser, "#position") == ["step 5 of 3 to 32"]
     assert "[1] 1000000" in texts(browser, ".reading")
     assert float(find(browser, ".cursor")[0].get_attribute("x1")) == pytest.approx(600 * 2 / 29)
+
+
+def test_the_mixtures_page_shows_a_value_goal(mixture, tmp_path):
+    config = mixture | {"value_goal": {"horizon": 2}}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    trackway_prints("mix", tmp_path / "c.json", "--html", tmp_path / "m.html")
+    rows = page_content(tmp_path / "m.html")["rows"]
+    at = [key for key, _ in rows["tables"]].index("value_goal/state")
+    shown = np.float32([row["values"][at][0] for row in rows["shown"]])
+    np.testing.assert_array_equal(shown, trackway.load(config).batch(0)["value_goal"]["state"])

@@ -106,7 +106,8 @@ def _distributions(report: Report, scales: Sequence[int]) -> dict[str, Any]:
     def named(key: str, rows: Any) -> list[tuple[str, Any]]:
         return list(zip(overview.column_names(key), rows, strict=False))
 
-    of_values, of_deltas = (histograms if sampled else {} for histograms in (of_values, of_deltas))
+    if not sampled:
+        of_values = of_deltas = {}
     return {
         "sampled": sampled,
         "values": [pair for key in of_values for pair in named(key, histograms(key, 0))],
@@ -153,11 +154,11 @@ def _for_viewer(report: Report, episode: Episode) -> dict[str, Any]:
         for step in (max(0, mark["step"] - episode.start - 1), mark["step"] - episode.start)
     }
     cameras = sorted(key for key in episode.frames if schema.steps[key].dtype == "uint8")[:_CAMERAS]
-    render = sorted(
+    pictured = sorted(
         {*evenly(episode.length, _FRAMES_PER_EPISODE // len(cameras) if cameras else 1), *marked}
     )
-    steps = sorted({*evenly(episode.length, _PLOTTED_STEPS), *render})
-    stops = render if cameras else steps  # The cursor rests only where it has frames to show.
+    steps = sorted({*evenly(episode.length, _PLOTTED_STEPS), *pictured})
+    stops = pictured if cameras else steps  # The cursor rests only where it has frames to show.
     plots = []
     for key, width in _shown_columns(schema, _signal_keys(schema), _PLOTTED_COLUMNS).items():
         values = episode.real(key)

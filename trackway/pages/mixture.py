@@ -50,6 +50,7 @@ def _columns(data: Loader, key: str) -> list[str] | None:
         "next_observation/state": structure.state,
         "state_sequence": structure.state,
         "goal/state": structure.goal,
+        "value_goal/state": structure.goal,
         "task/proprio": structure.goal,
         "action": structure.action,
         "actions": structure.action,
