@@ -181,11 +181,12 @@ NAMES = {
     "mixing": "trackway.data.sampling.mixing",
     "DERIVED_KEYS": "pipelines.conversion.columns:DERIVED_KEYS",
     "TrainConfig": "train.common.config:TrainConfig",
+    "counted": "trackway.text:counted",
 }
 
 # The modules, by their present paths, that had some of those names.
 OFFERED_BY = {
-    "pipelines.commands.convert": "require",
+    "pipelines.commands.convert": "require counted",
     "pipelines.conversion.builder": "plain read_manifest convert",
     "pipelines.conversion.frames": "images",
     "pipelines.conversion.pipeline": "plain",

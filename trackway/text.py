@@ -1,11 +1,19 @@
 """Plain text for a terminal."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def split_totals(splits: Mapping[str, Mapping[str, int]], unit: str = "step") -> str:
+    """Such as `train: 9 episodes, 180 steps; val: 1 episode, 20 steps`."""
+    return "; ".join(
+        f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], unit)}"
+        for name, totals in splits.items()
+    )
 
 
 def in_bytes(size: float) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from trackway import flags
 from trackway.errors import TrackwayError
 from trackway.extras import check_installed, needs_extra
-from trackway.text import counted
+from trackway.text import split_totals
 
 _PACKAGES = (
     "apache_beam",
@@ -127,10 +127,7 @@ def _typed_overrides(parsed: argparse.Namespace) -> dict[str, Any]:
 def _summary(out: str, manifest: Mapping[str, Any]) -> str:
     from pipelines.conversion.fault import Fault
 
-    splits = "; ".join(
-        f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], 'step')}"
-        for name, totals in manifest["splits"].items()
-    )
+    splits = split_totals(manifest["splits"])
     rate = f" at {manifest['fps']:g} fps" if manifest["fps"] else ""
     lines = [f"{out} ({manifest['format']}) holds {splits}{rate}."]
     lines += _uneven_hold_out(manifest["splits"], manifest["settings"]["val_fraction"])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from trackway import flags
 from trackway.extras import check_installed, needs_extra
-from trackway.text import counted, printable
+from trackway.text import printable, split_totals
 
 if TYPE_CHECKING:
     from pipelines.export import Exported
@@ -66,11 +66,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _summary(out: str, format_name: str, exported: "Exported") -> str:
-    unit = "frame" if format_name == "lerobot" else "step"
-    splits = "; ".join(
-        f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], unit)}"
-        for name, totals in exported.splits.items()
-    )
+    splits = split_totals(exported.splits, "frame" if format_name == "lerobot" else "step")
     rate = f" at {exported.fps:g} fps" if exported.fps else ""
     lines = [f"{out} ({format_name}) holds {splits}{rate}."]
     if changes := [f"{n:,} {how.replace('_', ' ')}" for how, n in exported.episodes.items() if n]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trackway import flags
 from trackway.extras import check_installed, needs_extra
-from trackway.text import counted
+from trackway.text import counted, split_totals
 
 if TYPE_CHECKING:
     from pipelines.indexing import Indexed
@@ -40,10 +40,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _summary(indexed: "Indexed") -> str:
-    splits = "; ".join(
-        f"{name}: {counted(totals['episodes'], 'episode')}, {counted(totals['steps'], 'step')}"
-        for name, totals in indexed.splits.items()
-    )
+    splits = split_totals(indexed.splits)
     config = json.dumps({"datasets": {"a": indexed.config}}, ensure_ascii=False)
     return (
         f"{indexed.config['path']} holds {splits}.\n"
