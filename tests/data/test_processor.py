@@ -175,3 +175,34 @@ def test_degrees_for_radians_get_one_warning_for_the_state_and_one_for_the_goal(
         processor.preprocess(np.degrees(radians), goal)
     of_state, of_goal = caplog.messages
     assert re.search(words, of_state) and of_goal == f"The goal's {of_state}"
+
+
+def processor_of(tmp_path, observed, dataset=None, **settings):
+    episode = {"obs": observed, "actions": ACTIONS}
+    path = make_dataset(tmp_path / "d", [episode])
+    config = {"datasets": {"d": {"path": path} | (dataset or {})}, "normalize": "none"}
+    trackway.load(config | settings).save_processor(tmp_path)
+    return trackway.load_processor(tmp_path)
+
+
+def test_an_unread_entry_with_a_declared_name_does_not_replace_a_derived_field(tmp_path):
+    observed = {"state": OBSERVED["goal"], "grip": OBSERVED["yaw"]}
+    declared = {"state": {"grip": {"key": "state[1]", "ops": ["invert"]}}}
+    processor = processor_of(tmp_path, observed, declared)
+    assert processor.preprocess({"state": [0, 0.25], "grip": [0.5]})["state"].item() == 0.75
+    assert processor.preprocess({"grip": [0.5]})["state"].item() == 0.5
+
+
+def test_a_transposed_field_is_refused_and_a_flat_one_is_not(tmp_path):
+    points = np.float32(np.arange(STEPS * 6).reshape(STEPS, 2, 3))
+    processor = processor_of(tmp_path, {"points": points})
+    for given in (points[0], points[0].ravel(), points[:1]):
+        assert processor.preprocess({"points": given})["state"].tolist() == [list(range(6))]
+    with pytest.raises(TrackwayError, match=r"has shape \[3, 2\].*trained on \[2, 3\]"):
+        processor.preprocess({"points": points[0].T})
+
+
+def test_the_rows_of_one_frame_are_not_taken_for_the_frames_of_several_episodes(tmp_path):
+    processor = processor_of(tmp_path, {"top": OBSERVED["top"]}, images={"top": [8, 8]})
+    with pytest.raises(TrackwayError, match="one frame for each of the 2 episodes"):
+        processor.add({"top": OBSERVED["top"][0]}, None, 2)

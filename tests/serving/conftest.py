@@ -36,6 +36,17 @@ def run_of(tmp_path_factory):
             }  # Not every column, so it is a dict.
             path = {"path": make_dataset(root / kind, [demo(20, action=4)]), "action": sources}
             data |= {"action": list(sources)}
+        elif kind == "declared":
+            sources = {"arm": "state[0:2]", "grip": {"key": "state[2]", "ops": ["invert"]}}
+            path = {"path": make_dataset(root / kind, [demo(20)]), "state": sources}
+        elif kind == "swapped":  # Each camera is declared under the other's stored name.
+            frames = {name: smooth_frames(20, (24, 32), n) for n, name in enumerate("ab")}
+            path = make_dataset(root / kind, [demo(20, **frames)])
+            path = {"path": path, "images": {"a": "b", "b": "a"}}
+            data |= {"images": {"a": [24, 32], "b": [24, 32]}}
+        elif kind == "picture":
+            path = make_dataset(root / kind, [demo(20, top=smooth_frames(20, (24, 32)))])
+            data |= {"images": {"top": [24, 32]}, "goal": {"fields": []}}
         elif kind == "choices":
             path = make_dataset(root / kind, [demo(20) | {"actions": np.arange(20) % 9}])
         else:

@@ -160,6 +160,47 @@ def test_a_robots_own_form_is_read_through_a_mapping(policy_of, fields, request_
     assert not np.allclose(actions, told)
 
 
+@pytest.mark.parametrize(
+    ("name", "sent", "state"), [("arm", [1, 2], [1, 2, 0.3]), ("grip", [0.25], [0.1, 0.2, 0.75])]
+)
+def test_a_mapped_declared_field_is_read_although_the_request_has_the_stored_one(
+    policy_of, name, sent, state
+):
+    with served(policy := policy_of("declared"), fields={name: "mine"}) as server:
+        actions = openpi_client(server).infer(STATE | {"mine": sent})["actions"]
+    np.testing.assert_allclose(actions, chunk_for(policy, {"state": state}), atol=1e-5)
+
+
+def test_a_mapping_changes_one_camera_where_a_stored_name_is_also_a_declared_one(policy_of):
+    policy, other = policy_of("swapped"), smooth_frames(1, (24, 32), 5)[0]
+    for name, rest in ("ab", "ba"):
+        with served(policy, fields={name: "mine"}) as server:
+            actions = openpi_client(server).infer(STATE | {"mine": FRAME, rest: other})["actions"]
+        np.testing.assert_array_equal(
+            actions, chunk_for(policy, STATE | {name: FRAME, rest: other})
+        )
+
+
+def test_a_goal_that_is_a_lone_frame_is_turned_like_the_observations(policy_of):
+    policy, turned = policy_of("picture"), np.rot90(FRAME, 2)
+    with served(policy, fields={"top": {"key": "image", "rotated": True}}) as server:
+        actions = openpi_client(server).infer(STATE | {"image": turned, "goal": turned})["actions"]
+    np.testing.assert_array_equal(actions, chunk_for(policy, STATE | {"top": FRAME}, goal=FRAME))
+
+
+@pytest.mark.parametrize("kind", ["state", "choices"])
+def test_a_network_that_gives_nan_gives_no_command(policy_of, monkeypatch, kind):
+    policy = policy_of(kind)
+    nan = {"action": np.full((1, *policy.spec.action_shape), np.nan)}
+    with served(policy, limits={"low": 0}) as server:
+        monkeypatch.setattr(trackway.Policy, "predict", lambda *_: nan)
+        with pytest.raises(RuntimeError, match="not finite"):
+            openpi_client(server).infer(STATE)
+    policy.reset()
+    with pytest.raises(TrackwayError, match="not finite"):
+        policy.act(STATE)
+
+
 def test_a_bad_request_gets_an_error_that_names_the_field_and_the_client_goes_on(policy_of):
     faults = {
         "lacks 'state'": {"state": None},

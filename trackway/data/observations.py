@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -86,11 +86,17 @@ class ProcessorSpec(Config):
 
 
 class ObservationHistory:
-    """Serves N episodes that advance together, so every array given has a leading axis of N."""
+    """Serves N episodes that advance together, so every array given has a leading axis of N.
+
+    Attributes:
+        preferred: The declared state fields that are read under those names, even from an
+            observation that also has the stored fields which they come from.
+    """
 
     def __init__(self, spec: ProcessorSpec, codec: Codec) -> None:
         self._spec, self._codec, self._layout = spec, codec, codec.layout
         self._history: collections.deque[Step] = collections.deque(maxlen=spec.n_obs)
+        self.preferred: Collection[str] = ()
         self._goal: Step | None = None
         self._goal_was_passed, self._count = False, 0
         self._takes_goal = bool(spec.goal and spec.goal.is_relabelled)
@@ -270,28 +276,39 @@ class ObservationHistory:
             label, field = f"The {what}'s '{name}'", fields[key.removeprefix(OBSERVATION)]
             return _checked_numbers(label, entries[name], field, field.shape, count)
 
+        def is_given_as_declared(name: str) -> bool:
+            keys = self._layout.state[name].inputs
+            has_stored = all(key.removeprefix(OBSERVATION) in entries for key in keys)
+            is_given = name in entries and name not in needed
+            return is_given and (name in self.preferred or not has_stored)
+
         step: Step = {}
-        for declared in names:
+        # Last come those that fill their own columns alone, of a vector that others may share.
+        for declared in sorted(names, key=is_given_as_declared):
             spec = self._layout.state[declared]
-            if spec.derivation and (declared in needed or declared not in entries):
+            if is_given_as_declared(declared):
+                label = f"The {what}'s '{declared}'"
+                shape = spec.stored.shape if spec.columns is None else (spec.stored_width,)
+                values = _checked_numbers(label, entries[declared], spec.stored, shape, count)
+                if spec.columns is None:
+                    step[spec.key] = values
+                else:
+                    whole = step.setdefault(spec.key, np.zeros((count, spec.stored.size)))
+                    whole[:, spec.columns] = values
+            elif spec.derivation:
                 values = spec.derivation.evaluate(stored_numbers, np.arange(count))
                 step[spec.key] = values.astype(spec.stored.dtype)
-                continue
-            name = find(spec.key, declared)
-            label = f"The {what}'s '{name}'"
-            if name in needed or spec.columns is None:
-                step[spec.key] = _checked_numbers(
-                    label, entries[name], spec.stored, spec.stored.shape, count
-                )
-            else:  # Given by its declared name, it fills its own columns alone.
-                whole = step.setdefault(spec.key, np.zeros((count, spec.stored.size)))
-                whole[:, spec.columns] = _checked_numbers(
-                    label, entries[name], spec.stored, (spec.stored_width,), count
-                )
+            else:
+                step[spec.key] = stored_numbers(spec.key)
         for declared in cameras:
             name = find(self._layout.cameras[declared].key, declared)
-            views = [self._view(f"The {what}'s '{name}'", raw, declared) for raw in entries[name]]
-            step["camera", declared] = np.stack(views)
+            label, frames = f"The {what}'s '{name}'", entries[name]
+            if len(frames) != count:
+                raise TrackwayError(
+                    f"{label} has {len(frames)} entries along its first axis. "
+                    f"Give one frame for each of the {count} episodes."
+                )
+            step["camera", declared] = np.stack([self._view(label, f, declared) for f in frames])
         return step
 
 
@@ -332,7 +349,10 @@ def _checked_numbers(
         values, shape = np.array(raw, np.float64), list(shape)
     except (TypeError, ValueError):
         raise TrackwayError(f"{label} is not an array of numbers. Check its source.") from None
-    if values.shape[:1] != (count,) or values[0].size != np.prod(shape):
+    # Either side may be flat. With other axes of the same size, it is most likely transposed.
+    given, trained = ([n for n in sides if n != 1] for sides in (values.shape[1:], shape))
+    is_rearranged = given != trained and min(len(given), len(trained)) > 1
+    if values.shape[:1] != (count,) or values[0].size != np.prod(shape) or is_rearranged:
         raise TrackwayError(
             f"{label} has shape {list(values.shape[1:])}, and the policy was trained on {shape}. "
             "Give one observation of that shape" + (" for each seed." if count > 1 else ".")

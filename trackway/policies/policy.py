@@ -351,8 +351,13 @@ class Policy:
             inputs |= {"skill": self._skill, "age": age}  # A skill is under way.
         keys = mixing.fold(self._keys, np.full_like(self._keys, step))
         outputs = jax.device_get(self.predict(inputs, keys))
-        place, self._skill = (self._history.read, self._history.now), outputs.get("skill")
-        self._last_chunk = self.codec.plain_actions(outputs["action"], *place)
+        place = self._history.read, self._history.now
+        chunk = self.codec.plain_actions(outputs["action"], *place)
+        # Here, because a cast to stored integers would make a valid command of a NaN.
+        if not all(np.isfinite(values).all() for values in chunk.values()):
+            causes = self.processor.far_outside().values()
+            raise TrackwayError(" ".join(["The policy's actions are not finite.", *causes]))
+        self._last_chunk, self._skill = chunk, outputs.get("skill")
         if "delta" in outputs:
             self._plan = self.codec.waypoints(outputs["delta"], *place)
         return self._last_chunk

@@ -29,11 +29,9 @@ class RequestReader:
 
     def __init__(self, policy: Policy, config: ServeConfig) -> None:
         self._policy, self._config, layout = policy, config, policy.codec.layout
-        self._cameras = {
-            name: camera
-            for declared, camera in layout.cameras.items()
-            for name in (declared, camera.key.removeprefix(OBSERVATION))
-        }
+        # A name that is both means the stored camera, as it does to the policy.
+        stored = {c.key.removeprefix(OBSERVATION): c for c in layout.cameras.values()}
+        self._cameras = layout.cameras | stored
         known = {*policy.observation_fields, *layout.state, *self._cameras, *INSTRUCTION_KEYS}
         for name, source in config.fields.items():
             if name not in known:
@@ -129,9 +127,12 @@ class RequestReader:
             return None
         if (goal := message.get("goal")) is None:
             raise TrackwayError(f"The request lacks 'goal'. Send a dict of: {', '.join(needed)}.")
+        cameras = self._cameras if self._policy.spec.has_goal_images else {}
         if not isinstance(goal, Mapping):
+            mapped = [name for name in self._config.fields if name in cameras]
+            if mapped and len(needed) == 1:
+                return self._frame(mapped[0], self._config.fields[mapped[0]], goal)
             return goal
-        cameras = self._cameras if self._policy.spec.has_goal_images else ()
         return self._fields(goal, {*needed, *self._policy.spec.structure.goal, *cameras})
 
 

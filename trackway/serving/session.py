@@ -32,6 +32,7 @@ class Session:
         )
         self._config, self._reader = config, RequestReader(policy, config)
         self.policy.processor.warns = False  # Each reply says it instead.
+        self.policy.processor.history.preferred = config.fields.keys()
         self._bounds: tuple[np.ndarray, np.ndarray] | None = None
 
     def answer(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +55,7 @@ class Session:
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
         outside = policy.processor.far_outside()
         warnings = {f"far_outside/{name}": text for name, text in outside.items()}
-        if not np.isfinite(actions).all():
+        if not np.isfinite(actions).all():  # A finite command may overflow its stored type.
             raise TrackwayError(
                 " ".join(["The policy's actions are not finite.", *outside.values()])
             )
