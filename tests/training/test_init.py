@@ -1,7 +1,9 @@
 """Starting from another run's weights, and freezing parts."""
 
+import json
 import logging
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -240,6 +242,36 @@ def test_the_flag_keeps_a_datasets_sources_but_no_default_and_never_its_own_run(
         {},
     )
     assert list(data.state) == ["x"] and data.normalize["action"] == "bounds"
+
+
+def test_the_flag_keeps_the_rate_the_order_of_fields_and_the_decoding(root, tmp_path):
+    sources = {"y": "state[1]", "x": "state[0]"}
+    datasets = {"first": {"path": str(root / "first"), "state": sources, "fps": 20}}
+    kept = {"fps": 10, "field_order": "declared", "reduced_decoding": False}
+    train(tmp_path / "old", datasets, kept | cameras("top"), steps=1)
+    flags = ["--init", str(tmp_path / "old"), "--data", str(root / "first")]
+    data = parse_command("bc", bc.BCConfig, [*flags, "--path", str(tmp_path)])[0].data
+    assert {key: getattr(data, key) for key in kept} == kept
+    assert list(data.datasets["first"].state) == ["y", "x"]
+
+
+@pytest.mark.parametrize("encoding", [None, "sincos"])
+def test_weights_follow_their_joint_to_another_column(tmp_path, encoding):
+    episode, order, joints = demo(10, action=3), [2, 0, 1], np.array(["waist", "elbow", "wrist"])
+    state, actions = np.float32([0.1, -0.7, 0.4]), {}
+    for name, columns in {"old": [0, 1, 2], "new": order}.items():
+        steps = {"obs": {"state": episode["obs"]["state"][:, columns]}}
+        steps["actions"] = episode["actions"][:, columns]
+        manifest = Path(path := make_dataset(tmp_path / f"{name}-data", [steps]), "manifest.json")
+        names = dict.fromkeys(("observation/state", "action"), joints[columns].tolist())
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"names": names}))
+        datasets = {"d": {"path": path, "state": {"state": {"key": "state", "kind": "angle"}}}}
+        settings = {"steps": 1, "optimizer": STILL}
+        if name == "new":
+            settings["init"] = {"run": str(tmp_path / "old")}
+        train(tmp_path / name, datasets, {"state": {"state": {"encoding": encoding}}}, **settings)
+        actions[name] = trackway.load_policy(tmp_path / name).act(state[columns])
+    np.testing.assert_allclose(actions["new"], actions["old"][order], atol=1e-5)
 
 
 def test_the_other_trainers_refuse_the_flag(capsys):

@@ -4,12 +4,15 @@ Another robot, history, chunk or set of cameras moves these about. Matched by me
 all that still applies, and nothing that merely has the same size.
 """
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from trackway.data.fields.field_spec import FieldSpec
+from trackway.data.fields.names import reordering
 from trackway.policies.networks.denoisers import MLP_TIME_WIDTH
 from trackway.policies.networks.encoders import ImageEncoder
 from trackway.policies.spec import PolicySpec
@@ -120,19 +123,31 @@ def _numbered(name: Hashable, width: int) -> list[Any]:
 
 def _fields(spec: PolicySpec, new: PolicySpec, group: str) -> list[Any]:
     """In a mixture, a field's first columns are those of a robot that has fewer."""
-    labels = []
+    labels, role = [], "action" if group == "action" else "state"
     for name, width in getattr(spec.structure, group).items():
-        parts = (
-            lay.action if group == "action" else lay.state
-            for lay in spec.structure.layouts.values()
-        )
+        theirs, ours = (_variants(s, role, name) for s in (spec, new))
         narrower = getattr(new.structure, group).get(name)
-        is_known = narrower in [part[name].width for part in parts if name in part]
-        labels += [
-            ("action" if group == "action" else "state", name, narrower if is_known else width, n)
-            for n in range(width)
-        ]
+        known = narrower if narrower in [field.width for field in theirs] else width
+        places = _new_places(theirs, ours)
+        labels += [(role, name, known, places.get(n, n)) for n in range(width)]
     return labels
+
+
+def _variants(spec: PolicySpec, role: str, name: str) -> list[FieldSpec]:
+    """A field as each dataset that has it keeps it."""
+    groups = (getattr(layout, role) for layout in spec.structure.layouts.values())
+    return [fields[name] for fields in groups if name in fields]
+
+
+def _new_places(theirs: list[FieldSpec], ours: list[FieldSpec]) -> dict[int, int]:
+    """Where each old column has gone, if a new dataset lists an old one's joints in another order."""
+    orders = []
+    for old, new in itertools.product(theirs, ours):
+        if old.width == new.width and (order := reordering(old.batch_names, new.batch_names)):
+            cosines = [column + len(order) for column in order] * (new.encoding == "sincos")
+            orders.append(order + cosines)
+    # Where some pair agrees already, the least order is the one that moves nothing.
+    return {old: new for new, old in enumerate(min(orders, default=[]))}
 
 
 def _features(spec: PolicySpec, camera: str) -> int:

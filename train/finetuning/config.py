@@ -17,8 +17,8 @@ log = logging.getLogger("trackway.train")
 # What gives the old weights their meaning. Budgets, data and environments belong to the new run.
 _INHERITED = ("network", "text_encoder", "execution")
 _INHERITED_DATA = (
-    *("n_obs", "n_action", "state", "action", "normalize", "goal", "language"),
-    *("images", "augment", "resize", "resize_with_pad"),
+    *("n_obs", "n_action", "fps", "state", "action", "field_order", "normalize", "goal"),
+    *("language", "images", "augment", "resize", "resize_with_pad", "reduced_decoding"),
 )
 _SOURCES = ("state", "action", "images", "language", "depth_units")
 
