@@ -17,7 +17,7 @@ from tests.support.training import metric, train
 from trackway import TrackwayError
 from train import bc, evaluate, record
 from train.common.cli import parse_command
-from train.envs import scores
+from train.envs import policy_recording, scores
 from train.envs.config import EnvConfig, EvalConfig
 from train.envs.registry import Named, make_env
 from train.envs.rollouts import Simulator
@@ -292,3 +292,61 @@ def test_the_defaults_learn_the_pendulum_experts_in_any_units(public_data, tmp_p
     assert config.steps == 5000
     bc.train(config, folder)
     assert pendulum_return(trackway.load_policy(folder), range(50), scale, offset) > -260
+
+
+class Listener:
+    """A policy that stands still, and notes what it is told."""
+
+    def __init__(self):
+        self.goal_fields, self.heard = {}, set()
+
+    def reset_batch(self, seeds):
+        self.count = len(seeds)
+
+    def act_batch(self, observations, goals):
+        self.heard.update(observations.get("language_instruction", ()))
+        return np.zeros((self.count, 1))
+
+
+@pytest.mark.parametrize("text", ["left", "go left!"])
+def test_an_instruction_reaches_the_policy_from_a_subprocess(text):
+    options = {"instruction": text, "episodes": 1, "videos": 0, "subprocesses": True}
+    config, policy = EvalConfig("Pendulum-v1", {"max_episode_steps": 2}, **options), Listener()
+    list(Simulator(config, config, ["state"]).roll_out(policy))
+    assert policy.heard == {text}
+
+
+class Counter(gymnasium.Env):
+    """It writes each observation and each frame over the last."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    observation_space = gymnasium.spaces.Dict(image=gymnasium.spaces.Box(0, 9, (4, 4, 3), np.uint8))
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+        self.image, self.frame = np.zeros((2, 4, 4, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self.image[:] = 0
+        return {"image": self.image}, {}
+
+    def step(self, action):
+        self.image += 1
+        return {"image": self.image}, 0.0, False, False, {}
+
+    def render(self):
+        return np.add(self.image, 100, out=self.frame)
+
+
+def test_a_recording_keeps_each_step_of_a_reused_buffer_and_the_observed_image(
+    tmp_path, monkeypatch
+):
+    spec = gymnasium.envs.registration.EnvSpec("Counter-v0", Counter, max_episode_steps=3)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    config = EvalConfig(spec.id, episodes=1)
+    (rollout,) = Simulator(config, config, ["image"]).roll_out(Listener(), True, True)
+    with h5py.File(tmp_path / "out.hdf5", "w") as file:
+        policy_recording._write(file, rollout)
+        assert file["obs/image"][:, 0, 0, 0].tolist() == [0, 1, 2]
+        assert file["obs/rendered_image"][:, 0, 0, 0].tolist() == [100, 101, 102]

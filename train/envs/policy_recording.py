@@ -84,7 +84,7 @@ def _write(group: Any, rollout: Rollout) -> None:
     for key in columns.keys() & INSTRUCTION_KEYS:  # As RoboCasa keeps it.
         group.attrs["ep_meta"] = json.dumps({"lang": str(columns.pop(key)[0])})
     if len(rollout.frames) == len(steps):
-        columns["image"] = np.array(rollout.frames)
+        columns["rendered_image" if "image" in columns else "image"] = np.array(rollout.frames)
     for name, values in columns.items():
         group[f"obs/{name}"], group[f"next_obs/{name}"] = values[:-1], values[1:]
     group["actions"] = np.array(rollout.actions)

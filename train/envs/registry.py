@@ -56,7 +56,10 @@ def vectorised(make: Callable[[], Any], count: int, subprocesses: bool) -> Itera
     envs: Any
     if subprocesses:  # Spawned, because a fork would copy JAX's locked threads.
         makers = [functools.partial(_in_worker, make, os.getpid())] * count
-        envs = gymnasium.vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
+        # Gymnasium reads a text from shared memory only once, before any has been written.
+        envs = gymnasium.vector.AsyncVectorEnv(
+            makers, shared_memory=False, context="spawn", autoreset_mode=mode
+        )
     else:
         envs = gymnasium.vector.SyncVectorEnv([make] * count, autoreset_mode=mode)
     try:

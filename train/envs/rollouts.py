@@ -1,5 +1,6 @@
 """Runs a policy on fixed seeds in vectorised environments, and keeps what each episode did."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -92,13 +93,13 @@ class Recorded(gymnasium.Wrapper):
         rollout, self._latest = self.rollout, observation
         if self._maze:
             rollout.positions.append(self._maze.get_xy())
-        if self.keeps_steps:
-            rollout.observations.append(observation)
+        if self.keeps_steps:  # Copies, because an environment may reuse its buffers.
+            rollout.observations.append(copy.deepcopy(observation))
         if self.frame_every and len(rollout.rewards) % self.frame_every == 0:
             if (frame := video.render(self.env)) is None:
                 self.frame_every = 0
             else:
-                rollout.frames.append(frame)
+                rollout.frames.append(frame.copy())
         return observation
 
 
