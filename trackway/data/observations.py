@@ -350,8 +350,8 @@ def _checked_numbers(
     except (TypeError, ValueError):
         raise TrackwayError(f"{label} is not an array of numbers. Check its source.") from None
     # Either side may be flat. With other axes of the same size, it is most likely transposed.
-    given, trained = ([n for n in sides if n != 1] for sides in (values.shape[1:], shape))
-    is_rearranged = given != trained and min(len(given), len(trained)) > 1
+    axes, trained = ([n for n in sides if n != 1] for sides in (values.shape[1:], shape))
+    is_rearranged = axes != trained and min(len(axes), len(trained)) > 1
     if values.shape[:1] != (count,) or values[0].size != np.prod(shape) or is_rearranged:
         raise TrackwayError(
             f"{label} has shape {list(values.shape[1:])}, and the policy was trained on {shape}. "
