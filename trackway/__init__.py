@@ -184,8 +184,8 @@ def load_policy(
             on a disk or in a bucket.
         dataset: The dataset whose field names and units to use. Name one after training on a
             mixture.
-        execution: Changes to how the run carries out its chunks, such as `{"ensemble": True}`. The
-            keys are `steps`, `ensemble`, `ensemble_decay` and `denoising_steps`.
+        execution: How to carry out chunks, such as `{"ensemble": True}`. It replaces all of the
+            run's settings: `steps`, `ensemble`, `ensemble_decay` and `denoising_steps`.
 
     Returns:
         A `Policy`. Its `act` takes one raw observation, and gives one action `[A]` in the dataset's
