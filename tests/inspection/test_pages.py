@@ -75,8 +75,8 @@ def test_findings_lead_to_their_episodes_and_text_stays_text(browser, planted, t
     assert texts(browser, "#position") == ["step 5 of 40"] and "[1] 1000000" in texts(
         browser, ".reading"
     )
-    find(browser, "nav a[href='#splits']")[0].click()
-    find(browser, "[data-kind=non_finite] a")[0].click()
+    # By the keyboard, since a click is aimed at a place and the page has just scrolled.
+    find(browser, "[data-kind=non_finite] a")[0].send_keys(Keys.ENTER)
     assert "[2] not finite" in texts(browser, ".reading")
     Select(find(browser, "select")[0]).select_by_value("11")
     markup = episodes[11]["language_instruction"][0]
