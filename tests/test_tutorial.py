@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import socket
 import subprocess
 import time
@@ -50,7 +49,7 @@ def serving(words, port, folder):
             time.sleep(0.2)
         yield log.read_text()
     finally:
-        server.send_signal(signal.SIGINT)
+        server.terminate()  # A job in the background ignores Ctrl-C, and so do its children.
         server.wait(60)
 
 
