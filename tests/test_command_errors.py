@@ -11,6 +11,7 @@ def dataset(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("errors") / "arm", [demo(20)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "flags", "words"),
     [
@@ -58,6 +59,7 @@ def test_training_with_no_data(tmp_path):
     assert_one_line_error(result, "no data", "--data")
 
 
+@pytest.mark.long
 def test_evaluate_and_record_name_bad_input_in_one_line(tmp_path):
     assert_one_line_error(
         run("python", "-m", "train.evaluate", tmp_path, check=False), "no checkpoint"

@@ -35,13 +35,8 @@ ELSEWHERE = [
         "benchmarks",
     )
 ]
-SLOW = [
-    f"docs/{name}.md" for name in ("evaluating", "fine-tuning", "recording", "training-settings")
-]
-SLOW += [
-    f"docs/{name}.md"
-    for name in ("cloning", "goals", "planner", "policies", "skills", "tracking", "training")
-] + ["docs/pretrained.md", "docs/editing.md", "docs/exporting.md"]
+# `make test` runs these, and `make test-long` the rest.
+QUICK = ["README.md", "docs/converting.md", "docs/loading.md", "docs/mixing.md"]
 
 
 def examples(page):
@@ -105,7 +100,7 @@ def provide(text, output=None):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.long] * (page in SLOW))
+        pytest.param(page, marks=[pytest.mark.long] * (page not in QUICK))
         for page in PAGES
         if page not in ELSEWHERE and examples(page)
     ],

@@ -40,6 +40,7 @@ def assert_same_files(copy, local):
         assert (copy / name).read_bytes() == (local / name).read_bytes(), name
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", shipped_formats())
 def test_each_format_is_read_from_s3_once(bucket, tmp_path, name):
     (tmp_path / "raw").mkdir()

@@ -76,6 +76,7 @@ def assert_all_takes(manifest):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "take", "body", "message"),
     [
@@ -96,6 +97,7 @@ def test_a_store_that_goes_on_failing_stops_the_build(bucket, tmp_path, fault, t
     assert_all_takes(convert(raw, tmp_path / "out", **options))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["tfrecord-00005", "00003.npz", "any.stop", "manifest", LISTINGS])
 def test_an_output_that_goes_on_failing_keeps_what_is_finished(bucket, tmp_path, part):
     options = write_takes(tmp_path)
@@ -153,6 +155,7 @@ class Failing(MemoryFileSystem):
         return file
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", shipped_formats())
 def test_no_format_takes_an_outage_for_damage(tmp_path, name):
     (tmp_path / "raw").mkdir()

@@ -76,6 +76,7 @@ def test_a_lasting_write_failure_is_reported_and_resumable(tmp_path, monkeypatch
     assert convert(raw, tmp_path / "out")["counts"]["written"] == 1
 
 
+@pytest.mark.long
 def test_a_killed_build_resumes_and_then_appends(tmp_path):
     raw, out, reader = tmp_path / "raw", tmp_path / "out", tmp_path / "logged.py"
     raw.mkdir()

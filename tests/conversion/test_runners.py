@@ -141,6 +141,7 @@ def test_a_dask_cluster_on_loopback(tmp_path):
     assert_recordings(tmp_path / "out", 6, jpegs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", shipped_formats())
 def test_sources_and_output_may_be_remote(tmp_path, name):
     """An in-memory file system stands in for a bucket: no local file call can reach it."""

@@ -113,6 +113,7 @@ def test_augmentation_is_the_same_on_any_number_of_processes(folder):
     )
 
 
+@pytest.mark.long
 def test_the_accelerator_augments_as_the_host_does(folder):
     config = {"n_obs": 2, "goal": {}, "transitions": True}
     host = load(folder, "moving", [32, 40], augment=CROP | COLOUR, **config).batch(3)

@@ -127,6 +127,7 @@ def test_area_is_tensorflows_area_resize_of_the_crop(folder, feed, size):
     np.testing.assert_allclose(in_order(batch, "noise"), expected, atol=0.51)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("feed", ["indexed", "stream"])
 @pytest.mark.parametrize(("camera", "size"), [("noise", [100, 21]), ("photo", [9, 9])])
 def test_area_on_the_accelerator_is_area_on_the_host(folder, feed, camera, size):
@@ -151,6 +152,7 @@ def test_a_processor_resizes_as_its_loader_did(folder, tmp_path, camera, resize,
     assert np.abs(difference).mean() <= tolerance
 
 
+@pytest.mark.long
 def test_a_checkpoint_keeps_its_resize_and_an_older_run_keeps_its_full_size_decoding(
     folder, tmp_path
 ):

@@ -180,6 +180,7 @@ def test_the_device_feed_draws_only_from_the_chosen_episodes(tmp_path, choice):
     assert_same(batch, data.batch(0), 1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("size", "augment", "tolerance"),
     [
@@ -241,6 +242,7 @@ def test_the_device_feed_refuses_what_it_cannot_hold(config, tmp_path, monkeypat
         DeviceFeed(trackway.load({"datasets": {"d": {"path": folder}}}))
 
 
+@pytest.mark.long
 def test_the_stream_feed_gives_the_same_samples_in_exact_shares(config):
     config = config | {"images": {"cam": [30, 40]}}
     indexed, stream = trackway.load(config), pipelines.open_data(config | {"feed": "stream"})
@@ -313,6 +315,7 @@ def test_stream_goals_and_augmentation(config):
     assert np.abs(device - frames).max() <= 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shard_bytes", [None, 1], ids=["one shard", "many shards"])
 def test_stream_processes_get_disjoint_samples(tmp_path, shard_bytes):
     folder = make_dataset(
@@ -409,6 +412,7 @@ print(tensorflow.config.get_visible_devices("GPU"), float(jax.numpy.ones(2).sum(
     assert run("python", "-c", code).stdout.strip() == "[] 2.0"
 
 
+@pytest.mark.long
 def test_transforms_keep_endings_and_a_filter_starves_no_stream_process(tmp_path):
     episodes = [demo(4, seed, final=True, terminal=True) for seed in range(8)]
     dataset = {

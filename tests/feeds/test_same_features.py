@@ -126,6 +126,7 @@ def test_goals_from_other_episodes_bring_their_own_states_and_frames(path):
         first_batch(load(path, "stream", goal=goal))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("feed", ["indexed", "stream"])
 @pytest.mark.parametrize(("first", "terminated"), [(0, 0), (1, 4)])
 def test_a_transform_that_drops_terminal_steps_is_warned_of(path, feed, first, terminated, caplog):

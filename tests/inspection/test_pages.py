@@ -178,6 +178,7 @@ def test_mix_applies_every_setting_or_refuses_it(mixture, tmp_path, prefix, is_a
         trackway_prints(*command, f"--config.{prefix}nobs=3")
 
 
+@pytest.mark.long
 def test_augmentation_left_to_the_accelerator_is_shown_applied(mixture, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(mixture))
     trackway_prints(

@@ -98,6 +98,7 @@ def rewarded(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("rewarded") / "d", episodes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("relabel", "ratio", "labels"),
     [
@@ -141,6 +142,7 @@ def test_minibatches_have_their_offline_share_with_its_labels_and_bonus(
     assert set(map(tuple, found_labels.astype(float).round(4).tolist())) == labels
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("reward", "online", "label"), [(0, -1, -1), (0, 2, 2), ([0, 1], -1, -1)])
 def test_offline_data_gets_the_tasks_least_reward_whatever_its_own_are(
     tmp_path, reward, online, label

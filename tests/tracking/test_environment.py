@@ -75,6 +75,7 @@ def test_steps_follow_plain_mujoco_with_rewards_by_hand_until_the_clip_ends(tmp_
     assert np.isfinite(broken.physics["qpos"]).all()
 
 
+@pytest.mark.long
 def test_each_restart_draws_a_fresh_clip_and_frame_and_keeps_its_physics(tmp_path):
     settings = {"episode_length": 1, "start_frames": 3, "randomization": {"mass": [1, 2]}}
     env, clips = environment(write_arm(tmp_path), [RAMP, -RAMP], [0.8, 0.2], **settings)

@@ -135,6 +135,7 @@ def after_saving(monkeypatch, step, action):
     monkeypatch.setattr(Run, "save", saving)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("error", ERRORS, ids=lambda error: type(error).__name__)
 def test_passing_failures_of_every_request_cost_one_warning(
     run, datasets, original, faults, tmp_path, caplog, error
@@ -306,6 +307,7 @@ def test_a_folder_of_other_files_is_refused(run, datasets):
         train(run, datasets)
 
 
+@pytest.mark.long
 def test_an_evaluation_retries_and_keeps_a_result_that_it_cannot_deliver(
     finished, faults, monkeypatch, tmp_path, capsys
 ):

@@ -128,6 +128,7 @@ def test_padding_changes_no_loss_or_gradient(kind):
         assert_same(loss_and_gradient(padding), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["ddpm", "flow"])
 def test_more_draws_give_each_row_the_same_loss_with_less_noise(kind):
     actions = np.repeat([0.0, 0.9], 2000).reshape(-1, 1, 1)

@@ -72,6 +72,7 @@ def differing(first, second):
     return {key.rpartition("/")[0] for key in first if not is_same(key)}
 
 
+@pytest.mark.long
 def test_with_the_old_statistics_the_same_robot_acts_as_it_did(root, tmp_path, start, caplog):
     start(init={"statistics": "old"})
     observation = {"state": [1, 2, 3], **dict.fromkeys(("top", "wrist"), smooth_frames(1)[0])}
@@ -255,6 +256,7 @@ def test_the_flag_keeps_the_rate_the_order_of_fields_and_the_decoding(root, tmp_
     assert list(data.datasets["first"].state) == ["y", "x"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("encoding", [None, "sincos"])
 def test_weights_follow_their_joint_to_another_column(tmp_path, encoding):
     episode, order, joints = demo(10, action=3), [2, 0, 1], np.array(["waist", "elbow", "wrist"])

@@ -52,6 +52,7 @@ def test_each_robot_gets_its_own_units_and_an_ambiguous_choice_raises(mixture):
             trackway.load_policy(mixture, name)
 
 
+@pytest.mark.long
 def test_a_policy_acts_the_same_where_tensorflow_cannot_be_imported(mixture):
     code = f"""
 import sys
@@ -174,6 +175,7 @@ def test_history_chunks_and_relative_actions_follow_the_loader(tmp_path):
             assert action.dtype == np.float32
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
 def test_red_stays_red_in_the_dataset_the_report_the_batch_and_the_policy_input(tmp_path, order):
     frames = solid((128, 128, 128), 3, (48, 48))
