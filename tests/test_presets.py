@@ -1,6 +1,7 @@
 """Every shipped preset is a valid config of its trainer, and the large ones fit their data."""
 
 import importlib
+import pickle
 
 import jax
 import numpy as np
@@ -128,3 +129,8 @@ def test_the_mirrored_demonstrations_are_what_the_simulator_shows(tmp_path, monk
     np.testing.assert_array_equal(both["data/action"][:], both["data/state"][:, :2])
     frames, expected = both["data/img"][:].astype(int), list(map(shown, both["data/state"][:]))
     assert np.abs(frames - expected).mean() < 0.2 * np.abs(frames[2:] - frames[:2]).mean()
+
+
+def test_the_kitchen_preset_is_the_same_each_time_and_can_go_to_a_worker_process():
+    path = str(ROOT / "configs/tseq/kitchen.py")
+    assert pickle.loads(pickle.dumps(read_config(path))) == read_config(path)
